@@ -7,21 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from distq.errors import DistqError
-from distq.models.folder import WEIGHT_FILES, ModelFolder
+from distq.models.folder import ModelFolder
+from distq.models.identity import identity
 from distq.settings import QuantizeSettings, flag
+from distq.settings.gates import GateSettings
 
 Fingerprint = dict[str, Any]
 
 _NO_EFFECT = ("mlx_path", "overwrite", "restart", "trust_remote_code", "revision")
-_SAMPLES, _SAMPLE_BYTES = 512, 2**14
 
 
 def fingerprint(settings: QuantizeSettings, folder: ModelFolder, data: Path | None) -> Fingerprint:
     """Contents stand in for paths, so files may move between two runs of a job."""
     job = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _NO_EFFECT}
+    for field in dataclasses.fields(GateSettings):
+        del job[field.name]
     job |= dataclasses.asdict(settings.recipe)
     try:
-        job["model"] = f"revision {folder.revision or _folder_digest(folder)}"
+        job |= identity(folder)
         if data is not None:
             with data.open("rb") as file:
                 job["data"] = f"sha256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
@@ -45,17 +48,3 @@ def difference(stored: Fingerprint, now: Fingerprint) -> str | None:
         if was != wanted:
             return f"{flag(name)} was {was}, and is now {wanted}"
     return None
-
-
-def _folder_digest(folder: ModelFolder) -> str:
-    """Of the config, the tokenizer, and samples of the weights: reading all would take minutes."""
-    found = hashlib.sha256(json.dumps(folder.config, sort_keys=True).encode())
-    for path in sorted([*folder.path.glob(WEIGHT_FILES), *folder.path.glob("tokenizer*")]):
-        size = path.stat().st_size
-        found.update(f"{path.name} {size}".encode())
-        if path.is_file():
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    file.seek(offset)
-                    found.update(file.read(_SAMPLE_BYTES))
-    return found.hexdigest()[:16]

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from distq.checkpoint.places import transcript_file, work_folder
-from distq.cli import quantize
 from distq.cli.flags import add_timeout, as_flags, fill
+from distq.cli.job_flags import add_job_flags
 from distq.cli.text import printable
 from distq.errors import DistqError, UsageError
 from distq.launcher.hostfile import Host, read_hostfile
@@ -45,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--detach", action="store_true", help="outlive the terminal, printing to OUT.distq.txt"
     )
     add_timeout(cluster)
-    quantize.add_job_flags(parser)
+    add_job_flags(parser)
 
 
 def start(options: argparse.Namespace) -> int:

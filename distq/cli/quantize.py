@@ -6,8 +6,9 @@ import time
 from typing import TYPE_CHECKING
 
 from distq.cli import text
-from distq.cli.flags import Flags, add_json, add_timeout, fill
-from distq.settings import PRESETS, QuantizeSettings
+from distq.cli.flags import add_json, add_timeout, fill
+from distq.cli.job_flags import add_job_flags
+from distq.settings import QuantizeSettings
 
 if TYPE_CHECKING:
     from distq.cli.display import Display
@@ -18,47 +19,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_job_flags(parser)
     add_timeout(parser)
     add_json(parser)
-
-
-def add_job_flags(parser: argparse.ArgumentParser) -> None:
-    job = Flags(parser, QuantizeSettings, "job")
-    job.value("model", str, "MODEL", "a hub id or a folder", "-m")
-    job.value("mlx_path", str, "OUT", "the folder to write")
-    job.value("preset", str, "NAME", ", ".join(PRESETS))
-    job.value("revision", str, "REV", "the hub model's branch, tag or commit")
-    job.switch("overwrite", "replace a model in OUT, once the new one is complete")
-    job.switch("restart", "discard the unfinished work of an earlier run")
-    job.trust_remote_code()
-
-    stored = Flags(parser, QuantizeSettings, "precision")
-    stored.value("bits", int, "N", "2, 3, 4, 5, 6 or 8")
-    stored.value("group_size", int, "N", "weights that share a scale: 32, 64 or 128")
-    stored.value("embed_bits", int, "N", "for embeddings (default: --bits, but at least 6)")
-    stored.value("embed_group_size", int, "N", "for embeddings (default: --group-size)")
-    stored.value("head_bits", int, "N", "for the output head (default: as embeddings)")
-    stored.value("head_group_size", int, "N", "for the output head (default: as embeddings)")
-    stored.values("layer_bits", "PATTERN=N", "bits for layers that match a glob; repeatable")
-    stored.value(
-        "target_bits", float, "X", "choose each layer's precision to store X bits a weight"
-    )
-    stored.value("target_size", str, "SIZE", "the same, for a size such as 14GB")
-    stored.value("dtype", str, "TYPE", "bfloat16, float16 or float32 (default: the source's)")
-
-    data = Flags(parser, QuantizeSettings, "calibration")
-    data.value("data", str, "SOURCE", "wikitext, self or a text file (default: wikitext, or self)")
-    data.value("num_samples", int, "N", "windows to calibrate on; an eighth more is held out")
-    data.value("sequence_length", int, "N", "tokens a window (default: 2048 with TesseraQ, or 512)")
-    data.value("batch_size", int, "N", "windows a gradient step, over all ranks")
-    data.value("seed", int, "N", "decides windows and batches")
-
-    stages = Flags(parser, QuantizeSettings, "stages (default: as the preset has them)")
-    stages.toggle("awq", "scale input channels by their importance")
-    stages.toggle("range_search", "shrink each group's range where that lowers the error")
-    stages.toggle("compensation", "let later columns absorb each rounding error")
-    stages.toggle("correction", "aim past the error of earlier layers")
-    stages.toggle("sensitivity", "weigh errors by their effect on the model's output")
-    stages.value("tesseraq_steps", int, "N", "TesseraQ steps a block; 0 turns it off")
-    stages.value("distill_steps", int, "N", "end-to-end distillation steps; 0 turns it off")
 
 
 def read_settings(options: argparse.Namespace) -> QuantizeSettings:

@@ -5,6 +5,7 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from distq.cli import text
+from distq.cli.data_flags import add_data_flags
 from distq.cli.flags import Flags, add_json, add_timeout, fill
 from distq.settings import VerifySettings
 
@@ -21,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     source.trust_remote_code()
 
     data = Flags(parser, VerifySettings, "text")
-    data.value("data", str, "SOURCE", "wikitext, self or a text file (default: wikitext, or self)")
+    add_data_flags(data)
     data.value("num_samples", int, "N", "windows to score, spread evenly over the text")
     length = VerifySettings.default_sequence_length
     data.value("sequence_length", int, "N", f"tokens a window (default: {length})")

@@ -12,7 +12,8 @@ from distq.evaluate.quality import Quality, measure
 from distq.events import Listener, Progress
 from distq.methods.draft import Weights
 from distq.models.folder import ModelFolder, locate
-from distq.models.loading import SharedModel, load_tokenizer
+from distq.models.loading import load_tokenizer
+from distq.models.shared import SharedModel
 from distq.models.streams import Stream
 from distq.settings import VerifySettings
 

@@ -10,6 +10,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from distq.errors import DistqError, first_line
+from distq.settings import QuantizeSettings
 
 Config = dict[str, Any]
 
@@ -42,6 +43,13 @@ class ModelFolder:
     def _configs(self) -> list[Config]:
         return [self.config.get("text_config") or {}, self.config]
 
+    @property
+    def remarks(self) -> list[str]:
+        """What the user should know before this model is quantized."""
+        if "vision_config" in self.config:
+            return ["Only the language model is kept; the result takes no images."]
+        return []
+
     def fetch_weights(self) -> None:
         if self.revision is not None:
             _download(self.name, self.revision, (WEIGHT_FILES,))
@@ -65,6 +73,16 @@ def locate(name: str, revision: str | None = None) -> ModelFolder:
         return ModelFolder(str(local.resolve()), None, local.resolve(), _read_config(local, name))
     path = _download(name, revision, SMALL_FILES)
     return ModelFolder(name, path.name, path, _read_config(path, name))
+
+
+def locate_source(settings: QuantizeSettings) -> ModelFolder:
+    folder = locate(settings.model, settings.revision)
+    if folder.is_quantized:
+        raise DistqError(
+            f"{settings.model} is already quantized, and a second rounding would add to its "
+            "loss. Give the original 16 or 32-bit model."
+        )
+    return folder
 
 
 def hub_cache() -> Path:

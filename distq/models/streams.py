@@ -1,6 +1,6 @@
 """A rank's windows, part of the way through one model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -46,6 +46,10 @@ class Stream:
         """(length, vocabulary), once the stream has passed every block."""
         logits: mx.array = self.trace({}, window).result
         return logits[0]
+
+    def logit_chunks(self, window: int) -> Iterator[np.ndarray]:
+        """(positions, vocabulary), a run of positions at a time, so that memory stays bounded."""
+        yield np.asarray(self.logits(window))
 
     def probabilities(self, window: int) -> np.ndarray:
         """The softmax of the logits. In NumPy, whose exp is far quicker on a CPU."""

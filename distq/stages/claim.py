@@ -15,7 +15,7 @@ from distq.checkpoint.workspace import Workspace
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.events import Info, Listener
-from distq.models.folder import ModelFolder, hub_cache, locate
+from distq.models.folder import ModelFolder, hub_cache, locate_source
 from distq.settings import QuantizeSettings
 from distq.stages.report import QuantizeReport
 
@@ -32,12 +32,7 @@ class Claim:
 def claim(settings: QuantizeSettings, workspace: Workspace, log: RunLog, report: Listener) -> Claim:
     data = data_file(settings.data)
     _check_paths(settings, data, [workspace.output, workspace.folder, log.path])
-    folder = locate(settings.model, settings.revision)
-    if folder.is_quantized:
-        raise DistqError(
-            f"{settings.model} is already quantized, and a second rounding would add to its "
-            "loss. Give the original 16 or 32-bit model."
-        )
+    folder = locate_source(settings)
     job = fingerprint(settings, folder, data)
     finished = None if settings.restart else _finished(workspace.output, job)
     if finished is None:

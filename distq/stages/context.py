@@ -12,8 +12,8 @@ from distq.cluster import Cluster
 from distq.events import Listener, Notice
 from distq.methods.draft import Draft, Weights
 from distq.methods.rounding import Rounder
-from distq.models.loading import SharedModel
 from distq.models.network import Network, Part
+from distq.models.shared import SharedModel
 from distq.plan import Plan
 from distq.settings import Precision, QuantizeSettings, Recipe
 from distq.stages.ledger import Ledger

@@ -7,19 +7,19 @@ import mlx.core as mx
 import numpy as np
 
 from distq.backend import device
-from distq.calibration.corpus import Corpus, Reader, window_length
+from distq.calibration.corpus import Corpus
 from distq.checkpoint.fingerprint import digest
 from distq.checkpoint.journal import Entry, Journal
 from distq.checkpoint.workspace import Workspace
 from distq.cluster import Cluster
 from distq.events import Info, Listener, Notice
-from distq.models.folder import ModelFolder
-from distq.models.loading import SharedModel
+from distq.models.shared import SharedModel
 from distq.plan import Plan, make_plan
 from distq.settings import QuantizeSettings, Recipe
 from distq.stages.claim import Claim
 from distq.stages.context import Context
 from distq.stages.ledger import Ledger
+from distq.stages.text import read_corpus, samples_the_model
 
 # Float32 for itself, its best value, its gradient twice, and Adam's two sums.
 _BYTES_PER_VARIABLE = 24
@@ -46,9 +46,9 @@ def prepare(
         return final
 
     def read_text() -> Entry:
-        if settings.data == "self":
+        if samples_the_model(settings):
             fetched_plan()  # its messages about damaged weights are clearer than the sampler's
-        corpus = cluster.lead(lambda: _read_corpus(settings, claim.folder, report))
+        corpus = cluster.lead(lambda: read_corpus(settings, claim.folder, report))
         fetched_plan()  # nothing is journaled for a job that is refused
         return Entry({"windows": mx.array(corpus.windows)}, {"name": corpus.name})
 
@@ -96,18 +96,6 @@ def _affordable(
     return dataclasses.replace(settings.recipe, distill_steps=0)
 
 
-def _read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listener) -> Corpus:
-    length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
-    reader = Reader(folder, settings.trust_remote_code, report)
-    if settings.needs_calibration:
-        count = settings.num_samples + settings.held_out_samples
-    elif settings.data is not None:
-        count = settings.held_out_samples
-    else:
-        return reader.built_in(length)
-    return reader.for_calibration(settings.data, count, length, settings.seed)
-
-
 def announce(context: Context) -> None:
     corpus, plan = context.corpus, context.plan
     settings, network, ranks = context.settings, context.network, context.cluster.size
@@ -125,8 +113,8 @@ def announce(context: Context) -> None:
         )
     )
     context.report(Info("If this run stops, the same command carries on where it was."))
-    if "vision_config" in context.source.folder.config:
-        context.report(Notice("Only the language model is kept; the result takes no images."))
+    for remark in context.source.folder.remarks:
+        context.report(Notice(remark))
     alike: dict[tuple[str, str], list[str]] = {}
     for path, note in plan.notes.items():
         alike.setdefault((network.local_name(path), note), []).append(path)

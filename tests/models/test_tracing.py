@@ -7,7 +7,7 @@ from distq.errors import DistqError
 from distq.methods.draft import Draft
 from distq.models.anatomy import Anatomist
 from distq.models.folder import locate
-from distq.models.loading import SharedModel
+from distq.models.shared import SharedModel
 from distq.models.streams import Stream
 from distq.settings import PRESETS, Precision
 from tests import stock, tiny

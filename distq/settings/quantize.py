@@ -1,16 +1,16 @@
-"""What a user can choose, checked once. Each default stands here and nowhere else."""
+"""The settings of `distq quantize`, and its presets."""
 
 import dataclasses
-import re
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from distq.errors import UsageError
+from distq.settings.checks import parse_size, require_at_least, require_one_of, require_text
+from distq.settings.data import DataSettings
+from distq.settings.gates import GateSettings
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 DTYPES = ("bfloat16", "float16", "float32")
-DEFAULT_TIMEOUT, LEAST_TIMEOUT = 120, 5  # seconds
 
 
 @dataclass(frozen=True, order=True)
@@ -48,7 +48,7 @@ PRESETS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeSettings:
+class QuantizeSettings(DataSettings, GateSettings):
     """One `distq quantize` job. Fields match the flags; None leaves the choice to distq."""
 
     model: str
@@ -64,7 +64,6 @@ class QuantizeSettings:
     target_bits: float | None = None
     target_size: str | None = None
     dtype: str | None = None
-    data: str | None = None
     num_samples: int = 128
     sequence_length: int | None = None
     batch_size: int = 2
@@ -77,19 +76,22 @@ class QuantizeSettings:
     tesseraq_steps: int | None = None
     distill_steps: int | None = None
     revision: str | None = None
+    adapter_path: str | None = None
     trust_remote_code: bool = False
     overwrite: bool = False
     restart: bool = False
 
     def __post_init__(self) -> None:
-        _require_one_of(self, PRESETS, "preset")
-        _require_one_of(self, BITS, "bits", "embed_bits", "head_bits")
-        _require_one_of(self, GROUP_SIZES, "group_size", "embed_group_size", "head_group_size")
-        _require_one_of(self, DTYPES, "dtype")
-        _require_at_least(self, 0, "seed", "tesseraq_steps", "distill_steps", "target_bits")
-        _require_at_least(self, 1, "num_samples", "batch_size")
-        _require_at_least(self, 2, "sequence_length")
-        _require_text(self, "model", "mlx_path", "data")
+        require_one_of(self, PRESETS, "preset")
+        require_one_of(self, BITS, "bits", "embed_bits", "head_bits")
+        require_one_of(self, GROUP_SIZES, "group_size", "embed_group_size", "head_group_size")
+        require_one_of(self, DTYPES, "dtype")
+        require_at_least(self, 0, "seed", "tesseraq_steps", "distill_steps", "target_bits")
+        require_at_least(self, 1, "num_samples", "batch_size")
+        require_at_least(self, 2, "sequence_length")
+        require_text(self, "model", "mlx_path", "adapter_path")
+        self.check_data()
+        self.check_gates()
         if self.target_bits is not None and self.target_size is not None:
             raise UsageError("--target-bits and --target-size both set the size. Give only one.")
         _ = self.pins, self.target_bytes(1)
@@ -143,77 +145,3 @@ class QuantizeSettings:
     def head_precision(self) -> Precision:
         embed = self.embed_precision
         return Precision(self.head_bits or embed.bits, self.head_group_size or embed.group_size)
-
-
-@dataclass(frozen=True, kw_only=True)
-class VerifySettings:
-    """One `distq verify` job."""
-
-    checkpoint: str
-    source: str | None = None
-    data: str | None = None
-    num_samples: int = 32
-    sequence_length: int | None = None
-    seed: int = 123
-    revision: str | None = None
-    trust_remote_code: bool = False
-
-    default_sequence_length = 512
-
-    def __post_init__(self) -> None:
-        _require_at_least(self, 0, "seed")
-        _require_at_least(self, 1, "num_samples")
-        _require_at_least(self, 2, "sequence_length")
-        _require_text(self, "checkpoint", "source", "data")
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerateSettings:
-    """One `distq generate` call."""
-
-    model: str
-    prompt: str
-    system_prompt: str | None = None
-    max_tokens: int = 100
-    temp: float = 0.0
-    seed: int = 123
-    ignore_chat_template: bool = False
-    trust_remote_code: bool = False
-
-    def __post_init__(self) -> None:
-        _require_at_least(self, 0, "seed", "temp")
-        _require_at_least(self, 1, "max_tokens")
-        _require_text(self, "model", "prompt")
-
-
-def parse_size(text: str, flag_name: str) -> int:
-    """Bytes from text such as 14GB (powers of 1000) or 512MiB (powers of 1024)."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?)b?", text.strip().lower(), re.ASCII)
-    if match is None:
-        raise UsageError(f"{flag_name} {text} is not a size. Write it like 14GB or 512MiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
-
-
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def _require_one_of(settings: object, allowed: Collection[object], *fields: str) -> None:
-    for field in fields:
-        value = getattr(settings, field)
-        if value is not None and value not in allowed:
-            choices = ", ".join(map(str, allowed))
-            raise UsageError(f"{flag(field)} {value} is not supported. Choose one of: {choices}.")
-
-
-def _require_at_least(settings: object, least: int, *fields: str) -> None:
-    for field in fields:
-        value = getattr(settings, field)
-        if value is not None and not least <= value < 2**32:
-            raise UsageError(f"{flag(field)} {value} is out of range. Give {least} to {2**32 - 1}.")
-
-
-def _require_text(settings: object, *fields: str) -> None:
-    for field in fields:
-        if getattr(settings, field) == "":
-            raise UsageError(f"The {field.replace('_', ' ')} is empty. Give a value.")

@@ -1,0 +1,27 @@
+"""What tells one source model from another."""
+
+import hashlib
+import json
+
+from distq.models.folder import WEIGHT_FILES, ModelFolder
+
+_SAMPLES, _SAMPLE_BYTES = 512, 2**14
+
+
+def identity(folder: ModelFolder) -> dict[str, str]:
+    """By the setting that chose it, what the contents are."""
+    return {"model": f"revision {folder.revision or _folder_digest(folder)}"}
+
+
+def _folder_digest(folder: ModelFolder) -> str:
+    """Of the config, the tokenizer, and samples of the weights: reading all would take minutes."""
+    found = hashlib.sha256(json.dumps(folder.config, sort_keys=True).encode())
+    for path in sorted([*folder.path.glob(WEIGHT_FILES), *folder.path.glob("tokenizer*")]):
+        size = path.stat().st_size
+        found.update(f"{path.name} {size}".encode())
+        if path.is_file():
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(offset)
+                    found.update(file.read(_SAMPLE_BYTES))
+    return found.hexdigest()[:16]

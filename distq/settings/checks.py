@@ -1,0 +1,39 @@
+"""Checks on a settings object, with messages that name its flags."""
+
+import re
+from collections.abc import Collection
+
+from distq.errors import UsageError
+
+
+def parse_size(text: str, flag_name: str) -> int:
+    """Bytes from text such as 14GB (powers of 1000) or 512MiB (powers of 1024)."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?)b?", text.strip().lower(), re.ASCII)
+    if match is None:
+        raise UsageError(f"{flag_name} {text} is not a size. Write it like 14GB or 512MiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def require_one_of(settings: object, allowed: Collection[object], *fields: str) -> None:
+    for field in fields:
+        value = getattr(settings, field)
+        if value is not None and value not in allowed:
+            choices = ", ".join(map(str, allowed))
+            raise UsageError(f"{flag(field)} {value} is not supported. Choose one of: {choices}.")
+
+
+def require_at_least(settings: object, least: int, *fields: str) -> None:
+    for field in fields:
+        value = getattr(settings, field)
+        if value is not None and not least <= value < 2**32:
+            raise UsageError(f"{flag(field)} {value} is out of range. Give {least} to {2**32 - 1}.")
+
+
+def require_text(settings: object, *fields: str) -> None:
+    for field in fields:
+        if getattr(settings, field) == "":
+            raise UsageError(f"The {field.replace('_', ' ')} is empty. Give a value.")
