@@ -1,7 +1,7 @@
 """What work reports as it goes. The terminal display and the log are drawn from these."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,15 @@ class Progress:
 
 @dataclass(frozen=True)
 class BlockDone:
-    """A block's held-out loss after each stage, and the stage whose result was kept."""
+    """A block's held-out loss after each stage, and the stage whose result was kept.
+
+    coverage: by layer of experts, the calibration tokens that reached each expert.
+    """
 
     index: int
     losses: dict[str, float]
     kept: str
+    coverage: dict[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,7 @@ Listener = Callable[[Event], None]
 
 def ignore(event: Event) -> None:
     """The listener for work that nobody watches."""
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from distq.errors import DistqError, UsageError
 from distq.methods.allocation import Option, allocate
+from distq.models.advice import Advice
 from distq.models.network import Layer, Network
 from distq.settings import BITS, GROUP_SIZES, Precision, QuantizeSettings
 
@@ -18,6 +19,8 @@ class Plan:
     """precisions: by path, for the layers to quantize. notes: where they deviate, and why.
 
     choices: by path, what a size target may still choose from.
+    precise: parameters that the model wants kept in float32.
+    carried_bytes: of weights that are copied whole, such as a vision tower's.
     """
 
     precisions: dict[str, Precision]
@@ -25,12 +28,36 @@ class Plan:
     dtype: str
     notes: dict[str, str]
     choices: dict[str, list[Precision]]
+    precise: frozenset[str] = frozenset()
+    carried_bytes: int = 0
 
     def stored_bytes(self, network: Network) -> int:
-        return sum(
-            layer_bytes(math.prod(shape), self.precisions.get(_layer(name)), self.dtype)
-            for name, shape in network.shapes.items()
+        return self.carried_bytes + sum(self.bytes_of(name, network) for name in network.shapes)
+
+    def bytes_of(self, name: str, network: Network) -> int:
+        dtype = "float32" if name in self.precise else self.dtype
+        return layer_bytes(
+            math.prod(network.shapes[name]), self.precisions.get(_layer(name)), dtype
         )
+
+    def calibrates_head(self, network: Network) -> bool:
+        """A tied table needs a further pass through the source, which at 8 bits does not pay."""
+        if self.head not in self.precisions:
+            return False
+        return network.layers[self.head].kind == "linear" or self.precisions[self.head].bits < 8
+
+    def guessed(self, target: int | None, network: Network) -> "Plan":
+        """What a size target would choose if every weight mattered equally."""
+        if target is None:
+            return self
+        costs = {
+            path: {
+                p: math.prod(network.layers[path].shape) * p.group_size**0.4 / 4**p.bits
+                for p in precisions
+            }
+            for path, precisions in self.choices.items()
+        }
+        return replace(self, precisions=self.precisions | self.choose(target, costs, network))
 
     @property
     def commonest(self) -> Precision:
@@ -71,7 +98,8 @@ def layer_bytes(weights: int, precision: Precision | None, dtype: str) -> int:
 
 
 def make_plan(network: Network, settings: QuantizeSettings, dtype: str) -> Plan:
-    head, pins = network.head(), _pinned_bits(network, settings)
+    advice = Advice(network.model)
+    head, pins = network.outline.head, _pinned_bits(network, settings)
     has_target = settings.target_bytes(network.weight_count) is not None
     precisions, notes, choices = {}, {}, {}
     for path, layer in network.layers.items():
@@ -80,6 +108,14 @@ def make_plan(network: Network, settings: QuantizeSettings, dtype: str) -> Plan:
         if not sizes:
             notes[path] = f"not quantized: no group size divides its width of {width}"
             continue
+        if path in network.outline.exposed:
+            notes[path] = "not quantized: the model reads its weight directly"
+            continue
+        if (asked := advice.bits(path)) == 0 and path not in pins:
+            notes[path] = "not quantized, as the model asks"
+            continue
+        if asked:
+            wanted, free = replace(wanted, bits=max(asked, wanted.bits)), False
         fit = max(size for size in sizes if size <= wanted.group_size)
         precisions[path] = Precision(pins.get(path, wanted.bits), fit)
         if has_target and free and path not in pins:
@@ -91,7 +127,8 @@ def make_plan(network: Network, settings: QuantizeSettings, dtype: str) -> Plan:
             f"No layer of {settings.model} has a width that 32 divides, so MLX can quantize "
             "none of it. Give another model."
         )
-    return Plan(precisions, head, dtype, notes, choices)
+    precise = (n for n in network.shapes if _layer(n) not in precisions and advice.is_precise(n))
+    return Plan(precisions, head, dtype, notes, choices, frozenset(precise))
 
 
 def _pinned_bits(network: Network, settings: QuantizeSettings) -> dict[str, int]:
@@ -114,7 +151,7 @@ def _wanted(
     embed_free = (settings.embed_bits or settings.embed_group_size) is None
     head_free = embed_free and (settings.head_bits or settings.head_group_size) is None
     if layer.part is not None and not _is_router(network, layer):
-        return settings.block_precision, layer.kind == "linear"
+        return settings.block_precision, layer.kind in ("linear", "experts")
     if path == head:
         return _tied(settings) if layer.kind == "table" else settings.head_precision, head_free
     if layer.kind == "table" and (head is None or layer.shape[0] >= network.layers[head].shape[0]):
@@ -125,7 +162,7 @@ def _wanted(
 def _is_router(network: Network, layer: Layer) -> bool:
     """A linear with one output for each of its block's experts."""
     return layer.kind == "linear" and any(
-        (other.kind, other.part, other.shape[0]) == ("stack", layer.part, layer.shape[0])
+        (other.kind, other.part, other.shape[0]) == ("experts", layer.part, layer.shape[0])
         for other in network.layers.values()
     )
 

@@ -14,7 +14,19 @@ from distq.settings.gates import GateSettings
 
 Fingerprint = dict[str, Any]
 
-_NO_EFFECT = ("mlx_path", "overwrite", "restart", "trust_remote_code", "revision")
+_NO_EFFECT = (
+    "mlx_path",
+    "overwrite",
+    "restart",
+    "trust_remote_code",
+    "revision",
+    "dry_run",
+    "max_memory",
+    "work_dir",
+    "backend",
+    "shares",
+    "parallel",
+)
 
 
 def fingerprint(settings: QuantizeSettings, folder: ModelFolder, data: Path | None) -> Fingerprint:

@@ -14,6 +14,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from distq.backend.device import dtype_name
 from distq.checkpoint import writer
 from distq.checkpoint.fingerprint import Fingerprint, difference
 from distq.checkpoint.workspace import Workspace, flush
@@ -35,7 +36,7 @@ class Entry:
     def checksum(self) -> str:
         digest = hashlib.sha256(json.dumps(self.facts, sort_keys=True).encode())
         for name, array in sorted(self.arrays.items()):
-            digest.update(f"{name} {array.shape} {str(array.dtype).split('.')[-1]}".encode())
+            digest.update(f"{name} {array.shape} {dtype_name(array.dtype)}".encode())
             digest.update(np.ascontiguousarray(array.reshape(-1).view(mx.uint8)).data)
         return digest.hexdigest()
 

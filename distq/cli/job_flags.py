@@ -17,6 +17,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     job.value("adapter_path", str, "PATH", "a LoRA adapter to merge first")
     job.switch("overwrite", "replace a model in OUT, once the new one is complete")
     job.switch("restart", "discard the unfinished work of an earlier run")
+    job.switch("dry_run", "print the plan and stop, without fetching weights")
     job.trust_remote_code()
 
     stored = Flags(parser, QuantizeSettings, "precision")
@@ -46,7 +47,15 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     stages.toggle("compensation", "let later columns absorb each rounding error")
     stages.toggle("correction", "aim past the error of earlier layers")
     stages.toggle("sensitivity", "weigh errors by their effect on the model's output")
+    stages.value("anneal_steps", int, "N", "annealing steps a layer; 0 turns it off")
     stages.value("tesseraq_steps", int, "N", "TesseraQ steps a block; 0 turns it off")
     stages.value("distill_steps", int, "N", "end-to-end distillation steps; 0 turns it off")
+
+    machines = Flags(parser, QuantizeSettings, "machines")
+    machines.value("max_memory", str, "SIZE", "for each rank (default: its share of the host's)")
+    machines.value("work_dir", str, "DIR", "for what memory cannot hold (default: TMPDIR)")
+    machines.value("parallel", str, "MODE", "how ranks share TesseraQ: data, blocks or auto")
+    machines.value("backend", str, "NAME", "MLX's transport: mpi, ring or jaccl")
+    machines.value("shares", str, "N,N", "each rank's share of the work (default: by its speed)")
 
     add_gate_flags(Flags(parser, QuantizeSettings, "checks"))

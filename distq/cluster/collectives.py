@@ -1,9 +1,11 @@
 """What ranks can do together, written for a cluster of one. `MpiCluster` adds the wire."""
 
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +15,8 @@ from distq.cluster.members import Member
 T = TypeVar("T")
 Arrays = dict[str, mx.array]
 
-_ROWS_PER_PAIR, _MOST_PAIRS = 512, 4  # each piece costs a column loop, so few for few rows
+_LEAST_PIECE, _MOST_PIECES = 512, 16  # each piece costs a column loop, so few for few rows
+_INT16_TOP = 2**15 - 1
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Cluster:
     rank = 0
     size = 1
     activity = "the start"
+    shares: tuple[int, ...] = (1,)  # of the work, by rank
+    sent_bytes = 0
 
     @functools.cached_property
     def members(self) -> list[Member]:
@@ -66,6 +71,28 @@ class Cluster:
         self._add_other_ranks(sums)
         return {name: mx.array(sums.pop(name).astype(np.float32)) for name in sorted(sums)}
 
+    def all_sum_coarsely(self, terms: Sequence[Arrays], count: int) -> Arrays:
+        """As `all_sum`, in 16 bits, for gradients. count: the terms on all ranks together.
+
+        Each term is put on an integer grid that all share, so again their order does not show.
+        """
+        peaks = [{name: mx.abs(a).max() for name, a in term.items() if a.size} for term in terms]
+        mx.eval(terms, peaks)
+        mine = [{name: float(peak) for name, peak in term.items()} for term in peaks]
+        greatest: dict[str, float] = {}
+        for of_term in itertools.chain(*self.all_gather(mine)):
+            for name, peak in of_term.items():
+                greatest[name] = float(np.maximum(greatest.get(name, 1e-30), peak))  # keeps NaN
+        units = {name: peak / max(_INT16_TOP // count - 1, 1) for name, peak in greatest.items()}
+        sums: dict[str, np.ndarray] = {}
+        for term in terms:
+            steps = {n: mx.round(term[n] / units[n]).astype(mx.int16) for n in term if n in units}
+            mx.eval(steps)
+            for name, array in steps.items():
+                sums[name] = sums.get(name, np.int16(0)) + np.asarray(array)
+        self._add_other_ranks(sums)
+        return _evaluated({name: mx.array(sums[name]) * units[name] for name in sorted(sums)})
+
     def _add_other_ranks(self, sums: dict[str, np.ndarray]) -> None:
         """There are none."""
 
@@ -73,9 +100,26 @@ class Cluster:
         """Each rank's small value, by rank."""
         return [value]
 
-    def gather_rows(self, arrays: Arrays, count: int) -> Arrays:
-        """Join the rows of each rank's `pieces(count)`."""
+    def share(self, arrays: Arrays) -> Arrays:
+        """The arrays of all ranks, each of which gives its own under names of its own."""
         return _evaluated(arrays)
+
+    def gather_rows(self, arrays: Arrays) -> Arrays:
+        """Join the rows that each rank has made from its `pieces`."""
+        shared = self.share({f"{self.rank} {name}": rows for name, rows in arrays.items()})
+        parts = {name: [shared[f"{rank} {name}"] for rank in range(self.size)] for name in arrays}
+        return _evaluated({name: mx.concatenate(rows) for name, rows in parts.items()})
+
+    def carry(self, tree: Any, source: int, destination: int) -> Any:
+        """The source rank's tree of arrays, on the destination rank. No other is involved."""
+        return tree
+
+    def within(self, ranks: Sequence[int], work: Callable[["Cluster"], T]) -> T:
+        """Run `work` on these ranks, 0 among them. All get rank 0's result or its DistqError."""
+        return work(self)
+
+    def use_backend(self, name: str) -> None:
+        """Choose MLX's transport for the collectives that follow."""
 
     def all_fail_too(self) -> bool:
         """After an error: whether every rank met one, so that all can exit in order."""
@@ -91,19 +135,36 @@ class Cluster:
         """This rank's link to rank 0."""
         return None
 
-    def pieces(self, count: int, rank: int | None = None) -> list[slice]:
-        """A rank's pieces of `count` rows, which are contiguous. It may have none.
+    def pieces(self, count: int) -> list[slice]:
+        """This rank's pieces of `count` rows, which are contiguous. It may have none.
 
         The cuts are the same for any number of ranks, since a matmul's last bits depend on them.
         """
-        rank = self.rank if rank is None else rank
-        total = min(count, 2 * min(max(count // _ROWS_PER_PAIR, 1), _MOST_PAIRS))
-        mine = range(-(-total * rank // self.size), -(-total * (rank + 1) // self.size))
-        return [slice(count * piece // total, count * (piece + 1) // total) for piece in mine]
+        total = min(count, _MOST_PIECES, 2 ** int(math.log2(max(count // _LEAST_PIECE, 2))))
+        first, last = (
+            math.floor(total * sum(self.shares[:rank]) / sum(self.shares) + 0.5)
+            for rank in (self.rank, self.rank + 1)
+        )
+        return [slice(count * i // total, count * (i + 1) // total) for i in range(first, last)]
+
+    def owner(self, item: int) -> int:
+        """Windows and candidates are dealt out in turn."""
+        return owner_of(item, self.shares)
 
     def owns(self, item: int) -> bool:
-        """Windows and candidates are dealt out in turn."""
-        return item % self.size == self.rank
+        return self.owner(item) == self.rank
+
+
+def owner_of(item: int, shares: tuple[int, ...]) -> int:
+    turns = _turns(shares)
+    return turns[item % len(turns)]
+
+
+@functools.cache
+def _turns(shares: tuple[int, ...]) -> list[int]:
+    """Each rank as often as its share says, spread so that any run of items is balanced."""
+    due = [((i + 0.5) / share, rank) for rank, share in enumerate(shares) for i in range(share)]
+    return [rank for _, rank in sorted(due)]
 
 
 def _evaluated(arrays: Arrays) -> Arrays:

@@ -50,7 +50,9 @@ def measure(source: Stream, quantized: Stream, windows: np.ndarray, cluster: Clu
 
     def of_window(window: int) -> dict[str, mx.array]:
         wanted, sums = windows[window, 1:], np.zeros(5)
-        teacher, student = (np.asarray(stream.logits(window)) for stream in (source, quantized))
+        teacher, student = (
+            np.concatenate(list(stream.logit_chunks(window))) for stream in (source, quantized)
+        )
         for start in range(0, len(wanted), _POSITIONS_AT_ONCE):
             span = slice(start, min(start + _POSITIONS_AT_ONCE, len(wanted)))
             sums += _sums(teacher[span], student[span], wanted[span])

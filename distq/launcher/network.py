@@ -3,19 +3,9 @@
 import ipaddress
 from collections.abc import Callable, Sequence
 
+from distq.backend.addresses import shared_subnets
 from distq.errors import DistqError
 from distq.launcher.remote import Site
-
-
-def shared_subnets(sites: Sequence[Site]) -> list[str]:
-    """Subnets on which each host has an address of its own; a docker bridge's is not."""
-    by_site = [[ipaddress.ip_interface(address) for _, address in site.addresses] for site in sites]
-    shared = []
-    for subnet in sorted({address.network for address in by_site[0]}, key=str):
-        on_it = [{address.ip for address in site if address.network == subnet} for site in by_site]
-        if all(on_it) and len(set().union(*on_it)) == sum(map(len, on_it)):
-            shared.append(str(subnet))
-    return shared
 
 
 def choose(
@@ -27,7 +17,7 @@ def choose(
     """The subnet to pin. `measure` gives one's slowest link in bytes a second, if it works."""
     if len(sites) == 1:
         return None
-    subnets = shared_subnets(sites)
+    subnets = shared_subnets([[address for _, address in site.addresses] for site in sites])
     if interface is not None:
         return _named(sites[0], interface, subnets)
     if not subnets:

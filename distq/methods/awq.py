@@ -2,11 +2,12 @@
 
 AWQ (arXiv:2306.00978): W X = (W · s)(X / s) with s = magnitude^α, and the layer that produces
 X absorbs the 1 / s. The search also tries dividing the magnitude by the column's own size:
-at α = 1/2 that is the optimum if rounding errors are uniform.
+at α = 1/2 that is the optimum if rounding errors are uniform. It goes from coarse to fine.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -15,18 +16,9 @@ from distq.cluster import Cluster
 from distq.methods.grid import Grid, group_errors
 from distq.settings import Precision
 
-_EXPONENTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8)
+_COARSE_EXPONENTS, _FINE_STEPS = (0.2, 0.5), (-0.1, 0.1, 0.2, 0.3)
 _SAMPLED_ROWS = 48
 _GREATEST_SCALE = 16.0
-
-
-def candidates(importance: mx.array, column_power: mx.array) -> list[mx.array]:
-    """Scales to try, the identity first. Both arguments are squares: (channels,)."""
-    scales = [mx.ones_like(importance)]
-    for power in (importance, importance / (column_power + 1e-3 * column_power.mean() + 1e-30)):
-        level = mx.log(power + 1e-30) / 2
-        scales += [mx.exp(exponent * (level - level.mean())) for exponent in _EXPONENTS]
-    return [mx.clip(scale, 1 / _GREATEST_SCALE, _GREATEST_SCALE) for scale in scales]
 
 
 def search_scales(
@@ -44,23 +36,42 @@ def search_scales(
     margin: the share of the error that scales must promise to save, or the identity stays.
     """
 
-    def pooled(values: mx.array) -> mx.array:
+    def pooled(values: mx.array | int) -> mx.array:
         # In NumPy, because a GPU adds in any order, and ranks must agree to the bit.
         sums = np.bincount(np.asarray(channels), np.asarray(values))
         return mx.array(sums.astype(np.float32))[channels]
 
     # Errors count relative to each row, or a linear with large weights would decide for all.
     squares = [mx.square(weight) for weight, _ in weights]
-    column_power = mx.concatenate([s / (s.sum(1, keepdims=True) + 1e-30) for s in squares]).sum(0)
-    options = candidates(pooled(importance), pooled(column_power))
+    column_power = pooled(sum((s / (s.sum(1, keepdims=True) + 1e-30)).sum(0) for s in squares))
+    del squares
+    power = pooled(importance)
+    relative = power / (column_power + 1e-3 * column_power.mean() + 1e-30)
+    levels = [mx.log(p + 1e-30) / 2 for p in (power, relative)]
     samples = [(w[:: max(1, len(w) // _SAMPLED_ROWS)], precision) for w, precision in weights]
-    log_errors = mx.zeros(len(options))
-    for index, scales in enumerate(options):
-        for sample, precision in samples if cluster.owns(index) else []:
-            scaled, cost = sample * scales, importance / mx.square(scales)
-            errors = group_errors(scaled, cost, grid_for(scaled, cost, precision)).sum(1)
-            log_errors[index] += mx.log(errors + 1e-30).mean() / len(samples)
-            mx.eval(log_errors)
-    log_errors = cluster.all_sum([{"errors": log_errors}])["errors"]
-    log_errors[0] += math.log1p(-margin)
-    return options[int(log_errors.argmin())]
+
+    def scales_of(family: int, exponent: float) -> mx.array:
+        scales = mx.exp(exponent * (levels[family] - levels[family].mean()))
+        return mx.clip(scales, 1 / _GREATEST_SCALE, _GREATEST_SCALE)
+
+    def log_errors(options: list[tuple[int, float]]) -> dict[tuple[int, float], float]:
+        def terms() -> Iterator[dict[str, mx.array]]:
+            trials = itertools.product(enumerate(options), samples)
+            for turn, ((index, option), (sample, precision)) in enumerate(trials):
+                if cluster.owns(turn):
+                    scales = scales_of(*option)
+                    scaled, cost = sample * scales, importance / mx.square(scales)
+                    errors = group_errors(scaled, cost, grid_for(scaled, cost, precision)).sum(1)
+                    yield {str(index): mx.log(errors + 1e-30).mean() / len(samples)}
+
+        sums = cluster.all_sum(terms())
+        return {option: float(sums[str(index)]) for index, option in enumerate(options)}
+
+    identity = (0, 0.0)
+    found = log_errors([identity, *itertools.product((0, 1), _COARSE_EXPONENTS)])
+    unscaled = found.pop(identity)
+    family, exponent = min(found, key=found.__getitem__)
+    if not margin or found[family, exponent] < unscaled + math.log1p(-margin / 2):
+        found |= log_errors([(family, exponent + step) for step in _FINE_STEPS])
+    best = min(found, key=found.__getitem__)
+    return scales_of(*(best if found[best] < unscaled + math.log1p(-margin) else identity))

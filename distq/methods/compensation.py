@@ -1,140 +1,93 @@
 """Round columns in turn, and let the columns that are left absorb each error.
 
-GPTQ (arXiv:2210.17323), in its LDL form: with H = U D Uᵀ and U unit upper triangular, column
-j is rounded from w_j + Σ_{k<j} (w_k − ŵ_k) U_kj, and the output error is Σ_j D_j · miss_j².
-Groups stay fixed, so the checkpoint needs no permutation.
+GPTQ (arXiv:2210.17323), in its LDL form: with H = L Lᵀ, columns are taken from the last to the
+first, column j is rounded from w_j + Σ_{k>j} (w_k − ŵ_k) L_kj / L_jj, and the output error is
+Σ_j L_jj² · miss_j². Groups stay fixed, so the checkpoint needs no permutation.
 """
-
-import functools
-from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
+from distq.methods.factors import Factors, spans
 from distq.methods.grid import Grid, Rounded, round_positions
 
-_TILE = 64
-_DAMPING_TRIES = 8
-
-
-@dataclass(frozen=True)
-class Factors:
-    """H[order][:, order] = upper · upperᵀ. order: (inputs,), by falling diag(H)."""
-
-    gram: mx.array
-    order: mx.array
-    upper: mx.array
-
-    @property
-    def importance(self) -> mx.array:
-        """D: what a miss in each column costs once the later ones have made up for it."""
-        return mx.square(mx.diag(self.upper))[mx.argsort(self.order)]
-
-    def solve(self, rows: mx.array) -> mx.array:
-        """rows · H⁻¹"""
-        inverse = self._inverse
-        return (rows[:, self.order] @ inverse.T @ inverse)[:, mx.argsort(self.order)]
-
-    @functools.cached_property
-    def _inverse(self) -> mx.array:
-        mx.eval(self.upper)
-        inverse = mx.linalg.tri_inv(self.upper, upper=True, stream=mx.cpu)
-        mx.eval(inverse)
-        return inverse
-
-
-def damp(gram: mx.array, tokens: int) -> mx.array:
-    """Shrink H toward its diagonal, the more the fewer tokens there were per channel."""
-    diagonal = mx.diag(gram)
-    share = 4 * gram.shape[0] / tokens + 0.01
-    # The floor gives a channel that no token reached a plain rounding to nearest.
-    return gram + mx.diag(share * diagonal + 1e-4 * diagonal.mean() + 1e-20)
-
-
-def factorise(gram: mx.array) -> Factors:
-    """Factorise a damped H, damping it further if it proves not to be positive definite."""
-    if not mx.all(mx.isfinite(gram)):
-        raise FloatingPointError("its input statistics are not finite")
-    order = mx.argsort(-mx.diag(gram))
-    backwards = order[::-1]
-    for attempt in range(_DAMPING_TRIES):
-        reordered = gram[backwards][:, backwards]
-        mx.eval(reordered)
-        lower = mx.linalg.cholesky(reordered, stream=mx.cpu)
-        mx.eval(lower)
-        # A failed Cholesky returns garbage without raising, so check that it rebuilds diag(H).
-        rebuilt = mx.square(lower).sum(1) / mx.diag(reordered)
-        if mx.all((mx.abs(rebuilt - 1) < 1e-2) & (mx.diag(lower) > 0)):
-            return Factors(gram, order, lower[::-1, ::-1])
-        gram = gram + mx.diag(mx.abs(mx.diag(gram)) * 0.01 * 4**attempt)
-    raise FloatingPointError("its input statistics cannot be factorised")
+_TILE = 48
+_GROUPS_AT_ONCE = 8
 
 
 def round_with_compensation(weight: mx.array, factors: Factors, grid: Grid) -> Rounded:
     """weight: (rows, inputs)."""
-    return _sweep(weight, weight, factors.upper, factors.order, grid)
+    return _sweep(weight, weight, factors.panels, factors.order, grid)
 
 
-def polish(weight: mx.array, factors: Factors, rounded: Rounded) -> Rounded:
+def polish(weight: mx.array, gram: mx.array, rounded: Rounded) -> Rounded:
     """One pass of coordinate descent: each code becomes the best one given all the others."""
-    gram, order, current = factors.gram, factors.order, rounded.expand()
+    current = rounded.expand()
     aims = current + (weight - current) @ gram / mx.diag(gram)
-    return _sweep(current, aims, gram[order][:, order], order, rounded.grid)
+    panels = [gram[span.start :, span] for span in spans(len(gram))]
+    return _sweep(current, aims, panels, mx.arange(len(gram)), rounded.grid)
 
 
-def _sweep(base: mx.array, aims: mx.array, links: mx.array, order: mx.array, grid: Grid) -> Rounded:
-    """Round `aims` in order. Column k adds (base_k − ŵ_k) · links_kj / links_jj to a later j."""
-    links = links / mx.diag(links)
+def _sweep(
+    base: mx.array, aims: mx.array, panels: list[mx.array], order: mx.array, grid: Grid
+) -> Rounded:
+    """Round `aims` in reverse order. Column k adds (base_k − ŵ_k) · L_kj / L_jj to an earlier j."""
     groups = np.asarray(order) // (base.shape[1] // grid.scales.shape[1])
     scales, biases = (np.array(a)[..., 0].T.copy() for a in (grid.scales, grid.biases))
-    base = mx.contiguous(base.T)[order]
-    positions = np.empty(base.shape, np.float32)
+    ordered = mx.contiguous(base.T)[order]
+    aims = ordered if aims is base else mx.contiguous(aims.T)[order]
+    bases, positions = np.asarray(ordered), np.empty(ordered.shape, np.float32)
+    low, top = np.zeros(len(base), np.float32), np.full(len(base), grid.top, np.float32)
 
-    def tile(start: int, stop: int, aims: mx.array) -> mx.array:
+    def tile(start: int, aims: mx.array, links: mx.array) -> mx.array:
         # One column is too little work for a kernel launch, so a tile's loop runs in NumPy.
-        pending, errors = np.array(aims), np.array(base[start:stop])
-        within = np.array(links[start:stop, start:stop]).T.copy()
-        for j, group in enumerate(groups[start:stop]):
-            position = (pending[j] + within[j, :j] @ errors[:j] - biases[group]) / scales[group]
-            positions[start + j] = position
-            code = np.minimum(np.maximum(np.rint(position), 0), grid.top)
-            errors[j] -= code * scales[group] + biases[group]
-        return mx.array(errors)
+        span = slice(start, start + len(aims))
+        steps, floors, within = scales[groups[span]], biases[groups[span]], np.array(links).T.copy()
+        # Row j holds column j's aim until it is rounded, and its error from then on.
+        rows, heights, found = np.asarray(aims) - floors, bases[span] - floors, positions[span]
+        for j in reversed(range(len(rows))):
+            code = np.rint(np.divide(within[j, j:] @ rows[j:], steps[j], out=found[j]))
+            np.subtract(heights[j], np.minimum(np.maximum(code, low), top) * steps[j], out=rows[j])
+        return mx.array(rows)
 
-    def halves(start: int, stop: int, aims: mx.array) -> mx.array:
-        if stop - start <= _TILE:
-            return tile(start, stop, aims)
-        half = (stop - start) // 2
-        middle = start + half
-        first = halves(start, middle, aims[:half])
-        pushed = aims[half:] + links[start:middle, middle:stop].T @ first
-        return mx.concatenate([first, halves(middle, stop, pushed)])
+    def halves(start: int, aims: mx.array, links: mx.array) -> mx.array:
+        if len(aims) <= _TILE:
+            return tile(start, aims, links)
+        half = len(aims) // 2
+        later = halves(start + half, aims[half:], links[half:, half:])
+        pushed = aims[:half] + links[half:, :half].T @ later
+        return mx.concatenate([halves(start, pushed, links[:half, :half]), later])
 
-    halves(0, len(groups), mx.contiguous(aims.T)[order])
+    errors = ordered[:0]
+    for span, panel in zip(spans(len(order))[::-1], panels[::-1], strict=True):
+        width, pivots = panel.shape[1], mx.diagonal(panel)
+        pushed = aims[span] + panel[width:].T @ errors / pivots[:, None]
+        errors = mx.concatenate([halves(span.start, pushed, panel[:width] / pivots), errors])
     return round_positions(grid, mx.contiguous(mx.array(positions)[mx.argsort(order)].T))
 
 
-def refit(weight: mx.array, gram: mx.array, rounded: Rounded, sweeps: int = 1) -> Rounded:
+def refit(weight: mx.array, gram: mx.array, rounded: Rounded) -> Rounded:
     """With codes fixed, solve each group's scale and bias by least squares under H, in turn."""
     grid = rounded.grid
-    codes = grid.grouped(rounded.codes.astype(mx.float32))
+    codes = grid.grouped(rounded.codes)
     _, groups, size = codes.shape
-    scales = [grid.scales[:, group] for group in range(groups)]
-    biases = [grid.biases[:, group] for group in range(groups)]
-    error = weight - rounded.expand()
-    for group in list(range(groups)) * sweeps:
+    error = mx.contiguous((weight - rounded.expand()).T)
+    stretches, shifts = [], []
+    for group in range(groups):
         span = slice(group * size, (group + 1) * size)
-        pull = error @ gram[span].T
+        pull, own = gram[span] @ error, mx.contiguous(codes[:, group].T).astype(mx.float32)
         ones_gram = gram[span, span].sum(0)
         # Centring the codes under H makes the scale's and the bias's equations independent.
-        centre = (codes[:, group] @ ones_gram)[:, None] / ones_gram.sum()
-        centred = codes[:, group] - centre
-        spread = ((centred @ gram[span, span]) * centred).sum(1, keepdims=True)
-        stretch = (pull * centred).sum(1, keepdims=True) / (spread + 1e-4 * ones_gram.sum())
-        shift = pull.sum(1, keepdims=True) / ones_gram.sum()
-        scales[group] = scales[group] + stretch
-        biases[group] = biases[group] + shift - stretch * centre
-        error[:, span] -= stretch * centred + shift
-        mx.eval(error, scales[group], biases[group])
-    refitted = Grid(mx.stack(scales, axis=1), mx.stack(biases, axis=1), grid.bits)
-    return Rounded(refitted, rounded.codes, rounded.offsets)
+        centre = ones_gram @ own / ones_gram.sum()
+        centred = own - centre
+        spread = ((gram[span, span] @ centred) * centred).sum(0)
+        stretch = (pull * centred).sum(0) / (spread + 1e-4 * ones_gram.sum())
+        shift = pull.sum(0) / ones_gram.sum()
+        stretches.append(stretch)
+        shifts.append(shift - stretch * centre)
+        error[span] -= stretch * centred + shift
+        if group % _GROUPS_AT_ONCE == _GROUPS_AT_ONCE - 1:
+            mx.eval(error, stretches, shifts)
+    scales = grid.scales + mx.stack(stretches, axis=1)[..., None]
+    biases = grid.biases + mx.stack(shifts, axis=1)[..., None]
+    return Rounded(Grid(scales, biases, grid.bits), rounded.codes, rounded.offsets)

@@ -1,6 +1,6 @@
 """What the gradient stages share: batches, averaged gradients, Adam, and tunable grids."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
@@ -16,6 +16,10 @@ WindowLoss = Callable[[Weights, int], tuple[mx.array, int]]
 _MOMENTUM, _VARIANCE_DECAY = 0.9, 0.99
 
 
+def in_groups(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
 def batches(windows: int, size: int, seed: Sequence[int]) -> Iterator[range]:
     """Endless batches. Each is a run of consecutive windows, so it spreads evenly over ranks."""
     random = np.random.default_rng(seed)
@@ -27,7 +31,8 @@ def batches(windows: int, size: int, seed: Sequence[int]) -> Iterator[range]:
 def mean_loss(loss: WindowLoss, weights: Weights, windows: range, cluster: Cluster) -> float:
     """The loss per token over some windows, wherever they live."""
     terms = (loss(weights, window) for window in filter(cluster.owns, windows))
-    return float(average((({"loss": total}, tokens) for total, tokens in terms), cluster)["loss"])
+    sums = cluster.all_sum({"loss": total, "tokens": mx.array(float(n))} for total, n in terms)
+    return float(sums["loss"] / sums["tokens"])
 
 
 def mean_gradients(
@@ -38,21 +43,17 @@ def mean_gradients(
     cluster: Cluster,
 ) -> Weights:
     """The gradient of the loss per token of a batch. `expand` turns variables into weights."""
-    weights = expand(variables)
-    mx.eval(weights)
-    floats = {name: w for name, w in weights.items() if w.dtype == mx.float32}
 
     def of_window(window: int) -> tuple[Weights, int]:
-        def window_loss(floats: Weights) -> tuple[mx.array, mx.array]:
-            total, tokens = loss(weights | floats, window)
+        def window_loss(variables: Weights) -> tuple[mx.array, mx.array]:
+            total, tokens = loss(expand(variables), window)
             return total, mx.array(tokens)
 
-        (_, tokens), pulls = mx.value_and_grad(window_loss)(floats)
-        return pulls, int(tokens)
+        (_, tokens), gradients = mx.value_and_grad(window_loss)(variables)
+        mx.eval(gradients)
+        return gradients, int(tokens)
 
-    return pull_back(
-        expand, variables, average(map(of_window, filter(cluster.owns, batch)), cluster)
-    )
+    return average([of_window(w) for w in batch if cluster.owns(w)], len(batch), cluster)
 
 
 def pull_back(expand: Callable[[Weights], Weights], variables: Weights, pulls: Weights) -> Weights:
@@ -65,14 +66,18 @@ def pull_back(expand: Callable[[Weights], Weights], variables: Weights, pulls: W
         return [weights[name] for name in pulls]
 
     _, gradients = mx.vjp(pulled_weights, list(variables.values()), list(pulls.values()))
+    mx.eval(gradients)
     return dict(zip(variables, gradients, strict=True))
 
 
-def average(terms: Iterable[tuple[Weights, int]], cluster: Cluster) -> Weights:
-    """Sum (arrays, tokens) and divide by all ranks' tokens: a mean of means would be wrong."""
-    sums = cluster.all_sum(arrays | {"": mx.array(float(tokens))} for arrays, tokens in terms)
-    inverse = 1 / sums.pop("")
-    return {name: total * inverse for name, total in sums.items()}
+def average(terms: Sequence[tuple[Weights, int]], count: int, cluster: Cluster) -> Weights:
+    """Sum (gradients, tokens) and divide by all ranks' tokens: a mean of means would be wrong.
+
+    count: the terms on all ranks together.
+    """
+    tokens = sum(cluster.all_gather(sum(tokens for _, tokens in terms)))
+    sums = cluster.all_sum_coarsely([gradients for gradients, _ in terms], count)
+    return {name: total / tokens for name, total in sums.items()}
 
 
 @dataclass
@@ -87,7 +92,7 @@ class Adam:
         self.steps += 1
         unbias = (1 - _VARIANCE_DECAY**self.steps) ** 0.5 / (1 - _MOMENTUM**self.steps)
         unbias *= (1 - _MOMENTUM) / (1 - _VARIANCE_DECAY) ** 0.5
-        stepped = {}
+        stepped = dict(variables)
         for name, gradient in gradients.items():
             # Plain decayed sums; their usual (1 − decay) factors are folded into `unbias`.
             mean = self.means[name] = self.means.get(name, 0) * _MOMENTUM + gradient
@@ -98,6 +103,12 @@ class Adam:
             )
         mx.eval(stepped, self.means, self.squares)
         return stepped
+
+    def keep(self, name: str, places: mx.array) -> None:
+        """Follow a variable that has been cut down to some of its places."""
+        if name in self.means:
+            self.means[name] = self.means[name][places]
+            self.squares[name] = self.squares[name][places]
 
 
 def check_is_due(step: int, steps: int, checks: int) -> bool:

@@ -64,14 +64,25 @@ class Rounded:
     def rows(self, rows: slice | mx.array) -> "Rounded":
         return Rounded.from_arrays({k: a[rows] for k, a in self.arrays().items()}, self.grid.bits)
 
+    def columns(self, span: slice, group_size: int) -> "Rounded":
+        groups = slice(span.start // group_size, span.stop // group_size)
+        grid = Grid(self.grid.scales[:, groups], self.grid.biases[:, groups], self.grid.bits)
+        return Rounded(grid, self.codes[:, span], self.offsets[:, span])
+
+    def through(self, dtype: mx.Dtype) -> "Rounded":
+        return Rounded(self.grid.through(dtype), self.codes, self.offsets)
+
     @staticmethod
     def from_arrays(arrays: dict[str, mx.array], bits: int) -> "Rounded":
         grid = Grid(arrays["scales"], arrays["biases"], bits)
         return Rounded(grid, arrays["codes"], arrays["offsets"])
 
     @staticmethod
-    def join(parts: "list[Rounded]") -> "Rounded":
-        joined = {k: mx.concatenate([p.arrays()[k] for p in parts]) for k in parts[0].arrays()}
+    def join(parts: "list[Rounded]", axis: int = 0) -> "Rounded":
+        joined = {
+            key: mx.concatenate([part.arrays()[key] for part in parts], axis)
+            for key in parts[0].arrays()
+        }
         return Rounded.from_arrays(joined, parts[0].grid.bits)
 
     @staticmethod
@@ -113,11 +124,11 @@ def search_range(weight: mx.array, importance: mx.array, precision: Precision) -
         better = errors < least
         low, high = mx.where(better, new_low, low), mx.where(better, new_high, high)
         least = mx.minimum(errors, least)
-        mx.eval(low, high, least)
 
     full_low, full_high = low, high
     for steps in range(1, _SHRINK_STEPS + 1):
         consider(full_low + steps * step, full_high - steps * step)
+    mx.eval(low, high, least)
     for steps in (2, -2, 1, -1):
         consider(low + steps * step, high)
         consider(low, high - steps * step)

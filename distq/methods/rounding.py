@@ -1,20 +1,21 @@
 """The gradient-free stages in their order, for linears that share one input."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
 from distq.cluster import Cluster
-from distq.methods import awq, compensation
+from distq.methods import annealing, awq, compensation
 from distq.methods.correction import corrected
+from distq.methods.factors import Factors, factorise
 from distq.methods.grid import Grid, Rounded, round_positions, search_range, stock_range
 from distq.methods.sensitivity import RowFeedback
-from distq.methods.statistics import Statistics
+from distq.methods.statistics import Observation, Statistics
 from distq.settings import Precision, Recipe
 
-_WEIGHTS_AT_ONCE = 2**25
+WEIGHTS_AT_ONCE = 2**23
 _ROW_CHUNKS = 8
 # Compensation does most of what AWQ would; smaller promises did not hold on held-out text.
 _AWQ_MARGIN_WITH_COMPENSATION = 0.1
@@ -52,18 +53,19 @@ class Rounder:
         self,
         linears: Sequence[Linear],
         train: Statistics,
-        held_out: Statistics | None,
+        held_out: Iterable[Observation] | None,
         absorber: Absorber | None,
     ) -> tuple[list[Rounded], mx.array]:
         """Returns each weight times the AWQ scales, rounded, and those scales: (inputs,)."""
-        damped = compensation.damp(train.gram, train.tokens)
-        factors = compensation.factorise(damped)
-        if factors.gram is not damped:
+        factors = factorise(train.gram, self.cluster)
+        if factors.gram is not train.gram:
             self.warn("its input statistics needed more damping")
         aims = [linear.weight for linear in linears]
         if self.recipe.correction and held_out is not None:
             stacked = corrected(mx.concatenate(aims), train, held_out, factors, self.cluster)
+            mx.eval(stacked)
             aims = [stacked[rows] for rows in _spans(aims)]
+            del stacked
 
         scales = mx.ones(train.gram.shape[0])
         if self.recipe.awq and absorber is not None:
@@ -77,8 +79,9 @@ class Rounder:
             )
             if mx.any(found != 1):
                 scales = absorber.realise(found)
-                factors = compensation.factorise(factors.gram / mx.outer(scales, scales))
-        scaled = [replace(one, weight=aim * scales) for one, aim in zip(linears, aims, strict=True)]
+                factors = factorise(factors.gram / scales / scales[:, None], self.cluster)
+                aims = [aim * scales for aim in aims]
+        scaled = [replace(one, weight=aim) for one, aim in zip(linears, aims, strict=True)]
 
         # Linears of one precision go through the column loop together.
         results: dict[int, Rounded] = {}
@@ -86,21 +89,53 @@ class Rounder:
             members = [i for i, linear in enumerate(linears) if linear.precision == precision]
             together = self._round_together([scaled[i] for i in members], precision, factors)
             results |= zip(members, together, strict=True)
-        return [results[i] for i in range(len(linears))], scales
+        rounded = [results[i] for i in range(len(linears))]
+        if self.recipe.anneal_steps:
+            rounded = self._annealed(scaled, rounded, factors.gram)
+        rounded = [one.through(self.dtype) for one in rounded]
+        mx.eval([one.arrays() for one in rounded])
+        return rounded, scales
+
+    def _annealed(
+        self, linears: list[Linear], rounded: list[Rounded], gram: mx.array
+    ) -> list[Rounded]:
+        """Tiles of rows are dealt out to the ranks."""
+        bands, steps = annealing.column_bases(gram, self.cluster), self.recipe.anneal_steps
+        tiles = [annealing.row_tiles(len(one.weight), one.output_gram) for one in linears]
+        turns = itertools.count()
+        mine: dict[str, mx.array] = {}
+        for i, (linear, start) in enumerate(zip(linears, rounded, strict=True)):
+            for tile, rows in enumerate(tiles[i]):
+                if self.cluster.owns(next(turns)):
+                    felt = None if linear.output_gram is None else linear.output_gram[tile]
+                    weight = linear.weight[rows]
+                    done = annealing.anneal(weight, start.rows(rows), gram, bands, felt, steps)
+                    mine |= {f"{i} {tile} {key}": array for key, array in done.arrays().items()}
+                    mx.eval(done.arrays())
+        shared = self.cluster.share(mine)
+
+        def whole(i: int, key: str) -> mx.array:
+            return mx.concatenate([shared[f"{i} {tile} {key}"] for tile in range(len(tiles[i]))])
+
+        return [
+            Rounded.from_arrays({key: whole(i, key) for key in start.arrays()}, start.grid.bits)
+            for i, start in enumerate(rounded)
+        ]
 
     def _round_together(
-        self, linears: list[Linear], precision: Precision, factors: compensation.Factors
+        self, linears: list[Linear], precision: Precision, factors: Factors
     ) -> list[Rounded]:
-        two_sided = self.recipe.compensation and any(x.output_gram is not None for x in linears)
-        chunks = _ROW_CHUNKS if two_sided else 1
-        feeds = [
-            RowFeedback(x.weight, x.output_gram if two_sided else None, chunks) for x in linears
-        ]
-        for _ in range(chunks):
+        def round_rows(rows: mx.array, precision: Precision) -> Rounded:
+            return self._round_rows(rows, precision, factors)
+
+        if not self.recipe.compensation or all(x.output_gram is None for x in linears):
+            weights = [linear.weight for linear in linears]
+            rounded = self._shared_out(mx.concatenate(weights), precision, round_rows)
+            return [rounded.rows(rows) for rows in _spans(weights)]
+        feeds = [RowFeedback(x.weight, x.output_gram, _ROW_CHUNKS, self.cluster) for x in linears]
+        for _ in range(_ROW_CHUNKS):
             aims = [feed.next_aims() for feed in feeds]
-            rounded = self._shared_out(
-                mx.concatenate(aims), precision, lambda rows, p: self._round_rows(rows, p, factors)
-            )
+            rounded = self._shared_out(mx.concatenate(aims), precision, round_rows)
             for feed, rows in zip(feeds, _spans(aims), strict=True):
                 feed.settle(rounded.rows(rows))
         return [feed.result() for feed in feeds]
@@ -122,25 +157,21 @@ class Rounder:
     ) -> Rounded:
         """Each rank rounds its share of the rows, a bounded number at a time."""
         count, columns = weight.shape
-        step = max(1, _WEIGHTS_AT_ONCE // columns)
+        step = max(1, WEIGHTS_AT_ONCE // columns)
         parts = [Rounded.empty(columns, precision)]
         for piece in self.cluster.pieces(count):
             for start in range(piece.start, piece.stop, step):
                 parts.append(round_rows(weight[start : min(start + step, piece.stop)], precision))
                 mx.eval(parts[-1].arrays())
-        whole = self.cluster.gather_rows(Rounded.join(parts).arrays(), count)
+        whole = self.cluster.gather_rows(Rounded.join(parts).arrays())
         return Rounded.from_arrays(whole, precision.bits)
 
-    def _round_rows(
-        self, rows: mx.array, precision: Precision, factors: compensation.Factors
-    ) -> Rounded:
+    def _round_rows(self, rows: mx.array, precision: Precision, factors: Factors) -> Rounded:
         grid = self._grid(rows, self._importance(factors), precision)
         if not self.recipe.compensation:
             return round_positions(grid, grid.positions(rows))
         rounded = compensation.round_with_compensation(rows, factors, grid)
-        rounded = compensation.polish(
-            rows, factors, compensation.refit(rows, factors.gram, rounded)
-        )
+        rounded = compensation.polish(rows, factors.gram, rounded)
         return compensation.refit(rows, factors.gram, rounded)
 
     def _grid(self, rows: mx.array, importance: mx.array, precision: Precision) -> Grid:
@@ -148,7 +179,7 @@ class Rounder:
             return search_range(rows, importance, precision).through(self.dtype)
         return stock_range(rows, precision).through(self.dtype)
 
-    def _importance(self, factors: compensation.Factors) -> mx.array:
+    def _importance(self, factors: Factors) -> mx.array:
         return factors.importance if self.recipe.compensation else mx.diag(factors.gram)
 
 

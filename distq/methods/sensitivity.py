@@ -8,8 +8,12 @@ G also lets later rows make up for earlier rows' errors, as H does for columns (
 Tseng et al., 2025). Here that is done a chunk of rows at a time.
 """
 
+import itertools
+
 import mlx.core as mx
 
+from distq.cluster import Cluster
+from distq.methods.factors import reorder
 from distq.methods.grid import Rounded
 
 _GREATEST_TILE = 1024
@@ -48,65 +52,87 @@ def weigh(errors: mx.array, gram: mx.array) -> mx.array:
     return (_tiled(errors, gram.shape[-1]) @ gram).swapaxes(0, 1).reshape(errors.shape)
 
 
-def factorise(gram: mx.array, weight: mx.array) -> tuple[mx.array, mx.array]:
-    """Each tile's order of rows, costliest first, and U with G = U Uᵀ in that order."""
-    power = mx.square(weight).mean(1).reshape(gram.shape[:2])
-    backwards = mx.argsort(mx.diagonal(gram, axis1=1, axis2=2) * power, axis=1)
-    reordered = mx.stack(
-        [tile[order][:, order] for tile, order in zip(gram, backwards, strict=True)]
-    )
+def _factorise(tile: mx.array, power: mx.array) -> tuple[mx.array, mx.array]:
+    """A tile's order of rows, costliest first, and U with G = U Uᵀ in that order."""
+    backwards = mx.argsort(mx.diag(tile) * power)
+    reordered = reorder(tile, backwards, backwards)
     mx.eval(reordered)
     lower = mx.linalg.cholesky(reordered, stream=mx.cpu)
     mx.eval(lower)
-    firsts = mx.arange(len(gram))[:, None] * gram.shape[1]
-    return firsts + backwards[:, ::-1], lower[:, ::-1, ::-1]
+    return backwards[::-1], mx.contiguous(lower[::-1, ::-1])
 
 
-def share_left(gram: mx.array, weight: mx.array) -> mx.array:
+def share_left(gram: mx.array, weight: mx.array, cluster: Cluster) -> mx.array:
     """How much of a layer's cost remains once its rows make up for one another."""
-    order, upper = factorise(gram, weight)
-    power = mx.square(weight).mean(1)[order]
-    pivots = mx.square(mx.diagonal(upper, axis1=1, axis2=2))
-    return (pivots * power).sum() / ((mx.square(upper).sum(2) * power).sum() + 1e-30)
+
+    def of_tile(index: int) -> dict[str, mx.array]:
+        power = _row_power(weight, index, gram.shape[-1])
+        order, upper = _factorise(gram[index], power)
+        left = (mx.square(mx.diag(upper)) * power[order]).sum()
+        return {"left": left, "whole": (mx.diag(gram[index]) * power).sum()}
+
+    sums = cluster.all_sum(map(of_tile, filter(cluster.owns, range(len(gram)))))
+    return sums["left"] / (sums["whole"] + 1e-30)
 
 
 class RowFeedback:
     """Hands out a weight's rows in chunks, each aimed to cancel the errors of those before."""
 
-    def __init__(self, weight: mx.array, gram: mx.array | None, chunks: int) -> None:
+    def __init__(
+        self, weight: mx.array, gram: mx.array | None, chunks: int, cluster: Cluster
+    ) -> None:
         self._weight = weight
-        self._order, self._upper = mx.arange(len(weight))[None], None
-        if gram is not None and gram.shape[-1] >= chunks:
-            self._order, self._upper = factorise(gram, weight)
-        self._edges = [self._order.shape[1] * chunk // chunks for chunk in range(chunks + 1)]
+        coupled = gram is not None and gram.shape[-1] >= chunks
+        size = gram.shape[-1] if gram is not None and coupled else len(weight)
+        self._edges = [size * chunk // chunks for chunk in range(chunks + 1)]
+        self._order, self._links = mx.arange(len(weight))[None], {}
+        if gram is not None and coupled:
+            mine = [self._plan(gram[i], i) for i in range(len(gram)) if cluster.owns(i)]
+            shared = cluster.share({name: a for plan in mine for name, a in plan.items()})
+            self._order = mx.stack([shared[f"{i} order"] for i in range(len(gram))])
+            self._links = {
+                start: mx.stack([shared[f"{i} {start}"] for i in range(len(gram))])
+                for start in self._edges[1:-1]
+            }
         self._rows: list[mx.array] = []
         self._settled: list[Rounded] = []
         self._errors: list[mx.array] = []
+
+    def _plan(self, tile: mx.array, index: int) -> dict[str, mx.array]:
+        """A tile's order, and for each chunk how the earlier rows' errors move its aims."""
+        order, upper = _factorise(tile, _row_power(self._weight, index, len(tile)))
+        plan = {f"{index} order": index * len(tile) + order}
+        for start, stop in itertools.pairwise(self._edges[1:]):
+            corner = mx.contiguous(upper[start:stop, start:stop])
+            mx.eval(corner)
+            inverse = mx.linalg.tri_inv(corner, upper=True, stream=mx.cpu)
+            mx.eval(inverse)
+            plan[f"{index} {start}"] = inverse.T @ upper[:start, start:stop].T
+        return plan
 
     def next_aims(self) -> mx.array:
         """(rows in the chunk, inputs)"""
         start, stop = self._edges[len(self._rows) : len(self._rows) + 2]
         self._rows.append(self._order[:, start:stop])
         aims = self._weight[self._rows[-1]]
-        if self._upper is not None and start:
-            corner = mx.contiguous(self._upper[:, start:stop, start:stop])
-            mx.eval(corner)
-            inverse = mx.linalg.tri_inv(corner, upper=True, stream=mx.cpu)
-            mx.eval(inverse)
-            links = self._upper[:, :start, start:stop] @ inverse
-            aims = aims + links.swapaxes(1, 2) @ mx.concatenate(self._errors, axis=1)
+        if start in self._links:
+            aims = aims + self._links[start] @ mx.concatenate(self._errors, axis=1)
         return aims.flatten(0, 1)
 
     def settle(self, rounded: Rounded) -> None:
         """Take what became of the last chunk."""
         self._settled.append(rounded)
-        if self._upper is not None:
+        if self._links:
             wanted = self._weight[self._rows[-1]]
             self._errors.append(wanted - rounded.expand().reshape(wanted.shape))
 
     def result(self) -> Rounded:
         handed_out = mx.concatenate([rows.reshape(-1) for rows in self._rows])
         return Rounded.join(self._settled).rows(mx.argsort(handed_out))
+
+
+def _row_power(weight: mx.array, tile: int, size: int) -> mx.array:
+    return mx.square(weight[tile * size : (tile + 1) * size]).mean(1)
 
 
 def _tiled(matrix: mx.array, size: int) -> mx.array:

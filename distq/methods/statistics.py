@@ -11,10 +11,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from distq.cluster import Cluster
+from distq.methods.draft import Weights
+from distq.methods.factors import damping
 
-_TILE = 384
+_TILE = 192
 
 
 @dataclass(frozen=True)
@@ -22,46 +25,76 @@ class Observation:
     """One window at one linear, a row per token.
 
     inputs: (tokens, inputs), from the quantized stream.
-    wanted: the source's inputs (tokens, inputs), or the outputs wanted (tokens, rows).
+    wanted: the source's inputs (tokens, inputs), or with `of_outputs` the outputs wanted
+        (tokens, rows). None if only H is needed.
     weights: (tokens, 1), how much each token counts.
     """
 
     inputs: mx.array
-    wanted: mx.array
+    wanted: mx.array | None
     weights: mx.array
+    of_outputs: bool = False
+
+    def misses(self, weight: mx.array, rows: slice) -> mx.array:
+        """T − X Wᵀ for some rows of the weight: (tokens, rows)."""
+        assert self.wanted is not None
+        if self.of_outputs:
+            return self.wanted[:, rows] - self.inputs @ weight[rows].T
+        return (self.wanted - self.inputs) @ weight[rows].T
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """Means over tokens. gram: (inputs, inputs). cross: (width of `wanted`, inputs)."""
+    """Means over tokens. gram: (inputs, inputs), with `damping` added to its diagonal.
+
+    input_drift: (X̃ − X)ᵀX, or else output_cross: TᵀX. Neither, if nothing was wanted.
+    """
 
     gram: mx.array
-    cross: mx.array
+    damping: mx.array
     tokens: int
-    wants_outputs: bool
+    input_drift: mx.array | None = None
+    output_cross: mx.array | None = None
 
     def drift(self, weight: mx.array, rows: slice) -> mx.array:
         """D for some rows of the weight: (rows, inputs)."""
-        if self.wants_outputs:
-            return self.cross[rows] - weight[rows] @ self.gram
-        return weight[rows] @ (self.cross - self.gram)
+        if self.output_cross is not None:
+            return self.output_cross[rows] - weight[rows] @ self.gram + weight[rows] * self.damping
+        assert self.input_drift is not None
+        return weight[rows] @ self.input_drift
 
 
-def collect(
-    observations: Iterable[Observation], inputs: int, wants_outputs: bool, cluster: Cluster
-) -> Statistics:
+def collect(observations: Iterable[Observation], inputs: int, cluster: Cluster) -> Statistics:
     """Sum this rank's observations, then all ranks'."""
-    # H is symmetric, so only the tiles on and above its diagonal are summed and sent.
-    starts = range(0, inputs, max(_TILE, inputs // 8))
+    return from_sums(cluster.all_sum(map(products, observations)), inputs)
 
-    def products(seen: Observation) -> dict[str, mx.array]:
-        x, weighted = seen.inputs, seen.inputs * seen.weights
-        tiles = {f"gram{s}": weighted[:, s : s + starts.step].T @ x[:, s:] for s in starts}
-        return tiles | {"cross": seen.wanted.T @ weighted, "tokens": mx.array(float(len(x)))}
 
-    sums = cluster.all_sum(map(products, observations))
-    tokens = max(int(sums["tokens"]), 1)
-    upper = mx.triu(mx.concatenate([mx.pad(sums[f"gram{s}"], [(0, 0), (s, 0)]) for s in starts]))
-    gram, cross = (upper + mx.triu(upper, 1).T) / tokens, sums["cross"] / tokens
-    mx.eval(gram, cross)
-    return Statistics(gram, cross, tokens, wants_outputs)
+def products(seen: Observation) -> Weights:
+    """One observation's terms. H is symmetric, so only tiles on and above its diagonal count."""
+    x, weighted, starts = seen.inputs, seen.inputs * seen.weights, _starts(seen.inputs.shape[1])
+    terms = {f"gram{s}": weighted[:, s : s + starts.step].T @ x[:, s:] for s in starts}
+    if seen.wanted is not None and seen.of_outputs:
+        terms["output_cross"] = seen.wanted.T @ weighted
+    elif seen.wanted is not None:
+        terms["input_drift"] = (seen.wanted - x).T @ weighted
+    return terms | {"tokens": mx.array(float(len(x)))}
+
+
+def from_sums(sums: Weights, inputs: int) -> Statistics:
+    """Uses up `sums`, which is empty if no token came."""
+    tokens = int(sums.pop("tokens", 0))
+    gram = np.zeros((inputs, inputs), np.float32)
+    for start in _starts(inputs) if tokens else ():
+        tile = np.asarray(sums.pop(f"gram{start}")) / np.float32(tokens)
+        gram[start : start + len(tile), start:] = tile
+        gram[start:, start : start + len(tile)] = tile.T
+    with np.errstate(all="ignore"):  # the factorisation reports what is not finite
+        added = damping(gram.diagonal(), max(tokens, 1))
+        gram[np.diag_indices(inputs)] += added
+    crosses = {name: sums.pop(name) / tokens for name in list(sums)}
+    mx.eval(crosses)
+    return Statistics(mx.array(gram), mx.array(added), tokens, **crosses)
+
+
+def _starts(inputs: int) -> range:
+    return range(0, inputs, max(_TILE, inputs // 8))

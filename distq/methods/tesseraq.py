@@ -5,13 +5,15 @@ that are nearest to made, while Adam tunes the others with each group's scale an
 
 The paper's soft form has h(ν) = clip(1.2 · sigmoid(ν) − 0.1, 0, 1). After error compensation
 the roundings cancel one another, which soft codes would undo, so from that start the forward
-pass uses h(ν) = [ν > 0] with a straight-through gradient.
+pass uses h(ν) = [ν > 0] with a straight-through gradient. A hardened choice moves
+into the codes and stops being a variable, so it costs no more work or traffic.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from distq.cluster import Cluster
 from distq.methods import descent
@@ -22,33 +24,40 @@ SOFT_SHARES = (
     *(0.8, 0.65, 0.5, 0.43, 0.38, 0.34, 0.3, 0.27, 0.24, 0.21),
     *(0.18, 0.15, 0.12, 0.1, 0.08, 0.06, 0.04, 0.02, 0.01, 0.005),
 )
-_HELD_OUT_CHECKS = 4
+HELD_OUT_CHECKS = 2
+# Hard codes move so slowly that only about this share lies within reach of a flip.
+REACH_OF_HARD_CODES = 0.1
 _QUANTILE_SAMPLE = 8191
-_HARD = 1e3  # ν of a hardened variable: further from 0 than any schedule can move it
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rounding:
-    """The tunable form of a draft. floors: by layer path, (rows, columns), frozen."""
+    """The tunable form of a draft. By layer path:
+
+    codes: (weights,) uint8, final where hardened, and the floor where still soft.
+    places: (soft,), the weights that the variables "lean:path" belong to.
+    """
 
     start: Draft
-    floors: Weights
     soft: bool
+    codes: Weights
+    places: Weights
+    variables: Weights
 
     @staticmethod
-    def begin(start: Draft, soft: bool) -> tuple["Rounding", Weights]:
-        """The form and its variables, which harden to exactly `start`."""
-        floors = {}
-        variables = descent.grid_variables(start)
+    def begin(start: Draft, soft: bool) -> "Rounding":
+        """A form that hardens to exactly `start`."""
+        rounding = Rounding(start, soft, {}, {}, descent.grid_variables(start))
         for path, rounded in start.rounded.items():
-            codes = rounded.codes.astype(mx.float32)
-            offsets = mx.clip(rounded.offsets.astype(mx.float32), -0.499, 0.499)
-            floors[path] = mx.clip(codes - (offsets < 0), 0, rounded.grid.top - 1)
-            fraction = mx.clip(codes + offsets - floors[path], 0, 1)
+            codes = rounded.codes.astype(mx.float32).reshape(-1)
+            offsets = mx.clip(rounded.offsets.astype(mx.float32).reshape(-1), -0.499, 0.499)
+            floors = mx.clip(codes - (offsets < 0), 0, rounded.grid.top - 1)
+            fraction = mx.clip(codes + offsets - floors, 0, 1)
             lean = mx.log((fraction + 0.1) / (1.1 - fraction)) if soft else fraction - 0.5
-            variables[f"lean:{path}"] = lean
-        mx.eval(floors, variables)
-        return Rounding(start, floors, soft), variables
+            rounding.codes[path] = floors.astype(mx.uint8)
+            rounding.places[path] = mx.arange(codes.size)
+            rounding.variables[f"lean:{path}"] = lean
+        return rounding
 
     def expand(self, variables: Weights) -> Weights:
         draft = descent.moved(self.start, variables)
@@ -56,16 +65,44 @@ class Rounding:
         for path, rounded in draft.rounded.items():
             lean = variables[f"lean:{path}"]
             up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1) if self.soft else _step(lean)
-            weights[f"{path}.weight"] = rounded.grid.expand(self.floors[path] + up)
+            codes = self._raised(path, up).reshape(rounded.codes.shape)
+            weights[f"{path}.weight"] = rounded.grid.expand(codes)
         return weights
 
-    def finish(self, variables: Weights) -> Draft:
+    def harden(self, soft_share: float, adam: descent.Adam, cluster: Cluster) -> None:
+        """Fix all but the least decided variables, which one rank picks for each layer."""
+        masks = cluster.share(
+            {
+                path: _least_decided(self.variables[f"lean:{path}"], soft_share * codes.size)
+                for turn, (path, codes) in enumerate(self.codes.items())
+                if cluster.owns(turn)
+            }
+        )
+        for path, mask in masks.items():
+            name = f"lean:{path}"
+            lean = self.variables[name]
+            stays = np.unpackbits(np.asarray(mask), count=lean.size)
+            ups = (lean > 0).astype(mx.uint8) * mx.array(1 - stays)
+            kept = mx.array(np.flatnonzero(stays).astype(np.uint32))
+            self.codes[path] = self._raised(path, ups)
+            self.places[path], self.variables[name] = self.places[path][kept], lean[kept]
+            adam.keep(name, kept)
+            mx.eval(self.codes[path], self.places[path], self.variables[name])
+
+    def finish(self) -> Draft:
         """Round whatever is still soft."""
-        draft = descent.moved(self.start, variables)
+        draft = descent.moved(self.start, self.variables)
         for path, rounded in draft.rounded.items():
-            codes = (self.floors[path] + (variables[f"lean:{path}"] > 0)).astype(mx.uint8)
-            draft.rounded[path] = Rounded(rounded.grid, codes, mx.zeros(codes.shape))
+            ups = (self.variables[f"lean:{path}"] > 0).astype(mx.uint8)
+            codes = self._raised(path, ups).reshape(rounded.codes.shape)
+            draft.rounded[path] = Rounded(rounded.grid, codes, mx.zeros(codes.shape, mx.float16))
         return draft
+
+    def _raised(self, path: str, ups: mx.array) -> mx.array:
+        codes = self.codes[path].astype(ups.dtype)
+        if ups.size == codes.size:
+            return codes + ups
+        return codes.at[self.places[path]].add(ups) if ups.size else codes
 
 
 def _step(lean: mx.array) -> mx.array:
@@ -73,12 +110,14 @@ def _step(lean: mx.array) -> mx.array:
     return mx.stop_gradient((lean > 0).astype(mx.float32)) + (lean - mx.stop_gradient(lean))
 
 
-def harden(lean: mx.array, soft_share: float) -> mx.array:
-    """Fix all but the least decided variables. A sample gives the cut; sorting all is slow."""
-    doubt = mx.abs(lean)
-    picks = mx.arange(_QUANTILE_SAMPLE, dtype=mx.int64) * 2654435761 % lean.size
-    cut = mx.sort(doubt.reshape(-1)[picks])[int(soft_share * _QUANTILE_SAMPLE)]
-    return lean + mx.sign(lean) * ((doubt > cut) * _HARD)
+def _least_decided(lean: mx.array, count: float) -> mx.array:
+    """About `count` of the variables, as packed bits. A sample gives the cut; sorting is slow."""
+    doubt = np.abs(np.asarray(lean))
+    cut = np.inf
+    if count < doubt.size:
+        sample = doubt[np.arange(_QUANTILE_SAMPLE) * 2654435761 % doubt.size]
+        cut = np.sort(sample)[int(count / doubt.size * _QUANTILE_SAMPLE)]
+    return mx.array(np.packbits(doubt < cut))
 
 
 def tune(
@@ -90,20 +129,19 @@ def tune(
     cluster: Cluster,
 ) -> Iterator[Draft | None]:
     """Yields after each step: now and then a finished draft to score, otherwise None."""
-    rounding, variables = Rounding.begin(start, soft)
-    adam = descent.Adam()
+    rounding, adam = Rounding.begin(start, soft), descent.Adam()
     stage = -1
     for step in range(steps):
         if stage < (stage := step * len(SOFT_SHARES) // steps):
-            variables |= {
-                name: harden(lean, SOFT_SHARES[stage])
-                for name, lean in variables.items()
-                if name.startswith("lean:")
-            }
-        gradients = descent.mean_gradients(loss, rounding.expand, variables, next(batches), cluster)
-        variables = adam.step(variables, gradients, _rates(step, steps, soft))
-        due = descent.check_is_due(step, steps, 1 if soft else _HELD_OUT_CHECKS)
-        yield rounding.finish(variables) if due else None
+            rounding.harden(
+                SOFT_SHARES[stage] * (1 if soft else REACH_OF_HARD_CODES), adam, cluster
+            )
+        gradients = descent.mean_gradients(
+            loss, rounding.expand, rounding.variables, next(batches), cluster
+        )
+        rounding.variables = adam.step(rounding.variables, gradients, _rates(step, steps, soft))
+        due = descent.check_is_due(step, steps, 1 if soft else HELD_OUT_CHECKS)
+        yield rounding.finish() if due else None
 
 
 def _rates(step: int, steps: int, soft: bool) -> dict[str, float]:

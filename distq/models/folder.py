@@ -50,6 +50,13 @@ class ModelFolder:
             return ["Only the language model is kept; the result takes no images."]
         return []
 
+    @property
+    def declared_dtype(self) -> str:
+        return str(self.config.get("torch_dtype") or "bfloat16")
+
+    def bytes_to_download(self) -> int:
+        return 0
+
     def fetch_weights(self) -> None:
         if self.revision is not None:
             _download(self.name, self.revision, (WEIGHT_FILES,))

@@ -7,54 +7,35 @@ not matter, so a model that breaks these assumptions fails instead of going quie
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_flatten
+from mlx_lm.models.switch_layers import SwitchLinear
 
 from distq.methods.draft import Weights, to_float32
+from distq.models import hooks
+from distq.models.call import Call, Finished, Steer, Trace
+from distq.models.experts import Experts, Loaded
+from distq.models.outline import TOKENS, Outline, Sketch
+from distq.models.stored import precision_of, rows_of
+from distq.models.trees import State, poisoned
 from distq.settings import Precision
 
-State = Any  # what a block returns: an array, or a tree that starts with the hidden state
 Part = int | None  # a block, or None for all that lies outside the blocks
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A weight that MLX can store quantized."""
+    """A weight that MLX can store quantized. Nothing is known of an "other" layer's inputs."""
 
-    kind: Literal["linear", "table", "stack"]
+    kind: Literal["linear", "table", "experts", "other"]
     shape: tuple[int, ...]
     part: Part
-
-
-@dataclass
-class Trace:
-    """What one call saw, all unevaluated. Linears are listed by path, in forward order."""
-
-    entry: mx.array | None = None
-    result: State = None
-    inputs: Weights = field(default_factory=dict)
-    outputs: Weights = field(default_factory=dict)
-    lookups: Weights = field(default_factory=dict)
-    repeated: set[str] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class _Call:
-    index: int
-    state: State
-    inputs: Mapping[str, mx.array]
-    outputs: Mapping[str, mx.array]
-    nudges: Mapping[str, mx.array]
-    trace: Trace
-
-
-class _BlockFinished(Exception):
-    pass
 
 
 class Network:
@@ -62,24 +43,40 @@ class Network:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        paths = {id(module): path for path, module in model.named_modules()}
+        modules = dict(model.named_modules())
+        paths = {id(module): path for path, module in modules.items()}
         self._prefixes = [f"{paths[id(block)]}." for block in model.layers]
         self.depth = len(self._prefixes)
         parameters = dict(tree_flatten(model.parameters()))
         self.shapes = {name: p.shape for name, p in parameters.items()}
         self.weight_count = sum(p.size for p in parameters.values())
-        self._slots = {name: _slot(model, name) for name in parameters}
+        self._slots = {name: hooks.slot(model, name) for name in parameters}
         for name, (owner, key) in self._slots.items():
-            owner[key] = _poisoned(parameters[name])
+            owner[key] = poisoned(parameters[name])
+        self._kernel_users = [m for m in modules.values() if hooks.chooses_kernels(m.__class__)]
 
-        modules = dict(model.named_modules())
         self.layers: dict[str, Layer] = {}
         for path in (name.removesuffix(".weight") for name in parameters):
             if hasattr(modules.get(path), "to_quantized"):
                 self.layers[path] = self._watch_layer(path, modules[path])
         for index, block in enumerate(model.layers):
-            _intercept(block, "__call__", self._run_block, index)
-        self._call: _Call
+            hooks.intercept(block, "__call__", self._dispatch, ("block", index))
+        self._call: Call | Sketch | None = None
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        caches = self.model.make_cache() if hasattr(self.model, "make_cache") else None
+        # Only with fewer caches than blocks can two blocks share one.
+        caches = caches if caches and len(caches) < self.depth else None
+        sketch = Sketch(caches)
+        with self._running(
+            sketch, {name: owner[key] for name, (owner, key) in self._slots.items()}
+        ):
+            logits = self.model(mx.zeros((1, TOKENS), mx.int32), cache=caches)
+        head = sketch.outline.head
+        if head is not None and self.layers[head].shape[0] < logits.shape[-1]:
+            sketch.outline.head = None
+        return sketch.finish(self.depth)
 
     def part_of(self, name: str) -> Part:
         return next((i for i, prefix in enumerate(self._prefixes) if name.startswith(prefix)), None)
@@ -92,142 +89,106 @@ class Network:
     def trace(
         self,
         index: int,
-        weights: Weights,
+        weights: Loaded,
+        outer: Weights,
         tokens: mx.array,
         state: State,
-        inputs: Mapping[str, mx.array] | None = None,
-        outputs: Mapping[str, mx.array] | None = None,
-        nudges: Mapping[str, mx.array] | None = None,
+        steer: Steer,
     ) -> Trace:
-        """Run block `index` on what the block before returned; at `depth`, make the logits.
+        """Run block `index` on what the blocks before left; at `depth`, make the logits.
 
-        tokens: (length,). `inputs` and `outputs` replace those of the linears that they name,
-        and `nudges` are added to outputs.
+        tokens: (length,). outer: as stored, so that a lookup expands only the rows that it needs.
         """
-        self._call = _Call(index, state, inputs or {}, outputs or {}, nudges or {}, Trace())
-        trace = self._call.trace
-        try:
-            with self._lent(weights), contextlib.suppress(_BlockFinished):
-                trace.result = self.model(tokens[None])
-        finally:
-            del self._call
-        return trace
+        caches = self.model.make_cache() if self.outline.caches else None
+        call = Call(index, weights, outer, state, steer, self.outline, caches or [], Trace())
+        lent = {n: w for n, w in weights.items() if n in self._slots and isinstance(w, mx.array)}
+        with self._running(call, lent), contextlib.suppress(Finished):
+            call.trace.result = self.model(tokens[None], cache=caches)
+        return call.trace
 
-    def head(self) -> str | None:
-        """The path of the layer that makes the logits. A table, if the embeddings are tied."""
-        tokens = mx.zeros(2, mx.int32)
-        state = self.trace(0, {}, tokens, None).result
-        return next(reversed(self.trace(self.depth, {}, tokens, state).outputs), None)
+    @contextlib.contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """Whole training mode would also switch on dropout and routing noise."""
+        for module in self._kernel_users:
+            module.train()
+        try:
+            yield
+        finally:
+            for module in self._kernel_users:
+                module.eval()
 
     def expand(self, stored: Weights) -> Weights:
         """Float32 weights from the arrays of a checkpoint, packed or not. Lazy."""
         weights = {name: to_float32(a) for name, a in stored.items() if name in self.shapes}
-        for path, precision in self.precisions_in(stored).items():
-            scales, biases = (to_float32(stored[f"{path}.{k}"]) for k in ("scales", "biases"))
-            weights[f"{path}.weight"] = mx.dequantize(
-                stored[f"{path}.weight"], scales, biases, precision.group_size, precision.bits
-            )
+        for path in self.precisions_in(stored):
+            weights[f"{path}.weight"] = rows_of(stored, path, self.layers[path].shape[-1], None)
         return weights
+
+    def load(self, stored: Weights) -> dict[str, mx.array | Experts]:
+        """As `expand`, but experts are expanded one at a time, whenever they are run."""
+        loaded: dict[str, mx.array | Experts] = dict(self.expand(stored))
+        for name in loaded:
+            path = name.removesuffix(".weight")
+            if self.holds_experts(name):
+                shape = self.layers[path].shape
+                loaded[name] = Experts(shape, functools.partial(rows_of, stored, path, shape[-1]))
+        return loaded
+
+    def holds_experts(self, name: str) -> bool:
+        layer = self.layers.get(name.removesuffix(".weight"))
+        return layer is not None and layer.kind == "experts"
 
     def precisions_in(self, stored: Weights) -> dict[str, Precision]:
         """The layers that these arrays hold packed."""
+        paths = (name.removesuffix(".scales") for name in stored if name.endswith(".scales"))
         return {
-            path: Precision(
-                stored[f"{path}.weight"].shape[-1] * 32 // layer.shape[-1],
-                layer.shape[-1] // stored[f"{path}.scales"].shape[-1],
-            )
-            for path, layer in self.layers.items()
-            if f"{path}.scales" in stored
+            path: precision_of(stored, path, self.layers[path].shape[-1])
+            for path in paths
+            if path in self.layers
         }
 
     def _watch_layer(self, path: str, module: nn.Module) -> Layer:
-        kind: Literal["linear", "table", "stack"] = "stack"
+        kind: Literal["linear", "table", "experts", "other"] = "other"
+        methods = {"__call__": "other"}
         if isinstance(module, nn.Linear):
-            kind = "linear"
-            _intercept(module, "__call__", self._run_linear, path)
+            kind, methods = "linear", {"__call__": "linear"}
         elif isinstance(module, nn.Embedding):
-            kind = "table"
-            _intercept(module, "as_linear", self._run_linear, path)
-            _intercept(module, "__call__", self._run_lookup, path)
-        return Layer(kind, module.weight.shape, self.part_of(path))
+            kind, methods = "table", {"__call__": "lookup", "as_linear": "linear"}
+        elif isinstance(module, SwitchLinear):
+            kind, methods = "experts", {"__call__": "experts"}
+        for method, role in methods.items():
+            hooks.intercept(module, method, self._dispatch, (role, path))
+        hooks.watch_weight(module, functools.partial(self._weight_read, path))
+        return Layer(kind, module["weight"].shape, self.part_of(path))
 
-    def _run_block(self, index: int, forward: Callable[..., State], *args: Any, **kw: Any) -> State:
-        call = self._call
-        if index == call.index - 1:
-            # A copy, because models update their hidden state in place.
-            return map_arrays(lambda array: array[...], call.state)
-        if index < call.index:
-            return map_arrays(_poisoned, call.state)
-        entry = hidden((args, kw))[...]
-        call.trace.entry, call.trace.result = entry, forward(*args, **kw)
-        raise _BlockFinished
+    def _dispatch(
+        self, key: tuple[str, Any], forward: Callable[..., Any], *args: Any, **kw: Any
+    ) -> Any:
+        (role, name), call = key, self._call
+        if role == "block" and call is not None:
+            return call.block(name, forward, *args, **kw)
+        if isinstance(call, Sketch):
+            return call.layer(role, name, forward, *args, **kw)
+        if role == "lookup" and call is not None:
+            return call.lookup(name, self.layers[name].shape[-1], forward, *args)
+        if role in ("linear", "experts") and call is not None:
+            return getattr(call, role)(name, forward, *args, **kw)
+        return forward(*args, **kw)
 
-    def _run_linear(self, path: str, forward: Callable[..., mx.array], x: mx.array) -> mx.array:
-        call = self._call
-        if path in call.trace.inputs:
-            call.trace.repeated.add(path)
-        call.trace.inputs[path] = x = call.inputs.get(path, x)
-        call.trace.outputs[path] = call.outputs[path] if path in call.outputs else forward(x)
-        output = call.trace.outputs[path]
-        return output + call.nudges[path] if path in call.nudges else output[...]
-
-    def _run_lookup(self, path: str, forward: Callable[..., mx.array], ids: mx.array) -> mx.array:
-        rows = self._call.trace.lookups[path] = forward(ids)
-        nudge = self._call.nudges.get(lookup_of(path))
-        return rows[...] if nudge is None else rows + nudge
+    def _weight_read(self, path: str) -> None:
+        if isinstance(self._call, Sketch):
+            self._call.weight_read(path)
 
     @contextlib.contextmanager
-    def _lent(self, weights: Weights) -> Iterator[None]:
+    def _running(self, call: Call | Sketch, weights: Weights) -> Iterator[None]:
         slots = [self._slots[name] for name in weights]
         absent = [owner[key] for owner, key in slots]
+        self._call = call
         try:
             for (owner, key), (name, weight) in zip(slots, weights.items(), strict=True):
                 owner[key] = weight.reshape(self.shapes[name])  # methods see stacks as matrices
             yield
         finally:
+            self._call = None
             for (owner, key), placeholder in zip(slots, absent, strict=True):
                 owner[key] = placeholder
-
-
-def lookup_of(table: str) -> str:
-    """Names a table's lookups apart from its use as a head."""
-    return f"{table}[]"
-
-
-def hidden(state: State) -> mx.array:
-    return arrays_of(state)[0]
-
-
-def arrays_of(state: State) -> list[mx.array]:
-    found: list[mx.array] = []
-    tree_map(lambda leaf: found.append(leaf) if isinstance(leaf, mx.array) else None, state)
-    return found
-
-
-def map_arrays(change: Callable[[mx.array], mx.array], state: State) -> State:
-    return tree_map(lambda leaf: change(leaf) if isinstance(leaf, mx.array) else leaf, state)
-
-
-def _poisoned(array: mx.array) -> mx.array:
-    if not mx.issubdtype(array.dtype, mx.floating):
-        return array
-    return mx.broadcast_to(mx.array(float("nan")), array.shape)
-
-
-def _slot(model: nn.Module, name: str) -> tuple[Any, str | int]:
-    """The container and key that hold a parameter."""
-    owner: Any = model
-    *parents, last = name.split(".")
-    for step in parents:
-        owner = owner[int(step) if isinstance(owner, list) else step]
-    return owner, int(last) if isinstance(owner, list) else last
-
-
-def _intercept(module: nn.Module, method: str, handler: Callable[..., Any], key: object) -> None:
-    """Route a method through `handler`. The module stays in place, as `.layers` may be a copy."""
-    original = getattr(module, method)
-
-    def intercepted(_: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return handler(key, original, *args, **kwargs)
-
-    module.__class__ = type(type(module).__name__, (type(module),), {method: intercepted})

@@ -1,12 +1,38 @@
 """Build a model's structure on every rank, and hand its weights out from rank 0, part by part."""
 
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
 from distq.cluster import Cluster
-from distq.errors import DistqError
+from distq.errors import DistqError, first_line
 from distq.methods.draft import Weights
+from distq.models.experts import Experts
 from distq.models.folder import ModelFolder
 from distq.models.loading import build, custom_code
 from distq.models.network import Network, Part
+from distq.models.outline import Untraceable
+from distq.models.shelf import Shelf, Store
+from distq.models.stored import rows_of
 from distq.models.weights import WeightFiles
+
+
+@dataclass(frozen=True)
+class StoredBlock:
+    """A block in its stored types. Its experts wait on a shelf, and so perhaps on disk."""
+
+    network: Network
+    arrays: Weights
+    experts: dict[str, Experts]
+
+    def load(self) -> dict[str, mx.array | Experts]:
+        """Lazy float32 weights. They take up memory from their first use until they are dropped."""
+        return {**self.network.load(self.arrays), **self.experts}
 
 
 class SharedModel:
@@ -21,6 +47,19 @@ class SharedModel:
             raise DistqError(f"{folder.name} has no stack of blocks. Give a causal language model.")
         self.network = Network(model)
         self.files = WeightFiles(folder, self.network)
+        try:
+            _ = self.network.outline
+        except (Untraceable, ValueError, TypeError, RuntimeError) as error:
+            raise DistqError(
+                f"distq cannot run {folder.name} (model type {folder.config['model_type']}) one "
+                f"block at a time: {first_line(error)}. Use mlx_lm.convert for this model."
+            ) from error
+
+    def on(self, cluster: Cluster) -> "SharedModel":
+        """The same model for other ranks, with the same rank 0."""
+        moved = copy.copy(self)
+        moved._cluster = cluster
+        return moved
 
     def fetch(self) -> str:
         """Download the weights and check their names and shapes. Returns their main dtype."""
@@ -28,9 +67,65 @@ class SharedModel:
 
     def read(self, part: Part) -> Weights:
         """One part's arrays as they are stored, on every rank."""
+        return self._cluster.lead_arrays(lambda: self._open(part)[0])
 
-        def of_part() -> Weights:
+    def read_block(self, index: int, store: Store) -> StoredBlock:
+        """As `read`, but no rank has to hold all of the block's experts."""
+        arrays, parts = self._open(index) if self._cluster.rank == 0 else ({}, {})
+        experts = {}
+        for path, layer in self.network.layers.items():
+            if (layer.part, layer.kind) == (index, "experts"):
+                shelf = self._shelve(path, arrays, parts, store)
+                matrix = functools.partial(_shelved, shelf, path, layer.shape[-1])
+                experts[f"{path}.weight"] = Experts(layer.shape, matrix)
+        return StoredBlock(self.network, self._cluster.lead_arrays(lambda: arrays), experts)
+
+    def _shelve(
+        self, path: str, arrays: Weights, parts: dict[str, list[mx.array]], store: Store
+    ) -> Shelf:
+        """Moves a layer's experts from rank 0's `arrays` to a shelf on every rank."""
+        names = [name for k in ("weight", "scales", "biases") if (name := f"{path}.{k}") in arrays]
+        stacks = {name: parts.pop(name, arrays.pop(name)) for name in names}
+
+        def take(expert: int) -> Weights:
+            with mx.stream(mx.cpu):
+                # A slice is copied, or it would keep its whole stack alive.
+                return {
+                    name: stack.pop(0) if isinstance(stack, list) else stack[expert] * 1
+                    for name, stack in stacks.items()
+                }
+
+        shelf = Shelf(store)
+        for expert in range(self.network.layers[path].shape[0]):
+            shelf.put(expert, self._cluster.lead_arrays(functools.partial(take, expert)))
+        return shelf
+
+    def _open(self, part: Part) -> tuple[Weights, dict[str, list[mx.array]]]:
+        """A part's lazy arrays, and for those that mlx-lm stacks, the arrays that it stacks."""
+        # What `sanitize` computes waits for the disk, which a GPU must not.
+        with mx.stream(mx.cpu), _noting_stacks() as stacked:
             arrays = self.files.open()
-            return {name: a for name, a in arrays.items() if self.network.part_of(name) == part}
+        arrays = {name: a for name, a in arrays.items() if self.network.part_of(name) == part}
+        return arrays, {name: stacked[id(a)][1] for name, a in arrays.items() if id(a) in stacked}
 
-        return self._cluster.lead_arrays(of_part)
+
+def _shelved(shelf: Shelf, path: str, width: int, expert: int) -> mx.array:
+    return rows_of(shelf[expert], path, width, None)
+
+
+@contextlib.contextmanager
+def _noting_stacks() -> Iterator[dict[int, tuple[mx.array, list[mx.array]]]]:
+    """Evaluating one slice of a stack would read every expert's file entry."""
+    stacked, stack = {}, mx.stack
+
+    def noted(arrays: list[mx.array], axis: int = 0, **options: Any) -> mx.array:
+        result = stack(arrays, axis, **options)
+        if axis == 0:
+            stacked[id(result)] = result, list(arrays)
+        return result
+
+    mx.stack = noted  # type: ignore[assignment]
+    try:
+        yield stacked
+    finally:
+        mx.stack = stack

@@ -1,14 +1,21 @@
 """A rank's windows, part of the way through one model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
 
+from distq.backend import device
 from distq.cluster import Cluster
 from distq.methods.draft import Weights
-from distq.models.network import Network, State, Trace, arrays_of
+from distq.models.call import PLAINLY, Steer, Trace
+from distq.models.experts import Loaded
+from distq.models.network import Network
+from distq.models.shelf import Shelf, Store
+from distq.models.trees import State
+
+LOGITS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -16,58 +23,70 @@ class Stream:
     """Windows waiting to enter block `index`, or the head if that is the network's depth.
 
     outer: the stored arrays outside the blocks, such as embeddings.
-    tokens, states: by window number, for the windows that this rank owns.
+    tokens, states: by window number. `tokens` lists the windows that this rank has.
     """
 
     network: Network
     outer: Weights
     tokens: dict[int, mx.array]
-    states: dict[int, State]
+    states: Mapping[int, State]
     index: int
     expanded_outer: Weights
+    store: Store
 
     @staticmethod
-    def begin(network: Network, outer: Weights, windows: np.ndarray, cluster: Cluster) -> "Stream":
-        tokens = {i: mx.array(window) for i, window in enumerate(windows) if cluster.owns(i)}
-        return Stream(network, outer, tokens, dict.fromkeys(tokens), 0, network.expand(outer))
+    def begin(
+        network: Network,
+        outer: Weights,
+        windows: np.ndarray,
+        cluster: Cluster,
+        store: Store | None = None,
+    ) -> "Stream":
+        """windows: (count, length). A shorter one is padded with -1, which is never run."""
+        tokens = {i: _unpadded(window) for i, window in enumerate(windows) if cluster.owns(i)}
+        store = store or Store(device.memory_per_rank() // 4)
+        states = dict.fromkeys(tokens)
+        return Stream(network, outer, tokens, states, 0, network.expand(outer), store)
 
     def trace(
-        self,
-        weights: Weights,
-        window: int,
-        inputs: Mapping[str, mx.array] | None = None,
-        outputs: Mapping[str, mx.array] | None = None,
+        self, weights: Loaded, window: int, steer: Steer = PLAINLY, state: State = None
     ) -> Trace:
-        weights = self.expanded_outer | weights
-        tokens, state = self.tokens[window], self.states[window]
-        return self.network.trace(self.index, weights, tokens, state, inputs, outputs)
+        weights, state = {**self.expanded_outer, **weights}, state or self.states[window]
+        return self.network.trace(
+            self.index, weights, self.outer, self.tokens[window], state, steer
+        )
 
-    def logits(self, window: int) -> mx.array:
-        """(length, vocabulary), once the stream has passed every block."""
-        logits: mx.array = self.trace({}, window).result
-        return logits[0]
+    def position_runs(self, window: int) -> list[slice]:
+        """Runs of positions whose logits are few enough to hold."""
+        head, length = self.network.outline.head, self.tokens[window].size
+        step = length if head is None else LOGITS_AT_ONCE // self.network.layers[head].shape[0]
+        return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+    def logits(self, window: int, positions: slice) -> np.ndarray:
+        """(positions, vocabulary), once the stream has passed every block."""
+        return np.asarray(self.trace({}, window, Steer(positions=positions)).result[0])
 
     def logit_chunks(self, window: int) -> Iterator[np.ndarray]:
-        """(positions, vocabulary), a run of positions at a time, so that memory stays bounded."""
-        yield np.asarray(self.logits(window))
+        return (self.logits(window, positions) for positions in self.position_runs(window))
 
-    def probabilities(self, window: int) -> np.ndarray:
+    def probabilities(self, window: int, positions: slice) -> np.ndarray:
         """The softmax of the logits. In NumPy, whose exp is far quicker on a CPU."""
-        shares = np.array(self.logits(window))
-        shares -= shares.max(-1, keepdims=True)
+        logits = self.logits(window, positions)
+        shares: np.ndarray = logits - logits.max(-1, keepdims=True)
         np.exp(shares, out=shares)
         shares /= shares.sum(-1, keepdims=True)
         return shares
 
-    def advanced(self, weights: Weights) -> "Stream":
-        """The stream after passing through its block."""
-        states = {}
+    def advanced(self, weights: Loaded, known: Callable[[int], Steer] | None = None) -> "Stream":
+        """The stream after its block. known: by window, what need not be computed again."""
+        states = Shelf(self.store)
         for window in self.tokens:
-            states[window] = self.trace(weights, window).result
-            mx.eval(arrays_of(states[window]))
+            states.put(
+                window, self.trace(weights, window, known(window) if known else PLAINLY).result
+            )
         return self.arrived(states)
 
-    def arrived(self, states: dict[int, State]) -> "Stream":
+    def arrived(self, states: Mapping[int, State]) -> "Stream":
         # Expanding anew frees the float32 tables, which stay lazy until the head needs them.
         return replace(self, states=states, index=self.index + 1).with_outer(self.outer)
 
@@ -75,5 +94,25 @@ class Stream:
         return replace(self, outer=outer, expanded_outer=self.network.expand(outer))
 
     def only(self, windows: range) -> "Stream":
-        tokens = {window: ids for window, ids in self.tokens.items() if window in windows}
-        return replace(self, tokens=tokens, states={w: self.states[w] for w in tokens})
+        return replace(self, tokens={w: ids for w, ids in self.tokens.items() if w in windows})
+
+    def on_disk(self) -> "Stream":
+        states = Shelf(self.store)
+        for window in self.tokens:
+            states.spill(window, self.states[window])
+        return replace(self, states=states)
+
+    def moved(self, destinations: Mapping[int, int], cluster: Cluster) -> "Stream":
+        """Only these windows, each on the rank named for it."""
+        tokens, states = {}, Shelf(self.store)
+        for window, destination in destinations.items():
+            mine = (self.tokens[window], self.states[window]) if cluster.owns(window) else None
+            arrived = cluster.carry(mine, cluster.owner(window), destination)
+            if destination == cluster.rank:
+                tokens[window] = arrived[0]
+                states.put(window, arrived[1])
+        return replace(self, tokens=tokens, states=states)
+
+
+def _unpadded(window: np.ndarray) -> mx.array:
+    return mx.array(window[window >= 0])

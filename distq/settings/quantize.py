@@ -1,6 +1,7 @@
 """The settings of `distq quantize`, and its presets."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 
 from distq.errors import UsageError
@@ -10,6 +11,8 @@ from distq.settings.gates import GateSettings
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
+PARALLEL_MODES = ("auto", "data", "blocks")
+BACKENDS = ("mpi", "ring", "jaccl")
 DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -30,20 +33,23 @@ class Recipe:
     compensation: bool = False
     correction: bool = False
     sensitivity: bool = False
+    anneal_steps: int = 0
     tesseraq_steps: int = 0
     distill_steps: int = 0
 
     @property
     def needs_statistics(self) -> bool:
-        return self.awq or self.range_search or self.compensation or self.correction
+        stages = self.awq, self.range_search, self.compensation, self.correction, self.anneal_steps
+        return any(stages)
 
 
 _FAST = Recipe(awq=True, range_search=True, compensation=True, correction=True)
+_BALANCED = dataclasses.replace(_FAST, sensitivity=True, tesseraq_steps=16)
 PRESETS = {
     "nearest": Recipe(),
     "fast": _FAST,
-    "balanced": dataclasses.replace(_FAST, sensitivity=True, tesseraq_steps=32),
-    "best": dataclasses.replace(_FAST, sensitivity=True, tesseraq_steps=64, distill_steps=48),
+    "balanced": _BALANCED,
+    "best": dataclasses.replace(_BALANCED, anneal_steps=24, distill_steps=24),
 }
 
 
@@ -73,6 +79,7 @@ class QuantizeSettings(DataSettings, GateSettings):
     compensation: bool | None = None
     correction: bool | None = None
     sensitivity: bool | None = None
+    anneal_steps: int | None = None
     tesseraq_steps: int | None = None
     distill_steps: int | None = None
     revision: str | None = None
@@ -80,6 +87,12 @@ class QuantizeSettings(DataSettings, GateSettings):
     trust_remote_code: bool = False
     overwrite: bool = False
     restart: bool = False
+    dry_run: bool = False
+    parallel: str = "auto"
+    backend: str = "mpi"
+    shares: str | None = None
+    max_memory: str | None = None
+    work_dir: str | None = None
 
     def __post_init__(self) -> None:
         require_one_of(self, PRESETS, "preset")
@@ -87,14 +100,32 @@ class QuantizeSettings(DataSettings, GateSettings):
         require_one_of(self, GROUP_SIZES, "group_size", "embed_group_size", "head_group_size")
         require_one_of(self, DTYPES, "dtype")
         require_at_least(self, 0, "seed", "tesseraq_steps", "distill_steps", "target_bits")
+        require_at_least(self, 0, "anneal_steps")
+        require_one_of(self, PARALLEL_MODES, "parallel")
+        require_one_of(self, BACKENDS, "backend")
         require_at_least(self, 1, "num_samples", "batch_size")
         require_at_least(self, 2, "sequence_length")
-        require_text(self, "model", "mlx_path", "adapter_path")
+        require_text(self, "model", "mlx_path", "adapter_path", "work_dir")
         self.check_data()
         self.check_gates()
         if self.target_bits is not None and self.target_size is not None:
             raise UsageError("--target-bits and --target-size both set the size. Give only one.")
-        _ = self.pins, self.target_bytes(1)
+        _ = self.pins, self.target_bytes(1), self.memory_bytes, self.pinned_shares
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.max_memory is None else parse_size(self.max_memory, "--max-memory")
+
+    @property
+    def pinned_shares(self) -> tuple[int, ...] | None:
+        if self.shares is None:
+            return None
+        if not re.fullmatch(r"[1-9]\d?(, ?[1-9]\d?)*", self.shares, re.ASCII):
+            raise UsageError(
+                f"--shares {self.shares} is not a number from 1 to 99 for each rank. "
+                "Write it like 2,1,1."
+            )
+        return tuple(map(int, self.shares.split(",")))
 
     @property
     def pins(self) -> list[tuple[str, int]]:

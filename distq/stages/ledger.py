@@ -1,5 +1,6 @@
 """The journal as all ranks see it: a step is recalled if it was done, else done and recorded."""
 
+import copy
 import hashlib
 from collections.abc import Callable
 
@@ -16,6 +17,12 @@ class Ledger:
         self._journal, self._cluster, self._report = journal, cluster, report
         self.root = self.tip = root
         self._built_on: dict[str, str] = {}
+
+    def on(self, cluster: Cluster) -> "Ledger":
+        """For some of the ranks, with the same rank 0."""
+        moved = copy.copy(self)
+        moved._cluster = cluster
+        return moved
 
     def step(self, name: str, work: Callable[[], Entry]) -> tuple[Entry, bool]:
         """The step's result, equal on every rank, and whether it was recalled."""

@@ -1,7 +1,8 @@
 """Check a job's inputs, cheapest first, and gather what its stages need."""
 
-import dataclasses
 import functools
+from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -12,38 +13,41 @@ from distq.checkpoint.fingerprint import digest
 from distq.checkpoint.journal import Entry, Journal
 from distq.checkpoint.workspace import Workspace
 from distq.cluster import Cluster
-from distq.events import Info, Listener, Notice
-from distq.models.shared import SharedModel
-from distq.plan import Plan, make_plan
-from distq.settings import QuantizeSettings, Recipe
+from distq.events import Info, Listener
+from distq.forecast import memory
+from distq.forecast.layout import Layout
+from distq.models.shelf import Store
+from distq.plan import Plan
+from distq.settings import QuantizeSettings
 from distq.stages.claim import Claim
 from distq.stages.context import Context
 from distq.stages.ledger import Ledger
+from distq.stages.planning import Planned
+from distq.stages.stopwatch import Stopwatch
 from distq.stages.text import read_corpus, samples_the_model
-
-# Float32 for itself, its best value, its gradient twice, and Adam's two sums.
-_BYTES_PER_VARIABLE = 24
 
 
 def prepare(
     settings: QuantizeSettings,
     claim: Claim,
+    planned: Planned,
     workspace: Workspace,
     cluster: Cluster,
     report: Listener,
 ) -> Context:
+    """cluster: the ranks that the layout puts to work."""
+    timed, source, recipe = Stopwatch(), planned.source.on(cluster), settings.recipe
     ledger = Ledger(Journal(workspace), digest(claim.job), cluster, report)
-    source = SharedModel(claim.folder, settings.trust_remote_code, cluster)
-    # The dtype is not known before the weights are; 16 bits gives the smallest plan.
-    plan = make_plan(source.network, settings, settings.dtype or "float16")
-    _check_target(plan, settings, source)
+    cluster.shares = planned.layout.shares
+    device.keep_freed_buffers(settings.memory_bytes)
 
     @functools.cache
     def fetched_plan() -> Plan:
         source_dtype = source.fetch()
-        final = dataclasses.replace(plan, dtype=settings.dtype or source_dtype)
-        _check_target(final, settings, source)
-        return final
+        plan = replace(planned.plan, dtype=settings.dtype or source_dtype)
+        if (target := settings.target_bytes(source.network.weight_count)) is not None:
+            plan.check_reaches(target, source.network)
+        return plan
 
     def read_text() -> Entry:
         if samples_the_model(settings):
@@ -55,69 +59,51 @@ def prepare(
     text, _ = ledger.step("text", read_text)
     corpus = Corpus(text.facts["name"], np.array(text.arrays["windows"]))
     train = range(settings.num_samples if settings.needs_calibration else 0)
-    size = fetched_plan().stored_bytes(source.network)
+    held_out = range(len(train), len(corpus.windows))
+    report(
+        Info(
+            f"Text: {corpus.name}, {len(train)} calibration and {len(held_out)} "
+            f"held-out windows of {corpus.windows.shape[1]} tokens."
+        )
+    )
+    report(Info("If this run stops, the same command carries on where it was."))
+    layout = _as_before(planned.layout, settings, ledger, report)
+    room, share = layout.rooms[cluster.rank], layout.shares[cluster.rank] / sum(layout.shares)
+    for_streams = min(room, memory.streams(planned.work, share, layout.blocks_at_once) * 5 // 4)
+    folder = settings.work_dir and str(Path(settings.work_dir).expanduser())
     return Context(
         settings=settings,
         source=source,
         plan=fetched_plan(),
-        recipe=_affordable(settings, size, source, cluster, report),
+        recipe=recipe if layout.distilling else replace(recipe, distill_steps=0),
         corpus=corpus,
         job=claim.job,
         workspace=workspace,
         ledger=ledger,
         train=train,
-        held_out=range(len(train), len(corpus.windows)),
+        held_out=held_out,
         cluster=cluster,
         report=report,
+        layout=layout,
+        store=Store(for_streams, folder),
+        memos=Store(room - for_streams),
+        timed=timed,
     )
 
 
-def _check_target(plan: Plan, settings: QuantizeSettings, source: SharedModel) -> None:
-    if (target := settings.target_bytes(source.network.weight_count)) is not None:
-        plan.check_reaches(target, source.network)
-
-
-def _affordable(
-    settings: QuantizeSettings, size: int, source: SharedModel, cluster: Cluster, report: Listener
-) -> Recipe:
-    """The recipe, less distillation if the quantized model does not fit every rank."""
-    weights = source.network.weight_count
-    variables = 2 * weights // settings.group_size
-    needed = (settings.target_bytes(weights) or size) + variables * _BYTES_PER_VARIABLE
-    room = min(cluster.all_gather(device.memory_per_rank()))
-    if not settings.recipe.distill_steps or needed <= room:
-        return settings.recipe
-    report(
-        Notice(
-            f"Distillation is left out: it needs {needed / 1e9:.1f} GB on every rank, and the "
-            f"smallest has {room / 1e9:.1f} GB. The other stages run as usual."
-        )
-    )
-    return dataclasses.replace(settings.recipe, distill_steps=0)
-
-
-def announce(context: Context) -> None:
-    corpus, plan = context.corpus, context.plan
-    settings, network, ranks = context.settings, context.network, context.cluster.size
-    width = "mixed precision" if plan.choices else f"{settings.bits} bits"
-    context.report(
-        Info(
-            f"Quantizing {settings.model} ({network.depth} blocks) to {width} "
-            f"with preset {settings.preset} on {ranks} rank{'s' * (ranks > 1)}."
-        )
-    )
-    context.report(
-        Info(
-            f"Text: {corpus.name}, {len(context.train)} calibration and {len(context.held_out)} "
-            f"held-out windows of {corpus.windows.shape[1]} tokens."
-        )
-    )
-    context.report(Info("If this run stops, the same command carries on where it was."))
-    for remark in context.source.folder.remarks:
-        context.report(Notice(remark))
-    alike: dict[tuple[str, str], list[str]] = {}
-    for path, note in plan.notes.items():
-        alike.setdefault((network.local_name(path), note), []).append(path)
-    for (name, note), paths in alike.items():
-        which = paths[0] if len(paths) == 1 else f"{name} in {len(paths)} blocks"
-        context.report(Notice(f"{which}: {note}."))
+def _as_before(
+    layout: Layout, settings: QuantizeSettings, ledger: Ledger, report: Listener
+) -> Layout:
+    """The choices that shape the result stay as the job's first run measured them."""
+    chosen = layout
+    if (earlier := ledger.recall("layout", ledger.root)) is not None:
+        at_once = earlier.facts["blocks_at_once"]
+        if settings.parallel != "auto" and (settings.parallel == "blocks") != (at_once > 1):
+            at_once = layout.blocks_at_once
+        tuned = min(earlier.facts["experts_tuned"], layout.experts_tuned)  # memory comes first
+        chosen = replace(layout, blocks_at_once=at_once, experts_tuned=tuned)
+    if chosen.blocks_at_once != layout.blocks_at_once:
+        report(Info(f"Blocks are tuned {chosen.blocks_at_once} at a time, as this job began."))
+    facts = {"blocks_at_once": chosen.blocks_at_once, "experts_tuned": chosen.experts_tuned}
+    ledger.record("layout", Entry(facts=facts), ledger.root)
+    return chosen

@@ -1,6 +1,7 @@
 """A pass through the source and back on a few windows, to learn where errors matter."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 import mlx.core as mx
@@ -9,20 +10,21 @@ import numpy as np
 from distq.checkpoint.journal import Entry
 from distq.errors import DistqError
 from distq.events import Info, Progress
-from distq.methods import allocation, compensation, sensitivity
+from distq.forecast.work import surveyed_windows
+from distq.methods import allocation, factors, sensitivity
 from distq.methods.draft import Weights
 from distq.models.backward import pull_through
-from distq.models.network import Trace, arrays_of
-from distq.models.spill import spill_stream
+from distq.models.call import Steer, Trace
+from distq.models.experts import Experts, Loaded
+from distq.models.shelf import Shelf
 from distq.models.streams import Stream
 from distq.settings import Precision
 from distq.stages.context import Context
 from distq.stages.targets import by_token
 
 BLOCK_OUTPUT = "block output"
-Pulls = dict[int, list[mx.array]]  # by window, the gradients of the state
 
-_TOKENS, _LEAST_WINDOWS = 8192, 8
+_SAMPLED_EXPERTS = 4
 _LABEL_DRAW = 2
 _TASK = "Surveying the source"
 
@@ -32,7 +34,7 @@ class Survey:
 
     def __init__(self, context: Context, source: Stream) -> None:
         length = context.corpus.windows.shape[1]
-        windows = context.train[: max(_LEAST_WINDOWS, _TOKENS // length)]
+        windows = context.train[: surveyed_windows(length)]
         self._context, self._start = context, source.only(windows).with_outer(source.outer)
         self._tokens = len(windows) * length
         self._ends: Stream | None = None
@@ -72,6 +74,10 @@ class Survey:
         return entry.arrays
 
     def _run(self) -> Stream:
+        with self._context.timed("survey"):
+            return self._there_and_back()
+
+    def _there_and_back(self) -> Stream:
         context, network = self._context, self._context.network
         backward = context.recipe.sensitivity or bool(context.plan.choices)
         total = network.depth * (3 if backward else 1)
@@ -79,47 +85,70 @@ class Survey:
         for index in range(network.depth):
             context.report(Progress(_TASK, index, total))
             if backward:
-                entries.append(spill_stream(stream))
-            stream = stream.advanced(network.expand(context.source.read(index)))
+                entries.append(stream.on_disk())
+            stream = stream.advanced(context.source.read_block(index, context.store).load())
         self._ends = stream.with_outer(stream.outer)
-        pulls = self._measure(stream, {}, None) if backward else {}
+        pulls = self._measure(stream, {}, None) if backward else None
         while entries:
             context.report(Progress(_TASK, total - 2 * len(entries), total))
             stream = entries.pop()
-            mx.eval(arrays_of(stream.states))
-            pulls = self._measure(stream, network.expand(context.source.read(stream.index)), pulls)
+            weights = context.source.read_block(stream.index, context.store).load()
+            pulls = self._measure(stream, weights, pulls)
         context.report(Progress(_TASK, total, total))
         return self._ends
 
-    def _measure(self, stream: Stream, weights: Weights, pulls: Pulls | None) -> Pulls:
-        """Carry the gradients back through one part, and keep what they say of its layers."""
+    def _measure(self, stream: Stream, weights: Loaded, pulls: Shelf | None) -> Shelf:
+        """Carry the gradients back through one part, and keep what they say of its layers.
+
+        pulls: by window, the gradients of the state that leaves the part. None for the head.
+        """
         context, index = self._context, stream.index
         layers, plan = context.network.layers, context.plan
         if pulls is None:
             linears = [plan.head] if plan.head in plan.choices else []
         else:
-            linears = [path for path in context.precisions(index) if layers[path].kind == "linear"]
+            linears = [
+                path
+                for path in context.precisions(index)
+                if layers[path].kind == "linear" or path in plan.choices
+            ]
         tables = [path for path in plan.choices if layers[path].kind == "table" and index == 0]
         wants_grams = context.recipe.sensitivity and pulls is not None
+        earlier = Shelf(context.store)
 
-        earlier = {}
+        def terms_of(window: int) -> Iterator[Weights]:
+            state: list[mx.array] = []
+            for positions in stream.position_runs(window) if pulls is None else [None]:
+                trace = stream.trace(weights, window, Steer(positions=positions))
+                if pulls is not None:
+                    pull = pulls[window]
+                elif positions is not None:
+                    pull = [_label_pull(context, stream, window, positions)]
+                watched = [p for p in linears if p in trace.outputs and p not in trace.repeated]
+                back = pull_through(
+                    stream,
+                    weights,
+                    window,
+                    pull,
+                    of_outputs=watched,
+                    of_lookups=[path for path in tables if path in trace.lookups],
+                    seen=trace,
+                    positions=positions,
+                )
+                state = (
+                    [a + b for a, b in zip(state, back.state, strict=True)] if state else back.state
+                )
+                yield {
+                    f"lookup {p}": mx.square(by_token(g)).sum(0) for p, g in back.lookups.items()
+                }
+                for path, g in (back.outputs | {BLOCK_OUTPUT: pull[0]}).items():
+                    if path in plan.choices:
+                        yield _cost_terms(trace, path, g)
+                    if wants_grams and path not in trace.routes:
+                        yield {f"half{window % 2} {path}": sensitivity.tile_products(by_token(g))}
+            earlier.put(window, state)
 
-        def terms_of(window: int) -> Weights:
-            trace = stream.trace(weights, window)
-            pull = [_label_pull(context, stream, window)] if pulls is None else pulls.pop(window)
-            watched = [p for p in linears if p in trace.outputs and p not in trace.repeated]
-            looked_up = [path for path in tables if path in trace.lookups]
-            back = pull_through(stream, weights, window, pull, (), watched, looked_up)
-            earlier[window] = back.state
-            terms = {f"lookup {p}": mx.square(by_token(g)).sum(0) for p, g in back.lookups.items()}
-            terms |= _cost_terms(
-                trace, {p: g for p, g in back.outputs.items() if p in plan.choices}
-            )
-            for name, g in (back.outputs | {BLOCK_OUTPUT: pull[0]}).items() if wants_grams else ():
-                terms[f"half{window % 2} {name}"] = sensitivity.tile_products(by_token(g))
-            return terms
-
-        sums = context.cluster.all_sum(map(terms_of, stream.tokens))
+        sums = context.cluster.all_sum(t for window in stream.tokens for t in terms_of(window))
         for name in [name for name, total in sums.items() if not mx.isfinite(total.sum())]:
             raise DistqError(
                 f"The source's gradients are not finite at {name.partition(' ')[2]}. Check its "
@@ -130,10 +159,11 @@ class Survey:
         for name in (name.removeprefix("half0 ") for name in sums if name.startswith("half0 ")):
             first = sums[f"half0 {name}"]
             grams[name] = sensitivity.output_gram(first, sums.get(f"half1 {name}", 0 * first))
+            mx.eval(grams[name])
         if wants_grams:
             context.ledger.record(f"survey-{index}", Entry(grams), context.ledger.root)
-        for path in linears + tables:
-            weight = (stream.expanded_outer | weights)[f"{path}.weight"]
+        for path in filter(plan.choices.__contains__, linears + tables):
+            weight = {**stream.expanded_outer, **weights}[f"{path}.weight"]
             costs = _costs(context, path, weight, sums, grams.get(path), self._tokens)
             layer = self._costs.setdefault(path, {})
             # A tied table costs twice: as the head, and as a lookup.
@@ -141,10 +171,11 @@ class Survey:
         return earlier
 
 
-def _label_pull(context: Context, stream: Stream, window: int) -> mx.array:
+def _label_pull(context: Context, stream: Stream, window: int, positions: slice) -> mx.array:
     """The gradient at the logits of the loss on labels that the source itself draws."""
-    shares = stream.probabilities(window)
-    draws = np.random.default_rng((context.settings.seed, _LABEL_DRAW, window)).random(len(shares))
+    shares = stream.probabilities(window, positions)
+    random = np.random.default_rng((context.settings.seed, _LABEL_DRAW, window))
+    draws = random.random(positions.stop)[positions]
     labels = [
         np.searchsorted(row.cumsum(dtype=np.float64), draw)
         for row, draw in zip(shares, draws, strict=True)
@@ -153,33 +184,38 @@ def _label_pull(context: Context, stream: Stream, window: int) -> mx.array:
     return mx.array(shares)[None]
 
 
-def _cost_terms(trace: Trace, gradients: Weights) -> Weights:
-    terms = {}
-    for path, gradient in gradients.items():
-        inputs, squares = by_token(trace.inputs[path]), mx.square(by_token(gradient))
-        terms[f"rows {path}"] = squares.sum(0)
-        terms[f"gram {path}"] = (inputs * squares.sum(1, keepdims=True)).T @ inputs
-    return terms
+def _cost_terms(trace: Trace, path: str, gradient: mx.array) -> Weights:
+    """The experts of a layer are pooled."""
+    inputs = trace.inputs[path]
+    inputs = by_token(mx.broadcast_to(inputs, (*gradient.shape[:-1], inputs.shape[-1])))
+    squares = mx.square(by_token(gradient))
+    gram = (inputs * squares.sum(1, keepdims=True)).T @ inputs
+    return {f"rows {path}": squares.sum(0), f"gram {path}": gram}
 
 
 def _costs(
-    context: Context, path: str, weight: mx.array, sums: Weights, gram: mx.array | None, tokens: int
+    context: Context,
+    path: str,
+    weight: mx.array | Experts,
+    sums: Weights,
+    gram: mx.array | None,
+    tokens: int,
 ) -> dict[Precision, float]:
+    cluster, copies = context.cluster, 1
+    if isinstance(weight, Experts):
+        sampled = range(0, weight.shape[0], max(1, weight.shape[0] // _SAMPLED_EXPERTS))
+        weight, copies = mx.concatenate([weight.matrix(e) for e in sampled]), len(sampled)
     if f"lookup {path}" in sums:
         rows, columns = mx.ones(len(weight)), sums[f"lookup {path}"] / tokens
     elif f"gram {path}" in sums:
-        rows, inputs = (
-            sums[f"rows {path}"],
-            compensation.damp(sums[f"gram {path}"] / tokens, tokens),
-        )
+        rows = mx.tile(sums[f"rows {path}"], copies)
+        inputs = factors.damp(sums[f"gram {path}"] / tokens, tokens)
         columns = mx.diag(inputs)
         if context.recipe.compensation:
-            columns = compensation.factorise(inputs).importance
+            columns = factors.factorise(inputs, cluster).importance
             if gram is not None:
-                columns = columns * sensitivity.share_left(gram, weight)
+                columns = columns * sensitivity.share_left(gram, weight, cluster)
     else:
         return {}
     rows = rows / (rows.sum() + 1e-30)
-    return allocation.expected_costs(
-        weight, rows, columns, context.plan.choices[path], context.cluster
-    )
+    return allocation.expected_costs(weight, rows, columns, context.plan.choices[path], cluster)

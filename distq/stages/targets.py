@@ -1,79 +1,112 @@
-"""What the source makes of a block: the outputs to match, and the loss against them."""
+"""What the source makes of each block: the outputs to match, and the loss against them."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
 
-from distq.backend import device
 from distq.methods.draft import Weights
 from distq.methods.sensitivity import weigh
-from distq.models.anatomy import InputSet
-from distq.models.network import Trace, arrays_of, hidden
+from distq.models.anatomy import Anatomist, InputSet
+from distq.models.call import PLAINLY, Steer, Trace
+from distq.models.experts import Loaded
+from distq.models.shared import StoredBlock
+from distq.models.shelf import Shelf
 from distq.models.streams import Stream
-
-
-class Memo:
-    """Keeps activations by window while they fit. What is not kept is recomputed identically."""
-
-    def __init__(self) -> None:
-        self._room = device.memory_per_rank() // 8
-        self._kept: dict[int, Weights] = {}
-
-    def keep(self, window: int, arrays: Weights) -> Weights:
-        """Returns what was kept, for the caller to evaluate."""
-        size = sum(array.nbytes for array in arrays.values())
-        if size > self._room:
-            return {}
-        self._room -= size
-        self._kept[window] = self.recall(window) | arrays
-        return arrays
-
-    def recall(self, window: int) -> Weights:
-        return self._kept.get(window, {})
+from distq.models.trees import arrays_of, hidden
+from distq.stages.context import Context
 
 
 @dataclass(frozen=True)
 class Targets:
-    """before, after: the source stream on either side of the block, whose weights these are."""
+    """before, after: the source stream on either side of the block.
 
-    weights: Weights
+    landmarks: by window, those that there was room for. The rest are recomputed identically.
+    """
+
+    block: StoredBlock
     sets: list[InputSet]
     before: Stream
     after: Stream
-    memo: Memo
+    landmarks: Shelf
 
-    @staticmethod
-    def make(source: Stream, weights: Weights, sets: list[InputSet]) -> "Targets":
-        memo, states = Memo(), {}
-        for window in source.tokens:
-            trace = source.trace(weights, window)
-            states[window] = trace.result
-            mx.eval(arrays_of(trace.result), memo.keep(window, _landmarks(trace, sets)))
-        return Targets(weights, sets, source, source.arrived(states), memo)
-
-    def landmark(self, window: int, of: InputSet) -> mx.array:
+    def landmark(self, weights: Loaded, window: int, of: InputSet) -> mx.array:
         """The source's input to a set, or its residual once the set has written to it."""
-        landmarks = self.memo.recall(window)
-        landmarks = landmarks or _landmarks(self.before.trace(self.weights, window), self.sets)
-        return landmarks[of.linears[0]]
+        path = of.linears[0]
+        if (kept := self.landmarks.get(window)) is not None:
+            landmark: mx.array = kept[path]
+            return landmark
+        steer = PLAINLY if of.writes_residual else Steer(until=path)
+        return _landmark(self.before.trace(weights, window, steer), self.sets, of)
 
-    def token_weights(self, window: int) -> mx.array:
-        """(tokens, 1). Norms make errors relative, and huge first tokens would swamp the rest."""
-        target = by_token(hidden(self.after.states[window]))
-        return 1 / (mx.square(target).mean(-1, keepdims=True) + 1e-20)
+
+class SourceWalk:
+    """Takes the source stream through the blocks in turn."""
+
+    def __init__(self, context: Context, start: Stream) -> None:
+        self._context, self.stream = context, start
+        window = context.corpus.windows[0]
+        self.anatomist = Anatomist(
+            context.network, start.outer, window, context.recipe, context.cluster
+        )
+
+    def next_targets(self) -> Targets:
+        context, before = self._context, self.stream
+        with context.timed("source"):
+            block = context.source.read_block(before.index, context.store)
+            weights = block.load()
+            sets = self.anatomist.next_block(weights)
+            marked = [one for one in sets if context.recipe.correction and not one.routed]
+            states, landmarks = Shelf(context.store), Shelf(context.memos)
+            for window in before.tokens:
+                trace = before.trace(weights, window)
+                marks = {one.linears[0]: _landmark(trace, sets, one) for one in marked}
+                mx.eval(arrays_of(trace.result), marks if landmarks.offer(window, marks) else [])
+                states.put(window, trace.result)
+        self.stream = before.arrived(states)
+        return Targets(block, sets, before, self.stream, landmarks)
+
+    def catch_up(self, index: int) -> None:
+        """Pass the blocks before `index` that nobody asked for, as the journal had them."""
+        while self.stream.index < index:
+            self.next_targets()
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A block's loss: the quantized stream goes in, and the source's should come out.
+
+    gram: the sensitivity at the block's output, or None to count all channels alike.
+    """
+
+    entering: Stream
+    wanted: Stream
+    gram: mx.array | None
 
     def loss(
-        self, quantized: Stream, gram: mx.array | None, weights: Weights, window: int
-    ) -> tuple[mx.array, int]:
-        """The relative squared error of the block's output, summed over tokens, and their count.
+        self, frozen: Loaded, known: Callable[[int], Steer] | None = None
+    ) -> Callable[[Weights, int], tuple[mx.array, int]]:
+        """frozen: the weights that a draft does not hold."""
+        return functools.partial(self._loss, frozen, known)
 
-        gram: the sensitivity at the block's output, or None to count all channels alike.
-        """
-        output = hidden(quantized.trace(weights, window).result)
-        miss = by_token(output - hidden(self.after.states[window]))
-        felt = miss if gram is None else weigh(miss, gram)
-        errors = (miss * felt).mean(-1, keepdims=True) * self.token_weights(window)
+    def _loss(
+        self, frozen: Loaded, known: Callable[[int], Steer] | None, weights: Weights, window: int
+    ) -> tuple[mx.array, int]:
+        """The relative squared error of the output, summed over tokens, and their count."""
+        trace = self.entering.trace(
+            {**frozen, **weights}, window, known(window) if known else PLAINLY
+        )
+        target = hidden(self.wanted.states[window])
+        miss = by_token(hidden(trace.result) - target)
+        felt = miss if self.gram is None else weigh(miss, self.gram)
+        errors = (miss * felt).mean(-1, keepdims=True) * token_weights(target)
         return errors.sum(), errors.size
+
+
+def token_weights(target: mx.array) -> mx.array:
+    """(tokens, 1). Norms make errors relative, and huge first tokens would swamp the rest."""
+    return 1 / (mx.square(by_token(target)).mean(-1, keepdims=True) + 1e-20)
 
 
 def residual(trace: Trace, writers: list[InputSet]) -> mx.array:
@@ -82,13 +115,10 @@ def residual(trace: Trace, writers: list[InputSet]) -> mx.array:
 
 
 def by_token(activations: mx.array) -> mx.array:
-    return activations.flatten(0, -2)
+    return activations.reshape(-1, activations.shape[-1])
 
 
-def _landmarks(trace: Trace, sets: list[InputSet]) -> Weights:
-    return {
-        one.linears[0]: residual(trace, [s for s in sets[: i + 1] if s.writes_residual])
-        if one.writes_residual
-        else trace.inputs[one.linears[0]]
-        for i, one in enumerate(sets)
-    }
+def _landmark(trace: Trace, sets: list[InputSet], of: InputSet) -> mx.array:
+    if not of.writes_residual:
+        return trace.inputs[of.linears[0]]
+    return residual(trace, [one for one in sets[: sets.index(of) + 1] if one.writes_residual])

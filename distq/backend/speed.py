@@ -1,0 +1,42 @@
+"""How quick this machine is at the three kinds of work that a job consists of."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from distq.backend import device
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Per second: FLOP of float32 matmul, and elements of one pass in MLX and in NumPy."""
+
+    matmul: float
+    elementwise: float
+    host: float
+
+
+@functools.cache
+def measure(seconds: float) -> Speed:
+    """By the wall clock, so that whatever else the machine is doing counts."""
+    width = 768 if device.on_cpu() else 4096
+    square, plain = mx.ones((width, width)), np.ones(2**21, np.float32)
+    long = mx.ones(4 * width * width)
+    return Speed(
+        2 * width**3 * _per_second(lambda: mx.eval(square @ square), 0.7 * seconds),
+        long.size * _per_second(lambda: mx.eval(long * 2), 0.2 * seconds),
+        plain.size * _per_second(lambda: plain * 2, 0.1 * seconds),
+    )
+
+
+def _per_second(work: Callable[[], object], seconds: float) -> float:
+    work()
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds or not count:
+        work()
+        count += 1
+    return count / elapsed

@@ -1,0 +1,72 @@
+"""What each rank has to offer, measured as the job starts."""
+
+import os
+import shutil
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from distq.backend import device, speed
+from distq.backend.speed import Speed
+from distq.cluster import Cluster
+from distq.cluster.collectives import Link
+from distq.errors import DistqError
+from distq.settings import QuantizeSettings
+
+_SECONDS_ALONE, _SECONDS_TOGETHER = 0.3, 0.6  # shares rest on it, a lone estimate does not
+
+
+@dataclass(frozen=True)
+class Volume:
+    """path: the nearest folder that exists."""
+
+    host: str
+    device: int
+    path: str
+    free_bytes: int
+
+    @staticmethod
+    def of(path: Path) -> "Volume":
+        there = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+        free = shutil.disk_usage(there).free
+        return Volume(socket.gethostname(), there.stat().st_dev, str(there), free)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """memory: the most that the rank may use. resident: what it uses before any work."""
+
+    memory: int
+    resident: int
+    speed: Speed
+    spills_to: Volume
+    link: Link | None
+
+
+def measure(settings: QuantizeSettings, cluster: Cluster) -> list[Machine]:
+    folder = Path(settings.work_dir or tempfile.gettempdir()).expanduser().absolute()
+    for rank, usable in enumerate(cluster.all_gather(_can_write(folder))):
+        if not usable:
+            raise DistqError(
+                f"{cluster.name_of(rank)} cannot write in {settings.work_dir or 'TMPDIR'}. "
+                "Give --work-dir a folder that exists on every host."
+            )
+    rates = speed.measure(_SECONDS_ALONE if cluster.size == 1 else _SECONDS_TOGETHER)
+    memory, link = settings.memory_bytes or device.memory_per_rank(), cluster.measure_link()
+    return cluster.all_gather(
+        Machine(memory, device.resident_bytes(), rates, Volume.of(folder), link)
+    )
+
+
+def slowest_link(machines: list[Machine]) -> Link | None:
+    links = [machine.link for machine in machines if machine.link is not None]
+    return min(links, key=lambda link: link.bytes_per_second, default=None)
+
+
+def _can_write(folder: Path) -> bool:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,36 @@
+"""What blocks hand to one another: trees of arrays that start with the hidden state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_map
+
+State = Any
+
+
+def hidden(state: State) -> mx.array:
+    return arrays_of(state)[0]
+
+
+def leaves_of(state: State) -> list[Any]:
+    found: list[Any] = []
+    tree_map(found.append, state)
+    return found
+
+
+def arrays_of(state: State) -> list[mx.array]:
+    return [leaf for leaf in leaves_of(state) if isinstance(leaf, mx.array)]
+
+
+def map_arrays(change: Callable[[mx.array], mx.array], state: State) -> State:
+    return tree_map(lambda leaf: change(leaf) if isinstance(leaf, mx.array) else leaf, state)
+
+
+def is_float(array: mx.array) -> bool:
+    return bool(mx.issubdtype(array.dtype, mx.floating))
+
+
+def poisoned(array: mx.array) -> mx.array:
+    """NaN in the array's shape, at no cost in memory."""
+    return mx.broadcast_to(mx.array(float("nan")), array.shape) if is_float(array) else array

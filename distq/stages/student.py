@@ -1,0 +1,117 @@
+"""The quantized model as distillation sees it. Gradients go back one block at a time."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from distq.checkpoint.packing import unpack
+from distq.methods import descent
+from distq.methods.draft import Draft, Weights, cast_floats
+from distq.models.backward import pull_through
+from distq.models.streams import Stream
+from distq.stages.context import Context
+
+
+@dataclass(frozen=True)
+class Student:
+    """parts: the packed blocks, then the norms that follow them.
+
+    variables: the changes made so far. names: by part, which of them are its own.
+    """
+
+    context: Context
+    parts: list[Weights]
+    names: list[list[str]]
+    variables: Weights
+
+    @staticmethod
+    def begin(context: Context, blocks: list[str], outer: Weights) -> "Student":
+        norms = {name: array for name, array in outer.items() if array.ndim == 1}
+        parts = [*(context.ledger.load(name).arrays for name in blocks), norms]
+        student = Student(context, parts, [], {})
+        for index in range(len(parts)):
+            variables = descent.grid_variables(student._unpacked(index))
+            student.names.append(list(variables))
+            student.variables.update(variables)
+        return student
+
+    def packed(self, index: int) -> Weights:
+        return self.parts[index] | self.context.pack(self._stored(index))
+
+    def run(self, start: Stream) -> Stream:
+        """A stream at the head, through the model as it would be stored."""
+        depth = self.context.network.depth
+        norms = self._stored(depth).plain
+        stream = start.with_outer(
+            start.outer | {n: cast_floats(a, self.context.dtype) for n, a in norms.items()}
+        )
+        for index in range(depth):
+            stream = stream.advanced(self._precise(index) | self._stored(index).expand())
+        return stream
+
+    def gradients(self, start: Stream, teacher: Stream, batch: range) -> Weights:
+        """Of the mean KL over all ranks' tokens in a batch."""
+        streams = [start.only(batch)]
+        for index in range(self.context.network.depth):
+            weights = descent.moved(self._unpacked(index), self._own(index)).expand()
+            streams.append(streams[-1].advanced(self._precise(index) | weights))
+        depth = len(streams) - 1
+        norms = descent.moved(self._unpacked(depth), self._own(depth)).plain
+        # Sharing the start's tables means that they are expanded only once.
+        streams[-1] = replace(streams[-1], expanded_outer=start.expanded_outer | norms)
+        pulls: dict[int, list[mx.array]] = {}
+        means: Weights = {}
+        while streams:
+            terms = self._pull_back(streams.pop(), teacher, pulls)
+            means |= descent.average(terms, len(batch), self.context.cluster)
+        return means
+
+    def _pull_back(
+        self, stream: Stream, teacher: Stream, pulls: dict[int, list[mx.array]]
+    ) -> list[tuple[Weights, int]]:
+        """Each window's gradients for one part, and its tokens. Moves `pulls` one part back."""
+        start, variables = self._unpacked(stream.index), self._own(stream.index)
+
+        def expand(variables: Weights) -> Weights:
+            return descent.moved(start, variables).expand()
+
+        weights = expand(variables)
+        tuned = {name: weight for name, weight in weights.items() if weight.dtype == mx.float32}
+        terms = []
+        for window, ids in stream.tokens.items():
+            pull = functools.partial(
+                pull_through,
+                stream,
+                self._precise(stream.index) | weights,
+                window,
+                of_weights=tuned,
+            )
+            if window in pulls:
+                backs = [pull(pulls[window])]
+            else:
+                backs = []
+                for run in stream.position_runs(window):
+                    miss = stream.probabilities(window, run) - teacher.probabilities(window, run)
+                    backs.append(pull([mx.array(miss)[None]], positions=run))
+            pulls[window] = [_total(parts) for parts in zip(*(b.state for b in backs), strict=True)]
+            summed = {name: _total([b.weights[name] for b in backs]) for name in backs[0].weights}
+            terms.append((descent.pull_back(expand, variables, summed), ids.size))
+        return terms
+
+    def _own(self, index: int) -> Weights:
+        return {name: self.variables[name] for name in self.names[index]}
+
+    def _precise(self, index: int) -> Weights:
+        return self.context.split_precise(self.parts[index])[1]
+
+    def _unpacked(self, index: int) -> Draft:
+        return unpack(self.context.split_precise(self.parts[index])[0], self.context.network)
+
+    def _stored(self, index: int) -> Draft:
+        return descent.moved(self._unpacked(index), self._own(index)).dithered(self.context.dtype)
+
+
+def _total(arrays: Sequence[mx.array]) -> mx.array:
+    return sum(arrays[1:], arrays[0])
