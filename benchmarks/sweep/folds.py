@@ -50,7 +50,7 @@ def _label(one: InputSet) -> str:
 
 def _short(path: str) -> str:
     name = next(step for step in reversed(path.split(".")) if not step.isdigit())
-    name = re.sub(r"_proj|_with_mqa", "", name)
+    name = re.sub(r"(?<!^c)_proj|_with_mqa", "", name)
     for long, short in (("layer_?norm", "ln"), ("attention", "attn"), ("feedforward", "ff")):
         name = re.sub(long, short, name)
     return name

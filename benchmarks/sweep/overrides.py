@@ -189,6 +189,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "plamo": {"n_shared_head": 2},
     "plamo2": {"hidden_size_per_head": 32},
     "qwen": {"num_key_value_heads": None},
+    "qwen3": {"rope_theta": 10_000.0},
     "qwen3_5": _NO_EXPERTS,
     "qwen3_5_moe": {"num_experts": 4, "num_experts_per_tok": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "num_key_value_heads": 1},

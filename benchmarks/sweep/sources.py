@@ -75,5 +75,5 @@ def _values(name: str, owner: str, start: mx.array, random: np.random.Generator)
 @functools.cache
 def _tokenizer_files() -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
-        tiny.save_tokenizer(Path(folder))
+        tiny.save_tokenizer(Path(folder), chat=True)  # muse_spark loads only with a template
         return tiny.contents(Path(folder))

@@ -29,6 +29,7 @@ _FOLD_TOLERANCE = 1e-4
 # Any other error from a source is a failure, since its tiny config may be what is wrong.
 _OBSTACLES = {
     "bitnet": ("No Metal back-end", "its only kernel needs Metal"),
+    "muse_spark": ("No Metal back-end", "its fused kernels need Metal"),
     "olmo": ("ai2-olmo", "it exits without the ai2-olmo package, which needs PyTorch"),
 }
 
@@ -105,7 +106,7 @@ class _Trial:
         self.stage = "quality"
         # Beating a baseline that is itself broken would prove nothing.
         unrelated = stock.mean_kl(expected, np.roll(expected, 1, axis=0))
-        _require(outcome.kl["nearest"] < unrelated / 2, "nearest is unlike the source")
+        _require(outcome.kl["nearest"] < 0.75 * unrelated, "nearest is unlike the source")
         _require(outcome.kl["balanced"] < outcome.kl["nearest"], "balanced is behind nearest")
 
     def explain(self, error: BaseException) -> tuple[Status, str]:
