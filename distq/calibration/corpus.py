@@ -1,21 +1,20 @@
 """Turn `--data` into windows: for calibration, or for scoring. Rank 0 alone runs this."""
 
+import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
 
 import numpy as np
 
-from distq.calibration import files, overlap, wikitext, windows
+from distq.calibration import hub, mixing, overlap, sources, wikitext, windows
+from distq.calibration.drawing import Drawer, Drawn, Request
 from distq.errors import DistqError, UsageError
-from distq.events import Listener, Notice
+from distq.events import Info, Listener, Notice
 from distq.generate.self_text import sample_windows
 from distq.models.folder import ModelFolder
-from distq.models.loading import Tokenizer, load_tokenizer
-
-_CALIBRATION_DRAW, _SCORING_DRAW = 0, 1  # so that `self` text differs between the two
+from distq.models.loading import load_tokenizer
+from distq.settings.data import PAPERS_LENGTH, SCORING_LENGTH, SCORING_WINDOWS, DataSettings, Source
 
 
 @dataclass(frozen=True)
@@ -30,19 +29,20 @@ class TextIdentity:
 
 @dataclass(frozen=True)
 class Corpus:
-    """windows: (count, length) token ids."""
+    """windows: (count, length) token ids. record_marks: of the records in them."""
 
     name: str
     windows: np.ndarray
+    record_marks: tuple[int, ...] = ()
 
     def identity(self, chosen: range | None = None) -> TextIdentity:
         tokens = self.windows if chosen is None else self.windows[chosen.start : chosen.stop]
         digest = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
         return TextIdentity(self.name, len(tokens), tokens.size, digest)
 
-
-def data_file(data: str | None) -> Path | None:
-    return None if data in (None, "wikitext", "self") else Path(str(data)).expanduser()
+    def marks(self) -> str:
+        """What `verify` needs to keep clear of this text."""
+        return overlap.mark(self.windows, self.record_marks)
 
 
 def window_length(folder: ModelFolder, given: int | None, default: int) -> int:
@@ -57,92 +57,128 @@ def window_length(folder: ModelFolder, given: int | None, default: int) -> int:
     return given
 
 
+def scoring_length(folder: ModelFolder, data: DataSettings, given: int | None) -> int:
+    return window_length(
+        folder, given, PAPERS_LENGTH if data.follows_the_papers else SCORING_LENGTH
+    )
+
+
 class Reader:
-    """Reads text as one model's tokens."""
+    """Reads text as one model's tokens. `data` is settings, or one value of `--data`."""
 
     def __init__(self, folder: ModelFolder, trust_remote_code: bool, report: Listener) -> None:
         self._folder, self._trusted, self._report = folder, trust_remote_code, report
         self.tokenizer = load_tokenizer(folder, trust_remote_code)
-        self._bos = leading_bos(self.tokenizer)
+        self._drawer = Drawer(self.tokenizer, report)
 
-    def for_calibration(self, data: str | None, count: int, length: int, seed: int) -> Corpus:
-        def draw(pieces: Iterable[str]) -> np.ndarray:
-            return windows.draw(pieces, self._encode, self._bos, count, length, seed)
-
-        return self._read(
-            data, "train", draw, lambda: self._sample(count, length, (seed, _CALIBRATION_DRAW))
-        )
+    def for_calibration(
+        self, data: DataSettings | str | None, count: int, length: int, seed: int
+    ) -> Corpus:
+        return self._read(_settings(data), Request(count, length, seed))
 
     def for_scoring(
-        self, data: str | None, count: int, length: int, seed: int, marks: str
+        self, data: DataSettings | str | None, count: int | None, length: int, seed: int, marks: str
     ) -> Corpus:
-        """Windows of `length` + 1 tokens, clear of the calibration text that `marks` stands for."""
+        """Windows of `length` + 1 tokens, clear of the calibration text that `marks` stands for.
 
-        def spread(pieces: Iterable[str]) -> np.ndarray:
-            tokens = np.array(self._encode("".join(pieces)), np.int32)
-            seen = overlap.seen(tokens, marks)
-            found = windows.spread(tokens[~seen], self._bos, count, length)
-            if not len(found):
-                raise DistqError(
-                    f"Too little text: {(~seen).sum():,} tokens apart from the calibration text, "
-                    f"and one window needs {length + 1}. Give other --data, or lower "
-                    "--sequence-length."
-                )
-            if seen.any():
-                self._report(Notice(f"Left out {seen.sum():,} tokens in or by calibration text."))
-            if len(found) < count:
-                self._report(Notice(f"The text fills only {len(found)} of {count} windows."))
-            return found
-
-        return self._read(
-            data, "test", spread, lambda: self._sample(count, length + 1, (seed, _SCORING_DRAW))
-        )
+        WikiText, if asked for alone, comes as the papers cut it instead: in windows of `length`
+        tokens, and all of them unless there is a `count`.
+        """
+        settings, known = _settings(data), overlap.Known(marks)
+        if settings.follows_the_papers:
+            return self._as_the_papers(count, length, known)
+        return self._read(settings, Request(count or SCORING_WINDOWS, length + 1, seed, known))
 
     def built_in(self, length: int) -> Corpus:
         """A short passage, to judge a job that has no data."""
         text = resources.files(__package__).joinpath("passage.txt").read_text("utf-8")
-        tokens = np.array(self._encode(text), np.int32)
+        tokens = np.array(self._drawer.encode(text), np.int32)
         length = min(length, len(tokens) // 2)
-        return Corpus("built-in passage", windows.spread(tokens, self._bos, 2, length - 1))
+        return Corpus("built-in passage", windows.spread(tokens, self._drawer.bos, 2, length - 1))
 
-    def _read(
-        self,
-        data: str | None,
-        split: str,
-        cut: Callable[[Iterable[str]], np.ndarray],
-        sample: Callable[[], np.ndarray],
-    ) -> Corpus:
-        if (path := data_file(data)) is not None:
-            files.check_text_file(path)
-            return Corpus(path.name, cut(files.read_text(path)))
-        if data != "self":
-            try:
-                return Corpus(f"wikitext ({split})", cut([wikitext.read_split(split)]))
-            except wikitext.Unreachable:
-                if data is not None:
-                    raise
+    def _read(self, settings: DataSettings, request: Request) -> Corpus:
+        parts = self._mix(settings, request) if settings.sources else [self._default(request)]
+        total = sum(len(part.windows) for part in parts)
+        for part in parts:
+            share = f" ({len(part.windows) / total:.0%})" * (len(parts) > 1)
+            origin = f", from {part.origin}" * bool(part.origin)
+            self._report(Info(f"{part.name}: {part.windows.size:,} tokens{share}{origin}."))
+        return Corpus(
+            " + ".join(part.name for part in parts),
+            mixing.interleave([part.windows for part in parts]),
+            tuple(mark for part in parts for mark in part.record_marks),
+        )
+
+    def _mix(self, settings: DataSettings, request: Request) -> list[Drawn]:
+        named = [
+            dataclasses.replace(source, field=source.field or settings.text_field)
+            for source in settings.sources
+        ]
+        for source in named[1:]:  # a mistyped path is not kept waiting for the sources before it
+            sources.find_files(source)
+        counts = mixing.shares([source.weight for source in named], request.count)
+        parts = {}
+        # The model's own text is the slowest to make, so it waits until the rest is known good.
+        for index, source in sorted(enumerate(named), key=lambda item: item[1].name == "self"):
+            if counts[index]:
+                parts[index] = self._draw(source, dataclasses.replace(request, count=counts[index]))
+            else:
                 self._report(
-                    Notice("WikiText cannot be reached, so the model writes its own text instead.")
+                    Notice(
+                        f"{source.name} gets none of the {request.count} windows. "
+                        "Raise its weight, or --num-samples."
+                    )
                 )
-        return Corpus("self", sample())
+        return [parts[index] for index in sorted(parts)]
 
-    def _sample(self, count: int, length: int, seed: tuple[int, int]) -> np.ndarray:
-        return sample_windows(
+    def _default(self, request: Request) -> Drawn:
+        try:
+            return self._draw(Source("wikitext"), request)
+        except hub.Unreachable:
+            self._report(
+                Notice("WikiText cannot be reached, so the model writes its own text instead.")
+            )
+        return self._draw(Source("self"), request)
+
+    def _draw(self, source: Source, request: Request) -> Drawn:
+        if source.name != "self":
+            return self._drawer.draw(source, request)
+        sampled = sample_windows(
             self._folder,
             self._trusted,
             self.tokenizer,
-            self._bos,
-            count,
-            length,
-            seed,
+            self._drawer.bos,
+            request.count,
+            request.length,
+            request.draw,
             self._report,
         )
+        return Drawn("self", sampled)
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    def _as_the_papers(self, count: int | None, length: int, known: overlap.Known) -> Corpus:
+        """The test split as one text, with a BOS before its first window alone."""
+        bos = [] if self._drawer.bos is None else [self._drawer.bos]
+        tokens = np.array(bos + self._drawer.encode(wikitext.read_split("test")), np.int32)
+        found, whole = windows.consecutive(tokens, count, length), len(tokens) // length
+        if not whole:
+            raise DistqError(
+                f"Too little text: WikiText's test split has {len(tokens):,} tokens, and one "
+                f"window needs {length}. Lower --sequence-length."
+            )
+        self._report(Info(f"wikitext (test): {found.size:,} tokens."))
+        if (len(found), length) != (whole, PAPERS_LENGTH):
+            self._report(
+                Notice(
+                    f"Scoring {len(found)} of {whole} windows of {length} tokens. Papers score "
+                    f"all, in windows of {PAPERS_LENGTH}, so their figures do not compare."
+                )
+            )
+        if seen := int(known.seen(found.ravel()).sum()):
+            self._report(
+                Notice(f"{seen:,} tokens in or by calibration text are scored, as in the papers.")
+            )
+        return Corpus("wikitext (test)", found)
 
 
-def leading_bos(tokenizer: Tokenizer) -> int | None:
-    """The token that the tokenizer puts before every text, if any. Its id may be 0."""
-    bos: int | None = tokenizer.bos_token_id
-    return bos if tokenizer.encode("a")[0] == bos else None
+def _settings(data: DataSettings | str | None) -> DataSettings:
+    return data if isinstance(data, DataSettings) else DataSettings(data=data)

@@ -1,52 +1,24 @@
-"""WikiText-2 (Merity et al., 2016), through the `datasets` library."""
+"""WikiText-2 (Merity et al., 2016), which is small enough to keep in the `datasets` cache."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
-import huggingface_hub
-
-from distq.errors import DistqError, first_line
+from distq.calibration import hub
+from distq.errors import first_line
 
 DATASET, CONFIG = "Salesforce/wikitext", "wikitext-2-raw-v1"
-_PATIENCE_SECONDS = 5
-
-
-class Unreachable(DistqError):
-    pass
 
 
 def read_split(split: str) -> str:
     """The split's lines, joined as the quantization papers join them."""
-    import datasets  # slow to import, and most jobs never need it
-
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity_error()
-    # Left alone, datasets retries for minutes. Offline, it still finds a cached copy.
-    with contextlib.nullcontext() if _hub_answers() else _offline():
+    datasets = hub.library()
+    # Offline, datasets still finds a cached copy.
+    with _offline() if hub.obstacle(DATASET) else contextlib.nullcontext():
         try:
             rows = datasets.load_dataset(DATASET, CONFIG, split=split)
         except (OSError, ValueError) as error:
-            raise Unreachable(
-                f"The dataset {DATASET} cannot be reached: {first_line(error)}. "
-                "Pass --data self, or --data with a text file."
-            ) from error
+            raise hub.Unreachable(DATASET, first_line(error)) from error
     return "\n\n".join(rows["text"])
-
-
-def _hub_answers() -> bool:
-    answered = threading.Event()
-
-    def ask() -> None:
-        with contextlib.suppress(Exception):  # any failure means the same here
-            huggingface_hub.dataset_info(DATASET, timeout=_PATIENCE_SECONDS)
-            answered.set()
-
-    # In a thread, because a name lookup obeys no time-out.
-    asker = threading.Thread(target=ask, daemon=True)
-    asker.start()
-    asker.join(_PATIENCE_SECONDS)
-    return answered.is_set()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,13 @@ from distq.errors import DistqError
 Encode = Callable[[str], list[int]]
 
 # Tokens average about four characters, so a passage nearly always fills a window.
-_CHARACTERS_PER_TOKEN = 8
+CHARACTERS_PER_TOKEN = 8
+
+
+class TooLittleText(DistqError):
+    def __init__(self, tokens: int) -> None:
+        super().__init__(f"Too little text: it has {tokens:,} tokens.")
+        self.tokens = tokens
 
 
 def draw(
@@ -24,7 +30,7 @@ def draw(
     random = np.random.default_rng(seed)
     keyed = (
         (random.random(), position, passage)
-        for position, passage in enumerate(_passages(pieces, _CHARACTERS_PER_TOKEN * length))
+        for position, passage in enumerate(passages(pieces, CHARACTERS_PER_TOKEN * length))
     )
     windows: list[list[int]] = []
     tails: dict[int, list[int]] = {}
@@ -39,11 +45,7 @@ def draw(
     spare = [token for position in sorted(tails) for token in tails[position]]
     found = len(windows) * body + len(spare)
     if found < count * body:
-        raise DistqError(
-            f"Too little text: it has {found:,} tokens, and {count} windows of {length} "
-            f"(held-out ones included) need {count * body:,}. Give more text, lower "
-            "--num-samples or --sequence-length, or pass --data self."
-        )
+        raise TooLittleText(found)
     windows += [spare[i * body : (i + 1) * body] for i in range(count - len(windows))]
     return with_bos(np.array(windows, dtype=np.int32), bos)
 
@@ -52,7 +54,7 @@ def with_bos(windows: np.ndarray, bos: int | None) -> np.ndarray:
     return windows if bos is None else np.insert(windows, 0, bos, axis=1)
 
 
-def _passages(pieces: Iterable[str], size: int) -> Iterator[str]:
+def passages(pieces: Iterable[str], size: int) -> Iterator[str]:
     """Runs of about `size` characters, cut before a space where there is one."""
     pending = ""
     for piece in pieces:
@@ -74,3 +76,11 @@ def spread(tokens: np.ndarray, bos: int | None, count: int, length: int) -> np.n
     count = min(count, len(tokens) // body)
     starts = np.linspace(0, len(tokens) - body, count).astype(int)
     return with_bos(tokens[starts[:, None] + np.arange(body)].astype(np.int32), bos)
+
+
+def consecutive(tokens: np.ndarray, count: int | None, length: int) -> np.ndarray:
+    """The text cut end to end, less its last part-window; or `count` of those, evenly spaced."""
+    whole = tokens[: len(tokens) // length * length].reshape(-1, length)
+    if count is None or count >= len(whole):
+        return whole
+    return np.asarray(whole[np.linspace(0, len(whole) - 1, count).astype(int)])

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from distq.errors import DistqError
@@ -14,20 +13,32 @@ from distq.settings.gates import GateSettings
 
 Fingerprint = dict[str, Any]
 
-_NO_EFFECT = ("mlx_path", "overwrite", "restart", "trust_remote_code", "revision")
+_NO_EFFECT = (
+    "mlx_path",
+    "overwrite",
+    "restart",
+    "trust_remote_code",
+    "revision",
+    "dry_run",
+    "max_memory",
+    "work_dir",
+    "backend",
+    "shares",
+    "parallel",
+)
 
 
-def fingerprint(settings: QuantizeSettings, folder: ModelFolder, data: Path | None) -> Fingerprint:
-    """Contents stand in for paths, so files may move between two runs of a job."""
+def fingerprint(settings: QuantizeSettings, folder: ModelFolder, data: str | None) -> Fingerprint:
+    """Contents stand in for paths, so files may move between two runs of a job.
+
+    data: as `distq.calibration.sources.data_identity` gives it.
+    """
     job = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _NO_EFFECT}
     for field in dataclasses.fields(GateSettings):
         del job[field.name]
-    job |= dataclasses.asdict(settings.recipe)
+    job |= dataclasses.asdict(settings.recipe) | {"data": data}
     try:
         job |= identity(folder)
-        if data is not None:
-            with data.open("rb") as file:
-                job["data"] = f"sha256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
     except OSError as error:
         raise DistqError(
             f"Cannot read {error.filename}: {error.strerror}. Check that it exists, and its "

@@ -15,6 +15,7 @@ from distq.cli.text import printable
 from distq.errors import DistqError, UsageError
 from distq.launcher.hostfile import Host, read_hostfile
 from distq.settings import GenerateSettings, QuantizeSettings, VerifySettings
+from distq.settings.data import SCORING_WINDOWS
 
 DEMONSTRATION = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -89,7 +90,8 @@ def _verify_flags(settings: QuantizeSettings, output: Path) -> list[str]:
     check = VerifySettings(
         checkpoint=str(output),
         data=settings.data,
-        num_samples=min(VerifySettings.num_samples, 2 * settings.held_out_samples),
+        text_field=settings.text_field,
+        num_samples=min(SCORING_WINDOWS, 2 * settings.held_out_samples),
         sequence_length=settings.sequence_length,
         trust_remote_code=settings.trust_remote_code,
     )

@@ -4,8 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from distq.calibration.corpus import data_file
-from distq.calibration.files import check_text_file
+from distq.calibration.sources import data_identity, find_files
 from distq.checkpoint import destination
 from distq.checkpoint.fingerprint import Fingerprint, difference, fingerprint
 from distq.checkpoint.journal import Journal
@@ -30,10 +29,9 @@ class Claim:
 
 
 def claim(settings: QuantizeSettings, workspace: Workspace, log: RunLog, report: Listener) -> Claim:
-    data = data_file(settings.data)
-    _check_paths(settings, data, [workspace.output, workspace.folder, log.path])
+    _check_paths(settings, [workspace.output, workspace.folder, log.path])
     folder = locate_source(settings)
-    job = fingerprint(settings, folder, data)
+    job = fingerprint(settings, folder, data_identity(settings))
     finished = None if settings.restart else _finished(workspace.output, job)
     if finished is None:
         destination.check_replaceable(workspace.output, settings.overwrite)
@@ -53,15 +51,16 @@ def start_log(settings: QuantizeSettings, log: RunLog, cluster: Cluster) -> None
     cluster.lead(lambda: log.start(settings=dataclasses.asdict(settings), ranks=ranks))
 
 
-def _check_paths(settings: QuantizeSettings, data: Path | None, written: list[Path]) -> None:
+def _check_paths(settings: QuantizeSettings, written: list[Path]) -> None:
     protected = {"the hub's cache": hub_cache()}
     if (source := Path(settings.model).expanduser()).exists():
         protected["the source"] = source
-    if data is not None:
-        check_text_file(data)
-        protected["the data"] = data
+    found = filter(None, map(find_files, settings.sources))
+    data = [path for local in found for path in ([local.root] if local.root else local.files)]
     for path in written:
         destination.check_clear_of(path, protected)
+        for read in data:
+            destination.check_clear_of(path, {"the data": read})
 
 
 def _finished(output: Path, job: Fingerprint) -> QuantizeReport | None:

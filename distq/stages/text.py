@@ -7,7 +7,7 @@ from distq.settings import QuantizeSettings
 
 
 def samples_the_model(settings: QuantizeSettings) -> bool:
-    return settings.data == "self"
+    return any(source.name == "self" for source in settings.sources)
 
 
 def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listener) -> Corpus:
@@ -19,4 +19,4 @@ def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listene
         count = settings.held_out_samples
     else:
         return reader.built_in(length)
-    return reader.for_calibration(settings.data, count, length, settings.seed)
+    return reader.for_calibration(settings, count, length, settings.seed)

@@ -1,0 +1,80 @@
+"""Pack pieces of text into full windows, so that no window needs padding or a mask."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from distq.calibration.overlap import Known
+from distq.calibration.sampling import Piece
+from distq.calibration.windows import with_bos
+from distq.models.loading import Tokenizer
+
+
+@dataclass
+class Packed:
+    """windows: (at most count, length). tokens: all that were at hand. left_out: as known."""
+
+    windows: np.ndarray
+    used: list[Piece] = field(default_factory=list)
+    split: set[int] = field(default_factory=set)
+    tokens: int = 0
+    left_out: int = 0
+
+
+def pack(
+    pieces: Iterable[Piece],
+    tokenizer: Tokenizer,
+    bos: int | None,
+    count: int,
+    length: int,
+    known: Known,
+) -> Packed:
+    """Each window has `bos` once, at its start, and each piece ends with an end of text.
+
+    A piece longer than a window runs on in the next. What a shorter one has over waits until the
+    pieces run out, so that windows open where records do.
+    """
+
+    def encode(text: str) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    eos = tokenizer.eos_token_id
+    ending = encode("\n\n") if eos in (None, bos) else [eos]
+    endings = {*tokenizer.eos_token_ids, *tokenizer.all_special_ids} - {bos}
+    body = length - (bos is not None)
+    packed = Packed(np.zeros(0))
+    stream: list[int] = []
+    spare: list[int] = []
+    for piece in pieces:
+        if len(stream) >= count * body:
+            break
+        whole = encode(piece.text)
+        while whole and whole[0] == bos:
+            del whole[0]
+        tokens = _unseen(whole, piece, known)
+        packed.left_out += len(whole) - len(tokens)
+        if not tokens:
+            continue
+        if endings.isdisjoint(tokens[-2:]):  # templates put a newline after theirs
+            tokens += ending
+        room = body - len(stream) % body
+        packed.used.append(piece)
+        if len(tokens) > room or not piece.is_whole:
+            packed.split.add(piece.record)
+        if len(tokens) < body:
+            spare += tokens[room:]
+            del tokens[room:]
+        stream += tokens
+    stream += spare
+    packed.tokens = len(stream)
+    full = min(count, len(stream) // body)
+    packed.windows = with_bos(np.array(stream[: full * body], np.int32).reshape(full, body), bos)
+    return packed
+
+
+def _unseen(tokens: list[int], piece: Piece, known: Known) -> list[int]:
+    if piece.mark is not None and (known.has_records or piece.is_chat):
+        return [] if known.holds(piece.mark) else tokens
+    array = np.array(tokens, np.int32)
+    return list(array[~known.seen(array)].tolist())

@@ -1,0 +1,64 @@
+"""A chat as the text that one model would see."""
+
+import dataclasses
+import functools
+import json
+
+from distq.calibration.shapes import Chat, Message, Unusable
+from distq.errors import first_line
+from distq.events import Listener, Notice
+from distq.models.loading import Tokenizer
+
+_PROBE = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer, report: Listener) -> None:
+        self._tokenizer = tokenizer
+        self._say_once = functools.cache(lambda text: report(Notice(text)))
+
+    def render(self, chat: Chat) -> str:
+        if not self._tokenizer.has_chat_template:
+            self._say_once("The model has no chat template, so chats are read as plain text.")
+            turns = map(_with_calls_as_text, chat.messages)
+            return chat.bare or "\n\n".join(f"{m['role']}: {m['content']}" for m in turns)
+        text = self._apply(chat)
+        if any("tool_calls" in message for message in chat.messages):
+            spoken = [{k: v for k, v in m.items() if k != "tool_calls"} for m in chat.messages]
+            if self._renders_as(dataclasses.replace(chat, messages=spoken), text):
+                self._say_once("The chat template leaves tool calls out, so they go in as JSON.")
+                spelled = list(map(_with_calls_as_text, chat.messages))
+                return self._apply(dataclasses.replace(chat, messages=spelled))
+        return text
+
+    @functools.cached_property
+    def bos(self) -> int | None:
+        """The BOS that opens a chat, unless the template opens every turn with that token."""
+        bos: int | None = self._tokenizer.bos_token_id
+        try:
+            tokens = self._tokenizer.encode(self.render(_PROBE), add_special_tokens=False)
+        except Unusable:
+            return None
+        return bos if tokens[:1] == [bos] and tokens.count(bos) == 1 else None
+
+    def _renders_as(self, chat: Chat, text: str) -> bool:
+        try:
+            return self._apply(chat) == text
+        except Unusable:
+            return False
+
+    def _apply(self, chat: Chat) -> str:
+        tools = {"tools": chat.tools} if chat.tools else {}
+        try:
+            return str(self._tokenizer.apply_chat_template(chat.messages, tokenize=False, **tools))
+        except Exception as error:  # a template raises what it likes
+            raise Unusable(f"refused by the chat template ({first_line(error)[:120]})") from error
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = [
+        json.dumps(call["function"], ensure_ascii=False, default=str)
+        for call in message.get("tool_calls", ())
+    ]
+    rest = {name: value for name, value in message.items() if name != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
