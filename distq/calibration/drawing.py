@@ -102,8 +102,9 @@ class Drawer:
         pieces, bos = sample.pieces(), self.bos
         if bos is None and any(piece.is_chat for piece in pieces):
             bos = self._template.bos
-        known = request.known or Known("")
-        packed = packing.pack(pieces, self._tokenizer, bos, request.count, request.length, known)
+        packed = packing.pack(
+            pieces, self._tokenizer, bos, request.count, request.length, request.known
+        )
         self._check(name, len(packed.windows), packed.tokens, packed.left_out, request)
         used = len({piece.record for piece in packed.used})
         origin = f"{used:,} of {sample.records:,} records, {len(packed.split):,} of them split"

@@ -65,7 +65,8 @@ def binary_kind(path: Path) -> str | None:
     if head.startswith(b"%PDF-"):
         return "a PDF"
     if b"\0" in head and _encoding(head) == "utf-8-sig":
-        return "binary, or UTF-16 without a byte-order mark"
+        line = head.count(b"\n", 0, head.index(b"\0")) + 1
+        return f"binary, or UTF-16 without a byte-order mark: line {line} has a NUL byte"
     return None
 
 

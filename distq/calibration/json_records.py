@@ -90,6 +90,8 @@ class _Cursor:
         return match[0]
 
     def ahead(self, count: int) -> str:
+        while len(self._text) - self._at < count and self._read_on():
+            pass
         return self._text[self._at : self._at + count]
 
     def skip(self) -> None:

@@ -1,5 +1,6 @@
 """Pack pieces of text into full windows, so that no window needs padding or a mask."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from distq.calibration.overlap import Known
 from distq.calibration.sampling import Piece
-from distq.calibration.windows import with_bos
+from distq.calibration.windows import Encode, with_bos
 from distq.models.loading import Tokenizer
 
 
@@ -28,7 +29,7 @@ def pack(
     bos: int | None,
     count: int,
     length: int,
-    known: Known,
+    known: Known | None,
 ) -> Packed:
     """Each window has `bos` once, at its start, and each piece ends with an end of text.
 
@@ -52,7 +53,7 @@ def pack(
         whole = encode(piece.text)
         while whole and whole[0] == bos:
             del whole[0]
-        tokens = _unseen(whole, piece, known)
+        tokens = whole if known is None else _unseen(whole, piece, known, encode)
         packed.left_out += len(whole) - len(tokens)
         if not tokens:
             continue
@@ -73,8 +74,9 @@ def pack(
     return packed
 
 
-def _unseen(tokens: list[int], piece: Piece, known: Known) -> list[int]:
+def _unseen(tokens: list[int], piece: Piece, known: Known, encode: Encode) -> list[int]:
     if piece.mark is not None and (known.has_records or piece.is_chat):
         return [] if known.holds(piece.mark) else tokens
-    array = np.array(tokens, np.int32)
-    return list(array[~known.seen(array)].tolist())
+    before, after = map(encode, piece.around)
+    seen = known.seen(np.array(before + tokens + after, np.int32))[len(before) :]
+    return list(itertools.compress(tokens, ~seen))

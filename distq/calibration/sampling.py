@@ -23,18 +23,22 @@ _LEAST_ROOM = 2**21
 _CHECKED_CHARACTERS = 2**24  # up to here every record is parsed, drawn or not
 _LONGEST_MARKED = 2**16  # of a longer record, verify may still score the parts that were not drawn
 _LAST_BREAK = re.compile(r".*([\s<\[])", re.DOTALL)  # brackets open special tokens
-_REACH = 64
+_REACH, _AROUND = 64, 1024  # characters
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """record: its number in the source. mark: see `overlap`."""
+    """record: its number in the source. mark: see `overlap`.
+
+    around: the text before and after it, which may show that its edges were calibrated on.
+    """
 
     text: str
     record: int
     is_whole: bool
     is_chat: bool = False
     mark: int | None = None
+    around: tuple[str, str] = ("", "")
 
 
 class Sample:
@@ -58,11 +62,7 @@ class Sample:
         """A plain text file, as one record of any length."""
         self.records += 1
         self.examined += 1
-        for part, text in enumerate(windows.passages(chunks, self._piece_size)):
-            if (key := self._key(part)) < self._bar and not text.isspace():
-                is_whole = part == 0 and len(text) < self._piece_size // 2
-                mark = overlap.record_mark(text) if is_whole else None
-                self._keep(key, part, Piece(text, self.records, is_whole, mark=mark))
+        self._offer(windows.passages(chunks, self._piece_size), False, None)
 
     def add_records(self, records: Iterable[Record], field: str | None) -> None:
         for record in records:
@@ -78,8 +78,8 @@ class Sample:
                     self.skipped[str(reason)] = count + 1, first
 
     def _add(self, content: str | Chat, keys: list[int], record: Record) -> None:
-        keys = keys[: len(content) // self._piece_size + 1]
-        if min(keys) >= self._bar:
+        count = len(content) // self._piece_size + 1
+        if min(keys[:count]) >= self._bar:
             return
         is_chat = isinstance(content, Chat)
         text = self._template.render(content) if isinstance(content, Chat) else content
@@ -91,11 +91,19 @@ class Sample:
                 "Mend or remove the record."
             ) from error
         marked = mark if len(text) <= _LONGEST_MARKED else None
-        cuts = [0, *(_cut(text, len(text) * n // len(keys)) for n in range(1, len(keys))), None]
-        for part, (start, stop) in enumerate(itertools.pairwise(cuts)):
-            if keys[part] < self._bar:
-                piece = Piece(text[start:stop], self.records, len(keys) == 1, is_chat, marked)
-                self._keep(keys[part], part, piece)
+        cuts = [0, *(_cut(text, len(text) * n // count) for n in range(1, count)), None]
+        self._offer((text[start:stop] for start, stop in itertools.pairwise(cuts)), is_chat, marked)
+
+    def _offer(self, parts: Iterable[str], is_chat: bool, mark: int | None) -> None:
+        """The pieces of the current record, in order."""
+        before = ""
+        for part, (text, after) in enumerate(itertools.pairwise(itertools.chain(parts, [""]))):
+            if (key := self._key(part)) < self._bar and not text.isspace():
+                if (is_whole := not (before or after)) and mark is None:
+                    mark = overlap.record_mark(text)
+                around = before[-_AROUND:], after[:_AROUND]
+                self._keep(key, part, Piece(text, self.records, is_whole, is_chat, mark, around))
+            before = text
 
     def _key(self, part: int) -> int:
         place = b"%b %d %d" % (self._salt, self.records, part)

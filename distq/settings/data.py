@@ -35,6 +35,9 @@ class DataSettings:
     data: str | tuple[str, ...] | None = None
     text_field: str | None = None
 
+    def __post_init__(self) -> None:
+        self.check_data()
+
     def check_data(self) -> None:
         # One spelling for each meaning, as logs and fingerprints hold it.
         if self.data is not None and not isinstance(self.data, str):

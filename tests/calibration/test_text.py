@@ -1,15 +1,13 @@
 import codecs
-import json
 
 import numpy as np
 import pytest
 
-from distq.calibration import files, overlap, wikitext, windows
+from distq.calibration import files, overlap, windows
 from distq.calibration.corpus import Reader
 from distq.errors import DistqError
 from distq.events import ignore
 from distq.models.folder import locate
-from tests import tiny
 
 NUMBERS = " ".join(map(str, range(1, 20_001)))
 
@@ -66,7 +64,7 @@ def test_self_text_is_seeded_opens_user_turns_and_differs_for_scoring(make_model
 def test_marks_cover_every_calibration_token_and_little_else(length):
     drawn = windows.draw([NUMBERS], numbers, 0, 10, length, seed=length)
     tokens = np.arange(1, 20_001)
-    seen = overlap.seen(tokens, overlap.mark(drawn))
+    seen = overlap.Known(overlap.mark(drawn)).seen(tokens)
     assert seen[np.isin(tokens, drawn)].all()
     assert seen.sum() < 10 * (length + 200)
 
@@ -97,38 +95,3 @@ def test_undecodable_files_name_the_line(tmp_path, content, message):
     (tmp_path / "t.txt").write_bytes(content)
     with pytest.raises(DistqError, match=message):
         list(files.read_text(tmp_path / "t.txt"))
-
-
-@pytest.fixture
-def datasets_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-
-
-def test_wikitext_calibrates_on_train_and_scores_on_test(
-    llama, tmp_path, monkeypatch, datasets_cache
-):
-    hub = tmp_path / "dataset"
-    hub.mkdir()
-    for split, word in (("train", "aaa "), ("test", "zzz ")):
-        (hub / f"{split}.jsonl").write_text((json.dumps({"text": word * 50}) + "\n") * 20)
-    (hub / "README.md").write_text(
-        f"---\nconfigs:\n- config_name: {wikitext.CONFIG}\n  data_files:\n"
-        "  - {split: train, path: train.jsonl}\n  - {split: test, path: test.jsonl}\n---\n"
-    )
-    monkeypatch.setattr(wikitext, "DATASET", str(hub))
-    text = reader(llama)
-    calibration = text.for_calibration(None, 2, 32, 0).windows
-    scoring = text.for_scoring("wikitext", 2, 32, 0, "").windows
-    assert set(text.tokenizer.decode(calibration[0, 1:].tolist())) <= set("a \n")
-    assert set(text.tokenizer.decode(scoring[0, 1:].tolist())) <= set("z \n")
-
-
-def test_only_the_default_data_falls_back_and_says_so(distq, llama, tmp_path, datasets_cache):
-    named = tiny.job(llama, tmp_path / "out", "wikitext")
-    status, _, err = distq(*named)
-    assert (status, "--data self" in err) == (1, True)
-
-    status, out, err = distq(*(a for a in named if a not in ("--data", "wikitext")), "--json")
-    assert (status, "WikiText cannot be reached" in err) == (0, True)
-    assert json.loads(out)["calibration"]["name"] == "self"

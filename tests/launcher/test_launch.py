@@ -53,12 +53,15 @@ def test_smoke_quantize_verify_generate_and_load(make_model, text_file, tmp_path
     """The whole path under real mpirun, from another folder, with awkward names."""
     data = shutil.copy(text_file, tmp_path / "my $text; 'x'.txt")
     _, *flags = tiny.job(make_model(chat=True), 'it\'s "out" *', data.name)
+    (tmp_path / "rows.csv").write_text("body\n" + tiny.prose(2000, seed=1))
+    flags += ["--data", "*.csv,weight=0.5", "--text-field", "body"]
     hostfile = ranks.ROOT / "hostfiles" / "local"
     line = [ranks.ROOT / "launch.sh", "--hostfile", hostfile, *flags, "--tesseraq-steps", 2]
     result = subprocess.run(list(map(str, line)), cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "on 2 ranks" in result.stderr
     assert result.stdout.count("Verdict") == 2
+    assert result.stderr.count("records, ") == 2
     assert "tokens per second" in result.stderr
     model, tokenizer = mlx_lm.load(str(tmp_path / 'it\'s "out" *'))
     assert mlx_lm.generate(model, tokenizer, "dame", max_tokens=4)

@@ -1,0 +1,49 @@
+import json
+
+import pytest
+
+from distq.calibration.corpus import Reader
+from distq.events import Info, Notice
+from distq.models.folder import locate
+
+
+class Listening(Reader):
+    """A reader that keeps what it said."""
+
+    def __init__(self, model):
+        self.said = ""
+        super().__init__(locate(str(model)), False, self._hear)
+
+    def _hear(self, event):
+        if isinstance(event, Info | Notice):
+            self.said += event.text + "\n"
+
+    def texts(self, corpus):
+        return [self.tokenizer.decode(window.tolist()) for window in corpus.windows]
+
+
+@pytest.fixture(autouse=True)
+def no_hub(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def listening():
+    return Listening
+
+
+@pytest.fixture
+def reader(make_model):
+    return Listening(make_model(chat=True))
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(name, rows):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(path)
+
+    return write
