@@ -61,7 +61,7 @@ def test_smoke_quantize_verify_generate_and_load(make_model, text_file, tmp_path
     assert result.returncode == 0, result.stderr
     assert "on 2 ranks" in result.stderr
     assert result.stdout.count("Verdict") == 2
-    assert result.stderr.count("records, ") == 2
+    assert result.stderr.count("of them split") == 2
     assert "tokens per second" in result.stderr
     model, tokenizer = mlx_lm.load(str(tmp_path / 'it\'s "out" *'))
     assert mlx_lm.generate(model, tokenizer, "dame", max_tokens=4)
