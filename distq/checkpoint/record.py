@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distq.checkpoint.runlog import finite
+from distq.checkpoint.runlog import finite, noted_paths
 from distq.errors import DistqError
+from distq.models.adapter import read_adapter
+from distq.models.folder import LOCAL, ModelFolder
+from distq.models.identity import identity
 
 FILE_NAME = "distq.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Record:
     """source: a hub id or a folder. job: its fingerprint. shards: their sizes, by name.
 
-    calibration_marks: see `distq.calibration.overlap`.
+    calibration_marks: see `distq.calibration.overlap`. adapter: its folder, if one was merged.
+    The file names a folder `local:NAME`; `read_record` puts back the paths that the run log has.
     """
 
     source: str
@@ -26,6 +30,25 @@ class Record:
     shards: dict[str, int]
     report: dict[str, Any]
     calibration_marks: str
+    adapter: str | None = None
+
+    def with_adapter(self, source: ModelFolder) -> ModelFolder:
+        """What the job quantized, if `source` is the model that it read."""
+        if self.adapter is None:
+            return source
+        if identity(source)["model"] != self.job["model"]:
+            remark = (
+                f"The checkpoint has an adapter merged in, and {source.name} is not the very "
+                "model that it was merged into. It is compared as it is, without the adapter."
+            )
+            return dataclasses.replace(source, remarks=[remark])
+        remedy = "Restore it, or merge it yourself and pass the result as --source."
+        if self.adapter.startswith(LOCAL) or not Path(self.adapter).is_dir():
+            raise DistqError(f"The merged adapter {self.adapter} cannot be found. {remedy}")
+        adapter = read_adapter(self.adapter)
+        if adapter.digest != self.job["adapter_path"]:
+            raise DistqError(f"The adapter {self.adapter} has changed since the job. {remedy}")
+        return dataclasses.replace(source, adapter=adapter)
 
     def is_whole(self, folder: Path) -> bool:
         return shard_sizes(folder) == self.shards and (folder / "config.json").is_file()
@@ -48,6 +71,12 @@ def read_record(folder: Path) -> Record | None:
         document = json.loads(file.read_bytes())
         if document["format_version"] > FORMAT_VERSION:
             raise DistqError(f"{file} was written by a newer distq. Upgrade distq to read it.")
+        if document["format_version"] == 1:  # held a folder's path itself, and merged nothing
+            document["adapter"] = None
+        for key, setting in (("source", "model"), ("adapter", "adapter_path")):
+            if str(document[key]).startswith(LOCAL):
+                paths = noted_paths(folder.resolve())
+                document[key] = paths.get(document["job"][setting], document[key])
         return Record(**{field.name: document[field.name] for field in dataclasses.fields(Record)})
     except (ValueError, KeyError, TypeError) as error:
         raise DistqError(

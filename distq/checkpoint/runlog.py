@@ -45,13 +45,35 @@ class RunLog:
             raise
 
     def write(self, event: str, **facts: Any) -> None:
-        if not self._started:
-            return
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        line = json.dumps(finite({"event": event, "time": time, **facts}))
-        # A full disk is reported by the next journal write; the log must not hide that cause.
-        with contextlib.suppress(OSError), self.path.open("a") as file:
-            file.write(line + "\n")
+        if self._started:
+            _append(self.path, event, facts)
+
+
+def note_paths(output: Path, paths: dict[str, str]) -> None:
+    """Keep what the output must not publish. paths: by what a fingerprint calls their contents."""
+    if paths:
+        _append(log_file(output), "info", {"text": "The inputs' folders.", "paths": paths})
+
+
+def noted_paths(output: Path) -> dict[str, str]:
+    """From every log beside the output, which may have been renamed. Its own log holds."""
+    own, paths = log_file(output), {}
+    for log in [*sorted(output.parent.glob(log_file(Path("*")).name)), own]:
+        with contextlib.suppress(OSError):
+            for line in log.read_bytes().splitlines():
+                # A job that was killed leaves half a line.
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    if b'"paths"' in line:
+                        paths.update(json.loads(line)["paths"])
+    return paths
+
+
+def _append(log: Path, event: str, facts: dict[str, Any]) -> None:
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    line = json.dumps(finite({"event": event, "time": time, **facts}))
+    # A full disk is reported by the next journal write; the log must not hide that cause.
+    with contextlib.suppress(OSError), log.open("a") as file:
+        file.write(line + "\n")
 
 
 def finite(value: Any) -> Any:

@@ -10,19 +10,20 @@ from pathlib import Path
 import mlx.core as mx
 from safetensors import safe_open
 
-from distq.checkpoint import record
+from distq.checkpoint import companions
 from distq.errors import DistqError
 from distq.methods.draft import Weights
-from distq.models.folder import SMALL_FILES, Config, ModelFolder
+from distq.models.folder import Config, ModelFolder
+from distq.models.headers import INDEX_NAME
 from distq.settings import Precision
 
 # A shard is held in memory while it is written.
 SHARD_BYTES = 2**30
-INDEX_NAME = "model.safetensors.index.json"
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def write_weights(folder: Path, parts: Iterable[Weights]) -> None:
-    """Write shards and their index, then read the headers back."""
+def write_weights(folder: Path, parts: Iterable[Weights]) -> int:
+    """Write shards and their index, then read the headers back. Returns the arrays' bytes."""
     contents: list[dict[str, tuple[int, ...]]] = []
     total = 0
     for shard in _shards(parts):
@@ -40,6 +41,7 @@ def write_weights(folder: Path, parts: Iterable[Weights]) -> None:
         weight_map |= dict.fromkeys(shapes, file.name)
     index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
     (folder / INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+    return total
 
 
 def save_arrays(file: Path, arrays: Weights, metadata: dict[str, str]) -> None:
@@ -53,7 +55,11 @@ def save_arrays(file: Path, arrays: Weights, metadata: dict[str, str]) -> None:
 
 
 def quantized_config(
-    source: Config, default: Precision, layers: Mapping[str, Precision], dtype: str
+    source: Config,
+    default: Precision,
+    layers: Mapping[str, Precision],
+    dtype: str,
+    vision: bool = False,
 ) -> Config:
     """The source's raw config with our keys added; transformers would rearrange the others."""
     quantization: Config = {"group_size": default.group_size, "bits": default.bits}
@@ -61,19 +67,27 @@ def quantized_config(
     for path, precision in layers.items():
         if precision != default:
             quantization[path] = {"group_size": precision.group_size, "bits": precision.bits}
-    dtypes = {key: dtype for key in ("dtype", "torch_dtype") if key in source}
-    # mlx-lm drops a vision tower's weights, and a config must not promise them.
-    kept = {key: value for key, value in source.items() if key != "vision_config"}
-    return kept | dtypes | {"quantization": quantization, "quantization_config": quantization}
+    kept = _restated(source, dtype)
+    if not vision:  # a config must not promise weights that are not there
+        kept.pop("vision_config", None)
+    return kept | {"quantization": quantization, "quantization_config": quantization}
 
 
 def write_small_files(folder: Path, source: ModelFolder, config: Config) -> None:
-    """Copy tokenizer, template and licence files byte for byte, and write the config."""
-    for file in {file for pattern in SMALL_FILES for file in source.path.glob(pattern)}:
-        outdated = file.name.endswith(".index.json") or file.name == record.FILE_NAME
-        if file.is_file() and not outdated:
-            shutil.copyfile(file, folder / file.name)
+    companions.copy(source.path, folder)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _restated(config: Config, dtype: str) -> Config:
+    """With our dtype, and without the source's quantization or paths, in sub-configs too."""
+    kept = companions.without_paths(config)
+    kept.pop("quantization_config", None)
+    for key, value in kept.items():
+        if key in _DTYPE_KEYS:
+            kept[key] = dtype
+        elif key.endswith("_config") and isinstance(value, dict):
+            kept[key] = _restated(value, dtype)
+    return kept
 
 
 def _shards(parts: Iterable[Weights]) -> Iterator[Weights]:

@@ -24,6 +24,15 @@ def edit_weights(folder, change):
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
 
 
+def rename(folder, name):
+    (folder / "model.safetensors").rename(folder / name)
+
+
+def write_index(folder, *shards):
+    index = {"weight_map": {f"tensor.{number}": shard for number, shard in enumerate(shards)}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
 def truncate(file):
     file.write_bytes(file.read_bytes()[:-1000])
 
@@ -70,6 +79,17 @@ def test_bad_flags_are_refused_with_a_remedy(
             "safetensors release",
         ),
         (lambda m: truncate(m / "model.safetensors"), "damaged"),
+        (lambda m: (m / "model.safetensors").write_text("version https://git-lfs"), "git lfs pull"),
+        (lambda m: (m / "model.safetensors").rename(m / "model.Q4_0.gguf"), "only as GGUF"),
+        (lambda m: rename(m, "model-00001-of-00002.safetensors"), "only 1 of its 2 shards"),
+        (lambda m: write_index(m, "model.safetensors", "b.safetensors"), "lacks 1 of the 2 shards"),
+        (lambda m: write_index(m, "../other/model.safetensors"), "points outside"),
+        (lambda m: write_index(m, str(m / "model.safetensors")), "points outside"),
+        (lambda m: write_index(m, "pytorch_model.bin"), "no safetensors file"),
+        (lambda m: edit_config(m, architectures=["LlamaForSequenceClassification"]), "classifier"),
+        (lambda m: edit_config(m, model_type="t5", is_encoder_decoder=True), "encoder"),
+        (lambda m: edit_config(m, quantization_config={"quant_method": "gptq"}), "already quant"),
+        (lambda m: (m / "config.json").rename(m / "adapter_config.json"), "--adapter-path"),
         (
             lambda m: edit_weights(
                 m, lambda w: w["model.layers.1.mlp.up_proj.weight"].__imul__(mx.inf)

@@ -1,0 +1,83 @@
+"""Downloads from the hub, with its failures in words."""
+
+import contextlib
+import errno
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils.tqdm import tqdm
+
+from distq.errors import DistqError, first_line
+
+_QUIET_SECONDS = 1
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+
+
+class Unreachable(DistqError):
+    """The hub gave no answer, and its cache has none either."""
+
+
+class _SlowDownloadBar(tqdm):
+    """Shows only for a download that takes a while, not for a look into the cache."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": _QUIET_SECONDS})
+
+
+def download(
+    name: str, revision: str | None, patterns: Iterable[str], ignored: Iterable[str] = ()
+) -> Path:
+    """The snapshot's folder. Without a network it may lack files, as other tools fetch fewer."""
+    with _explained(name, revision):
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    name,
+                    revision=revision,
+                    allow_patterns=list(patterns),
+                    ignore_patterns=list(ignored),
+                    tqdm_class=_SlowDownloadBar,
+                )
+            )
+        except hub_errors.LocalEntryNotFoundError as error:
+            if partial := getattr(error, "snapshot_path", None):
+                return Path(partial)
+            raise
+
+
+def file_sizes(name: str, revision: str) -> dict[str, int]:
+    with _explained(name, revision):
+        entries = huggingface_hub.HfApi().list_repo_tree(name, revision=revision, recursive=True)
+        return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+@contextlib.contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.HFValidationError as error:
+        raise DistqError(
+            f"There is no folder {name}, nor is that a hub id such as Qwen/Qwen3-8B. "
+            "Check the spelling."
+        ) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise DistqError(f"{name} has no revision {revision}. Check --revision.") from error
+    except hub_errors.GatedRepoError as error:
+        raise DistqError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then run: hf auth login"
+        ) from error
+    except Exception as error:  # the HTTP client's errors are no OSErrors, and vary by release
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise DistqError(
+                f"Downloading {name} failed: {error.strerror}. Check the space and permissions of "
+                "the hub's cache, or move it with HF_HOME; the same command then carries on."
+            ) from error
+        raise Unreachable(
+            f"There is no folder {name}, and the hub did not supply it: {first_line(error)}. "
+            "Check the spelling and the network; for a gated or private model, run: hf auth login"
+        ) from error
