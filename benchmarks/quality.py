@@ -93,7 +93,9 @@ def checkpoint_for(method: str, bits: int, options: argparse.Namespace) -> Path:
         windows = save_windows(options, output.parent / "windows.npz")
         line = [python, "-m", "benchmarks.peers", method, *flags, "--windows", windows]
     else:
-        flags += ["--data", options.data, "--num-samples", SAMPLES, "--sequence-length", LENGTH]
+        flags += ["--num-samples", SAMPLES, "--sequence-length", LENGTH]
+        if "--data" not in VARIANTS[method]:  # a second --data would be mixed in
+            flags += ["--data", options.data]
         line = [*DISTQ, "quantize", *flags, *VARIANTS[method]]
     before = children_cpu_seconds()
     run(line)

@@ -94,13 +94,6 @@ class ModelFolder:
     def bytes_to_download(self) -> int:
         return sum(self._absent_weights().values())
 
-    @property
-    def declared_dtype(self) -> str:
-        return str(self.config.get("torch_dtype") or "bfloat16")
-
-    def bytes_to_download(self) -> int:
-        return 0
-
     def fetch_weights(self) -> None:
         if absent := self._absent_weights():
             hub.download(self.name, self.revision, map(glob.escape, absent))

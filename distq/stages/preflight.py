@@ -54,10 +54,12 @@ def prepare(
             fetched_plan()  # its messages about damaged weights are clearer than the sampler's
         corpus = cluster.lead(lambda: read_corpus(settings, claim.folder, report))
         fetched_plan()  # nothing is journaled for a job that is refused
-        return Entry({"windows": mx.array(corpus.windows)}, {"name": corpus.name})
+        facts = {"name": corpus.name, "records": list(corpus.record_marks)}
+        return Entry({"windows": mx.array(corpus.windows)}, facts)
 
     text, _ = ledger.step("text", read_text)
-    corpus = Corpus(text.facts["name"], np.array(text.arrays["windows"]))
+    records = tuple(text.facts.get("records", ()))
+    corpus = Corpus(text.facts["name"], np.array(text.arrays["windows"]), records)
     train = range(settings.num_samples if settings.needs_calibration else 0)
     held_out = range(len(train), len(corpus.windows))
     report(

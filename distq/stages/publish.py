@@ -6,7 +6,6 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from distq.calibration import overlap
 from distq.checkpoint import contract, runlog, writer
 from distq.checkpoint.card import write_card
 from distq.checkpoint.record import Record, shard_sizes
@@ -103,6 +102,6 @@ def _record(context: Context, report: QuantizeReport, folder: Path) -> Record:
         shards=shard_sizes(folder),
         report=dataclasses.asdict(report),
         # Held-out windows chose between stages, so they count as calibration text too.
-        calibration_marks=overlap.mark(context.corpus.windows) if context.train else "",
+        calibration_marks=context.corpus.marks() if context.train else "",
         adapter=LOCAL + source.adapter.file.parent.name if source.adapter else None,
     )

@@ -136,3 +136,11 @@ def test_the_output_may_not_overlap_any_source(distq, llama, text_file, jsonl, t
     job = tiny.job(llama, tmp_path / "d/out", text_file)
     status, _, err = distq(*job, "--data", tmp_path / data, "--overwrite")
     assert (status, "overlaps the data" in err) == (1, True)
+
+
+def test_verify_leaves_out_the_chats_that_quantize_drew(distq, make_model, jsonl, tmp_path):
+    data = jsonl("a.jsonl", [{"prompt": f"ask {n}", "completion": "tell"} for n in range(60)])
+    job = tiny.job(make_model(chat=True), tmp_path / "out", data)
+    assert distq(*job, "--preset", "nearest", "--range-search")[0] == 0
+    status, _, err = distq("verify", tmp_path / "out", "--data", data, "--sequence-length", 48)
+    assert (status, "in or by calibration text" in err) == (0, True)
