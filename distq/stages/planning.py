@@ -1,6 +1,6 @@
 """Plan a job from the model's config and the machines, and refuse one that cannot fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distq.calibration.corpus import window_length

@@ -10,10 +10,10 @@ backend.prepare()
 import mlx.core as mx  # noqa: E402
 
 from distq.cli import main  # noqa: E402
-from distq.cluster import mpi  # noqa: E402
+from distq.cluster import wire  # noqa: E402
 from distq.methods import descent, statistics  # noqa: E402
 
-mpi.MESSAGE_ELEMENTS = 10_000  # so that arrays are split and bundled
+wire.MESSAGE_BYTES = 40_000  # so that arrays are split and bundled
 seen = {}
 
 
@@ -29,9 +29,7 @@ def watch(module, name, arrays_of):
     setattr(module, name, watched)
 
 
-watch(
-    statistics, "collect", lambda s: {f"gram{len(s.gram)}": s.gram, f"cross{len(s.gram)}": s.cross}
-)
+watch(statistics, "collect", lambda s: {f"gram{len(s.gram)}": s.gram})
 watch(descent, "mean_loss", lambda loss: {"first": mx.array(loss)})
 watch(descent, "mean_gradients", lambda all: {k: g for k, g in all.items() if ".layers.0." in k})
 status = main(sys.argv[2:])

@@ -20,14 +20,14 @@ def observe(count, folder, model, data, *flags):
     return [mx.load(f"{prefix}-{r}.safetensors") for r in range(count)], json.loads(result.stdout)
 
 
-def test_two_and_three_ranks_match_one(llama, text_file, tmp_path):
+def test_two_ranks_on_a_ring_and_three_unequal_ones_match_one(llama, text_file, tmp_path):
     """Neither count divides the windows, and a rank may have no window of a batch."""
     flags = ["--preset", "best", "--tesseraq-steps", 4, "--distill-steps", 2, "--batch-size", 3]
-    flags += ["--target-bits", 3.5]
+    flags += ["--target-bits", 3.5, "--anneal-steps", 2, "--parallel", "data"]
     (alone,), expected = observe(1, tmp_path, llama, text_file, *flags)
     assert {name.split()[0] for name in alone} == {"collect", "mean_loss", "mean_gradients"}
-    for count in (2, 3):
-        everyone, report = observe(count, tmp_path, llama, text_file, *flags)
+    for count, others in ((2, ["--backend", "ring"]), (3, ["--shares", "1,3,2"])):
+        everyone, report = observe(count, tmp_path, llama, text_file, *flags, *others)
         assert report["ranks"] == count
         for seen in everyone:
             for name, array in alone.items():
@@ -45,7 +45,11 @@ def test_more_ranks_than_windows(llama, text_file, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "status", "said"),
-    [(["--bits", 7], 2, "--bits 7"), (["--num-samples", 5000], 1, "Too little text")],
+    [
+        (["--bits", 7], 2, "--bits 7"),
+        (["--num-samples", 5000], 1, "Too little text"),
+        (["--backend", "jaccl"], 1, "jaccl needs"),
+    ],
 )
 def test_bad_input_is_reported_once(llama, text_file, tmp_path, flags, status, said):
     result = ranks.distq(2, *tiny.job(llama, tmp_path / "out", text_file), *flags)
@@ -82,3 +86,36 @@ def test_bars_are_drawn_only_when_mpirun_itself_has_a_terminal(llama, text_file,
     # mpirun holds back a line until it ends, and a hidden cursor would stay so after Ctrl-C.
     assert re.search(r"Blocks[^\r\n]*━[^\r\n]*\r*\n", shown.decode(errors="ignore"))
     assert b"\x1b[?25h" in shown.partition(b"Block  0")[0]
+
+
+def test_blocks_tuned_at_once_resume_on_one_rank_to_the_same_bytes(
+    make_model, distq, text_file, tmp_path
+):
+    model, flags = make_model("mixtral", num_hidden_layers=3), ["--tesseraq-steps", 4, "--bits", 2]
+    job = [*tiny.job(model, tmp_path / "whole", text_file), *flags, "--parallel", "blocks"]
+    whole = ranks.distq(2, *job, "--shares", "1,1", "--json")
+    assert "blocks, 2 at once" in whole.stderr, whole.stderr
+    assert all("tesseraq" in block["losses"] for block in json.loads(whole.stdout)["blocks"])
+
+    job = [*tiny.job(model, tmp_path / "out", text_file), *flags]
+    fault = ["-m", "tests.resume.faulty_job", "raise", 0, "after _commit#5"]
+    assert ranks.run(2, *fault, *job, "--parallel", "blocks", "--shares", "1,1").returncode
+    status, _, err = distq(*job)
+    assert (status, err.count("from the journal"), "2 at a time" in err) == (0, 1, True)
+    assert tiny.contents(tmp_path / "out") == tiny.contents(tmp_path / "whole")
+
+
+def test_small_ranks_sit_out_the_job_or_its_distillation(quantize, llama, text_file, tmp_path):
+    flags = ["--distill-steps", 2, "--bits", 2]
+    code = (
+        "import os, sys, dataclasses, distq.backend, distq.cli; distq.backend.prepare()\n"
+        "from distq.forecast import memory; needs = memory.needs\n"
+        "memory.needs = lambda work: dataclasses.replace(needs(work), distilling=4 * 10**9)\n"
+        "limit = ['8GB', '50MB', '2GB', '8GB'][int(os.environ['OMPI_COMM_WORLD_RANK'])]\n"
+        "sys.exit(distq.cli.main([*sys.argv[1:], '--max-memory', limit]))"
+    )
+    result = ranks.run(4, "-c", code, *tiny.job(llama, tmp_path / "some", text_file), *flags)
+    assert result.returncode == 0, result.stderr
+    assert re.search("Rank 1 on .* sits this job out", result.stderr)
+    assert re.search("Rank 2 on .* sits distillation out", result.stderr)
+    assert tiny.contents(tmp_path / "some") == tiny.contents(quantize(llama, *flags)[0])

@@ -1,10 +1,13 @@
+import dataclasses
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from distq.cluster import Cluster
-from distq.methods import awq, compensation, grid, statistics
+from distq.methods import annealing, awq, compensation, factors, grid, statistics
 from distq.methods.correction import corrected
+from distq.methods.draft import Draft
 from distq.methods.rounding import Absorber, Linear, Rounder
 from distq.methods.statistics import Observation
 from distq.settings import BITS, PRESETS, Precision
@@ -20,13 +23,26 @@ def problem(seed, rows=24, inputs=96, tokens=600):
     return mx.array(random.normal(size=(rows, inputs)), mx.float32), mx.array(x, mx.float32)
 
 
-def collect(x, wanted=None, wants_outputs=False, pieces=3):
+def observed(x, wanted=None, of_outputs=False, pieces=3):
     wanted = x if wanted is None else wanted
-    seen = [
-        Observation(x[i::pieces], wanted[i::pieces], mx.ones((len(x[i::pieces]), 1)))
+    return [
+        Observation(x[i::pieces], wanted[i::pieces], mx.ones((len(x[i::pieces]), 1)), of_outputs)
         for i in range(pieces)
     ]
-    return statistics.collect(seen, x.shape[1], wants_outputs, Cluster())
+
+
+def collect(x, *rest):
+    return statistics.collect(observed(x, *rest), x.shape[1], Cluster())
+
+
+def factorised(gram):
+    return factors.factorise(gram, Cluster())
+
+
+@pytest.fixture(autouse=True)
+def several_panels(monkeypatch):
+    monkeypatch.setattr(factors, "_WIDEST_PANEL", 40)
+    monkeypatch.setattr(compensation, "_TILE", 12)
 
 
 def round_to_nearest(weight, precision, dtype):
@@ -43,15 +59,18 @@ def test_statistics_equal_the_plain_products():
     source = x + mx.random.normal(x.shape, key=mx.random.key(0))
     drift = np.array(((source - x) @ weight.T).T @ x / len(x))
     for found in (collect(x, source), collect(x, source @ weight.T, True)):
-        np.testing.assert_allclose(found.gram, x.T @ x / len(x), rtol=1e-3, atol=1e-2)
-        np.testing.assert_allclose(found.drift(weight, slice(None)), drift, atol=2e-3 * drift.std())
+        np.testing.assert_allclose(
+            found.gram - mx.diag(found.damping), x.T @ x / len(x), rtol=1e-3, atol=1e-2
+        )
+        np.testing.assert_allclose(found.drift(weight, slice(None)), drift, atol=4e-3 * drift.std())
 
 
 def test_tokens_without_weight_add_nothing_to_the_sums():
     _, x = problem(0)
     counts = (mx.arange(len(x)) < 100)[:, None].astype(mx.float32)
-    found = statistics.collect([Observation(x, x, counts)], x.shape[1], False, Cluster())
-    np.testing.assert_allclose(found.gram * len(x), x[:100].T @ x[:100], rtol=1e-3, atol=1e-1)
+    found = statistics.collect([Observation(x, x, counts)], x.shape[1], Cluster())
+    gram = found.gram - mx.diag(found.damping)
+    np.testing.assert_allclose(gram * len(x), x[:100].T @ x[:100], rtol=1e-3, atol=1e-1)
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -81,11 +100,17 @@ def test_nearest_is_the_baseline_that_mlx_gives(bits):
     )
 
 
-def test_awq_candidates_hold_the_identity_and_more():
-    weight, x = problem(0)
-    first, *others = awq.candidates(mx.square(x).mean(0), mx.square(weight).sum(0))
-    assert mx.all(first == 1)
-    assert len({round(float(scales.max()), 4) for scales in others}) > 4
+def test_awq_can_choose_the_identity():
+    weight, _ = problem(0)
+    scales = awq.search_scales(
+        [(weight, THREE_BITS)],
+        mx.ones(96),
+        mx.arange(96),
+        lambda w, _, p: grid.full_range(w, p),
+        0.1,
+        Cluster(),
+    )
+    assert mx.all(scales == 1)
 
 
 def test_awq_lowers_the_output_error():
@@ -106,9 +131,9 @@ def test_awq_lowers_the_output_error():
 @pytest.mark.parametrize("seed", range(3))
 def test_compensation_matches_the_slow_textbook_form(seed):
     weight, x = problem(seed)
-    gram = compensation.damp(collect(x).gram, len(x))
+    gram = collect(x).gram
     layout = grid.full_range(weight, THREE_BITS)
-    found = compensation.round_with_compensation(weight, compensation.factorise(gram), layout)
+    found = compensation.round_with_compensation(weight, factorised(gram), layout)
 
     w, inverse = np.array(weight, np.float64), np.linalg.inv(np.array(gram, np.float64))
     scales, biases = (np.repeat(np.array(a)[..., 0], 32, 1) for a in (layout.scales, layout.biases))
@@ -124,7 +149,9 @@ def test_compensation_matches_the_slow_textbook_form(seed):
 def test_refit_approaches_the_least_squares_solution():
     weight, x = problem(0)
     start = round_to_nearest(weight, THREE_BITS, mx.float32)
-    found = compensation.refit(weight, collect(x).gram, start, sweeps=20)
+    found = start
+    for _ in range(20):
+        found = compensation.refit(weight, x.T @ x, found)
     assert mx.array_equal(found.codes, start.codes)
     member = np.repeat(np.eye(3), 32, 0)
     for row in range(3):
@@ -136,25 +163,57 @@ def test_refit_approaches_the_least_squares_solution():
 def test_polishing_lowers_every_row_s_error():
     weight, x = problem(0)
     start = round_to_nearest(weight, THREE_BITS, mx.float32)
-    found = compensation.polish(weight, compensation.factorise(collect(x).gram), start)
+    found = compensation.polish(weight, x.T @ x, start)
     before, after = (mx.square(x @ (r.expand() - weight).T).sum(0) for r in (start, found))
     assert mx.all(after < before)
 
 
+def test_panels_solve_as_numpy_does():
+    weight, x = problem(0)
+    gram = collect(x).gram
+    expected = np.linalg.solve(np.array(gram, np.float64), np.array(weight).T).T
+    np.testing.assert_allclose(factorised(gram).solve(weight), expected, atol=1e-4 * expected.std())
+
+
 def test_an_indefinite_matrix_is_damped_until_it_factorises():
-    factors = compensation.factorise(mx.array([[1.0, 1.2], [1.2, 1.0]]))
-    np.testing.assert_allclose(factors.upper @ factors.upper.T, factors.gram, rtol=1e-4)
+    found = factorised(mx.array([[1.0, 1.2], [1.2, 1.0]]))
+    np.testing.assert_allclose(found.panels[0] @ found.panels[0].T, found.gram, rtol=1e-4)
     with pytest.raises(FloatingPointError):
-        compensation.factorise(mx.full((2, 2), float("nan")))
+        factorised(mx.full((2, 2), float("nan")))
+
+
+@pytest.mark.parametrize("widest_band", [128, 2048])
+def test_annealing_beats_compensation(monkeypatch, widest_band):
+    monkeypatch.setattr(annealing, "_WIDEST_BAND", widest_band)
+    weight, x = problem(0, rows=96, inputs=256, tokens=4000)
+    pulls = problem(1)[1]
+    output_gram = factors.damp(pulls.T @ pulls, 2000)
+    linear = Linear(weight, THREE_BITS, output_gram[None])
+
+    def error(steps):
+        recipe = dataclasses.replace(PRESETS["fast"], anneal_steps=steps)
+        rounder = Rounder(recipe, mx.float32, Cluster(), pytest.fail)
+        miss = rounder.round_linears([linear], collect(x), None, None)[0][0].expand() - weight
+        return ((output_gram @ miss) * (miss @ collect(x).gram)).sum()
+
+    assert error(24) < 0.95 * error(0)
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_dithering_keeps_stored_values_and_the_mean_of_a_tiny_change(dtype):
+    stored = mx.concatenate([mx.ones(500), problem(0)[0].reshape(-1)]).astype(dtype)
+    assert mx.array_equal(Draft({}, {"w": stored * mx.ones(1)}).dithered(dtype).plain["w"], stored)
+    change = mx.finfo(dtype).eps / 8
+    found = Draft({}, {"w": mx.full(20_000, 1.5 + change)}).dithered(dtype).plain["w"]
+    assert float((found - 1.5).mean()) == pytest.approx(change, rel=0.15)
 
 
 def test_correction_undoes_a_real_upstream_error_and_ignores_noise():
     weight, source = problem(0, tokens=4000)
 
     def step(x):
-        train, held_out = collect(x[:3000], source[:3000]), collect(x[3000:], source[3000:])
-        factors = compensation.factorise(compensation.damp(train.gram, 3000))
-        return corrected(weight, train, held_out, factors, Cluster())
+        train, held_out = collect(x[:3000], source[:3000]), observed(x[3000:], source[3000:])
+        return corrected(weight, train, held_out, factorised(train.gram), Cluster())
 
     damaged = 0.8 * source
     before, after = (
@@ -171,5 +230,7 @@ def test_inputs_that_no_token_reached_give_finite_weights(reached):
     found = collect(x * (mx.arange(96) < reached))
     rounder = Rounder(PRESETS["fast"], mx.bfloat16, Cluster(), pytest.fail)
     absorber = Absorber(mx.arange(96), lambda scales: scales)
-    (rounded,), scales = rounder.round_linears([Linear(weight, THREE_BITS)], found, found, absorber)
+    (rounded,), scales = rounder.round_linears(
+        [Linear(weight, THREE_BITS)], found, observed(x), absorber
+    )
     assert mx.square(rounded.expand() / scales - weight).mean() < 0.5

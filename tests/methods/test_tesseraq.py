@@ -7,7 +7,7 @@ import pytest
 from distq.cluster import Cluster
 from distq.methods import compensation, descent, grid, tesseraq
 from distq.methods.draft import Draft
-from tests.methods.test_rounding import THREE_BITS, collect, problem, round_to_nearest
+from tests.methods.test_rounding import THREE_BITS, collect, factorised, problem, round_to_nearest
 
 
 def nearest_draft(weight, dtype=mx.float32):
@@ -17,46 +17,46 @@ def nearest_draft(weight, dtype=mx.float32):
 @pytest.mark.parametrize("soft", [False, True])
 def test_tuning_starts_exactly_from_the_compensated_and_refitted_result(soft):
     weight, x = problem(0)
-    factors = compensation.factorise(compensation.damp(collect(x).gram, len(x)))
+    factors = factorised(collect(x).gram)
     layout = grid.search_range(weight, factors.importance, THREE_BITS)
     rounded = compensation.round_with_compensation(weight, factors, layout)
     start = Draft({"w": compensation.refit(weight, factors.gram, rounded)}, {})
-    rounding, variables = tesseraq.Rounding.begin(start, soft)
-    assert mx.array_equal(
-        rounding.finish(variables).expand()["w.weight"], start.expand()["w.weight"]
-    )
+    rounding, expected = tesseraq.Rounding.begin(start, soft), start.expand()["w.weight"]
+    rounding.harden(0.5, descent.Adam(), Cluster())
+    assert mx.array_equal(rounding.finish().expand()["w.weight"], expected)
     if not soft:
-        assert mx.array_equal(rounding.expand(variables)["w.weight"], start.expand()["w.weight"])
+        assert mx.array_equal(rounding.expand(rounding.variables)["w.weight"], expected)
 
 
 def test_the_soft_start_is_the_unrounded_weight_even_far_from_zero():
     weight = problem(0)[0] + 20.3  # forgetting the bias would give other fractions
-    rounding, variables = tesseraq.Rounding.begin(nearest_draft(weight), soft=True)
-    np.testing.assert_allclose(rounding.expand(variables)["w.weight"], weight, atol=2e-3)
+    rounding = tesseraq.Rounding.begin(nearest_draft(weight), soft=True)
+    np.testing.assert_allclose(rounding.expand(rounding.variables)["w.weight"], weight, atol=2e-3)
 
 
 def test_variables_are_float32_for_a_bfloat16_model():
-    _, variables = tesseraq.Rounding.begin(nearest_draft(problem(0)[0], mx.bfloat16), soft=True)
-    assert {variable.dtype for variable in variables.values()} == {mx.float32}
+    rounding = tesseraq.Rounding.begin(nearest_draft(problem(0)[0], mx.bfloat16), soft=True)
+    assert {variable.dtype for variable in rounding.variables.values()} == {mx.float32}
 
 
 def test_variables_still_soft_are_rounded_not_truncated():
-    rounding, variables = tesseraq.Rounding.begin(nearest_draft(problem(0)[0]), soft=True)
+    rounding = tesseraq.Rounding.begin(nearest_draft(problem(0)[0]), soft=True)
     for lean, step in ((0.01, 1), (-0.01, 0)):
-        variables["lean:w"] = mx.full(variables["lean:w"].shape, lean)
-        assert mx.array_equal(
-            rounding.finish(variables).rounded["w"].codes, rounding.floors["w"] + step
-        )
+        rounding.variables["lean:w"] = mx.full(rounding.codes["w"].shape, lean)
+        found = rounding.finish().rounded["w"].codes.reshape(-1)
+        assert mx.array_equal(found, rounding.codes["w"] + step)
 
 
-def test_hardening_follows_the_schedule_and_keeps_each_choice():
-    start = lean = mx.random.normal((256, 512), key=mx.random.key(0))
+def test_hardening_follows_the_schedule_and_leaves_only_the_doubtful_as_variables():
+    start = nearest_draft(problem(0, rows=256, inputs=512, tokens=1)[0])
+    rounding = tesseraq.Rounding.begin(start, soft=True)
+    doubts = np.sort(np.abs(rounding.variables["lean:w"]))
     for share in tesseraq.SOFT_SHARES:
-        lean = tesseraq.harden(lean, share)
-        soft = mx.abs(lean) < 100
-        assert float(soft.mean()) == pytest.approx(share, abs=0.015)
-        assert (mx.abs(start) * soft).max() < mx.where(soft, 9, mx.abs(start)).min()
-    assert mx.array_equal(lean > 0, start > 0)
+        rounding.harden(share, descent.Adam(), Cluster())
+        soft = rounding.variables["lean:w"]
+        assert soft.size / doubts.size == pytest.approx(share, abs=0.015)
+        np.testing.assert_array_equal(np.sort(np.abs(soft)), doubts[: soft.size])
+    assert mx.array_equal(rounding.finish().rounded["w"].codes, start.rounded["w"].codes)
 
 
 def test_an_epoch_of_batches_holds_each_window_once():
@@ -75,7 +75,7 @@ def test_gradients_are_those_of_the_mean_over_tokens():
         loss, lambda v: {"w": 2 * v["v"]}, {"v": weight}, range(3), Cluster()
     )
     expected = mx.grad(lambda v: mx.square(x @ (2 * v).T).sum() / len(x))(weight)
-    np.testing.assert_allclose(found["v"], expected, rtol=1e-3, atol=1e-2)
+    np.testing.assert_allclose(found["v"], expected, atol=3e-4 * float(mx.abs(expected).max()))
 
 
 def test_adam_matches_mlx():

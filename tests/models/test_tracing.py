@@ -2,12 +2,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from benchmarks.sweep.sources import save_source
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.methods.draft import Draft
 from distq.models.anatomy import Anatomist
 from distq.models.folder import locate
 from distq.models.shared import SharedModel
+from distq.models.shelf import Store
 from distq.models.streams import Stream
 from distq.settings import PRESETS, Precision
 from tests import stock, tiny
@@ -18,7 +20,7 @@ WINDOWS = np.random.default_rng(0).integers(0, tiny.VOCABULARY, (2, 24), dtype=n
 
 def opened(folder):
     model = SharedModel(locate(str(folder)), False, Cluster())
-    return model, Stream.begin(model.network, model.read(None), WINDOWS, Cluster())
+    return model, Stream.begin(model.network, model.read(None), WINDOWS, Cluster(), Store(0))
 
 
 def first_block(folder):
@@ -29,12 +31,13 @@ def first_block(folder):
 
 
 @pytest.mark.parametrize("model_type", tiny.CONFIGS)
-def test_block_by_block_equals_the_whole_model(make_model, model_type):
+def test_block_by_block_equals_the_whole_model(make_model, model_type, monkeypatch):
+    monkeypatch.setattr("distq.models.streams.LOGITS_AT_ONCE", 10 * tiny.VOCABULARY)
     model, stream = opened(make_model(model_type))
     for index in range(model.network.depth):
-        stream = stream.advanced(model.network.expand(model.read(index)))
+        stream = stream.advanced(model.read_block(index, Store(0)).load())
     expected = stock.float32_model(make_model(model_type))(mx.array(WINDOWS))
-    np.testing.assert_allclose(stream.logits(1), expected[1], atol=2e-3)
+    np.testing.assert_allclose(np.concatenate([*stream.logit_chunks(1)]), expected[1], atol=2e-3)
 
 
 # Each set's first linear: (what absorbs its scale, the norm's offset, writes the residual)
@@ -91,11 +94,11 @@ def test_folding_leaves_the_output_unchanged_even_into_rounded_linears(make_mode
             draft.rounded[one.fold.producer] = round_to_nearest(
                 producer, Precision(4, 32), mx.float32
             )
-        expected = stream.trace(draft.expand(), 1).result
+        expected = stream.trace(draft.expand(), 1).result[0]
         scales = mx.array(1.5 + np.sin(one.fold.channels), mx.float32)
         for path in one.linears:
             draft.plain[f"{path}.weight"] = weights[f"{path}.weight"] * scales
-        found = stream.trace(one.fold.apply(draft, scales).expand(), 1).result
+        found = stream.trace(one.fold.apply(draft, scales).expand(), 1).result[0]
         np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
@@ -104,3 +107,17 @@ def test_a_part_without_its_weights_is_refused_not_guessed(llama):
     anatomist = Anatomist(model.network, stream.outer, WINDOWS[0], PRESETS["fast"], Cluster())
     with pytest.raises(DistqError, match="not finite"):
         anatomist.next_block(model.network.expand(model.read(1)))
+
+
+def test_windows_of_unequal_length_never_see_their_padding(llama):
+    model, whole = opened(llama)
+    padded = np.where(np.arange(24) < [[24], [9]], WINDOWS, -1)
+    short, weights = Stream.begin(model.network, whole.outer, padded, Cluster()), model.read(0)
+    found, expected = (s.trace(model.network.load(weights), 1).result[0] for s in (short, whole))
+    np.testing.assert_allclose(found, expected[:, :9], atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["nanbeige", "iquestloopcoder", "kimi_k3"])
+def test_a_model_that_cannot_be_traced_is_refused_by_name(tmp_path, model_type):
+    with pytest.raises(DistqError, match=rf"model type {model_type}\) one block at a time"):
+        opened(save_source(tmp_path / "source", model_type))

@@ -21,7 +21,7 @@ backend.prepare()
 from distq.checkpoint import destination, journal, packing, writer  # noqa: E402
 from distq.cli import main  # noqa: E402
 from distq.cluster.mpi import MpiCluster  # noqa: E402
-from distq.stages import block  # noqa: E402
+from distq.stages import rounds  # noqa: E402
 
 fault, victim, moment, *arguments = sys.argv[1:]
 passed = []
@@ -62,7 +62,7 @@ if os.environ["OMPI_COMM_WORLD_RANK"] == victim:
     for owner, name in (
         (MpiCluster, "all_sum"),
         (MpiCluster, "lead"),
-        (block, "calibrate"),
+        (rounds, "calibrate_block"),
         (journal.Journal, "_commit"),
         (writer, "save_arrays"),
         (writer, "write_small_files"),

@@ -80,7 +80,7 @@ def test_sigkill_then_the_same_command(undisturbed, job, llama, tmp_path, moment
 def test_a_fault_ends_the_job_and_another_rank_count_resumes(
     distq, job, tmp_path, fault, rank, said
 ):
-    result = faulty(2, fault, rank, "calibrate#2", [*job, "--timeout", 10])
+    result = faulty(2, fault, rank, "calibrate_block#2", [*job, "--timeout", 10])
     assert ranks.seconds_since_fault(result.stderr) < 10
     assert result.returncode != 0
     assert len(re.findall(said, result.stderr)) == 1, result.stderr
@@ -92,12 +92,12 @@ def test_a_fault_ends_the_job_and_another_rank_count_resumes(
 
 
 def test_a_slow_rank_is_left_alone(job):
-    result = faulty(2, "dawdle", 0, "calibrate#1", [*job, "--timeout", 5])
+    result = faulty(2, "dawdle", 0, "calibrate_block#1", [*job, "--timeout", 5])
     assert (result.returncode, "fault at" in result.stderr) == (0, True), result.stderr
 
 
 def test_a_rank_whose_block_differs_is_named_and_overruled(undisturbed, job, tmp_path):
-    result = faulty(2, "diverge", 1, "calibrate#1", job)
+    result = faulty(2, "diverge", 1, "calibrate_block#1", job)
     assert re.search(r"rank 1 on \S+ got another result for block-0", result.stderr)
     assert tiny.contents(tmp_path / "out") == undisturbed[1]
 

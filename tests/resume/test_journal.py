@@ -8,6 +8,7 @@ from distq.checkpoint.journal import Journal
 from tests import tiny
 
 FULL = ("--preset", "best", "--tesseraq-steps", 2, "--distill-steps", 8, "--target-bits", 3)
+FULL += ("--anneal-steps", 2)
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def test_each_step_resumes_to_the_same_bytes(
         folder = interrupt(last, *FULL)
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *FULL)
     assert status == 0
-    assert err.count("from the journal") == 2 and "carries on after step 2" in err
+    assert err.count("from the journal") == 2 and "carries on after step 4" in err
     assert tiny.contents(tmp_path / "out") == tiny.contents(whole)
     assert not folder.exists()
 
@@ -130,7 +131,7 @@ def test_the_log_holds_each_run(interrupt, quantize, llama):
     out, report = quantize(llama)
     lines = [json.loads(line) for line in places.log_file(out).read_text().splitlines()]
     events = [line["event"] for line in lines if line["event"] != "info"]
-    assert events == ["start", "block", "error", "start", "end"]
+    assert events == ["start", "plan", "block", "error", "start", "plan", "usage", "end"]
     assert lines[0]["settings"]["num_samples"] == 13
     assert {"distq", "mlx", "mlx-lm"} <= lines[0]["ranks"][0]["versions"].keys()
     assert (

@@ -41,9 +41,12 @@ def test_bad_statistics_are_survived_and_reported(
 def test_diverging_gradient_stages_are_dropped_and_reported(
     distq, llama, text_file, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(
-        descent, "pull_back", lambda _, variables, __: {k: v * mx.nan for k, v in variables.items()}
-    )
+    average = descent.average
+
+    def diverged(terms, *rest):
+        return average([({k: g * mx.nan for k, g in term.items()}, n) for term, n in terms], *rest)
+
+    monkeypatch.setattr(descent, "average", diverged)
     flags = ["--tesseraq-steps", 1, "--distill-steps", 1]
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
     assert status == 0

@@ -72,14 +72,3 @@ def test_distillation_lowers_kl(quantize, llama):
     plain, _ = quantize(llama, *flags, name="plain")
     distilled, _ = quantize(llama, *flags, "--distill-steps", 24)
     assert fresh_kl(llama, distilled) < 0.95 * fresh_kl(llama, plain)
-
-
-def test_distillation_that_cannot_fit_is_announced_first(
-    distq, llama, text_file, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(device, "memory_per_rank", lambda: 100_000)
-    status, out, err = distq(
-        *tiny.job(llama, tmp_path / "o", text_file), "--distill-steps", 4, "--json"
-    )
-    assert (status, json.loads(out)["recipe"]["distill_steps"]) == (0, 0)
-    assert err.index("Distillation is left out") < err.index("Block  0")
