@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distq.calibration.corpus import Corpus, Reader, TextIdentity, window_length
+from distq.calibration.corpus import TextIdentity
 from distq.checkpoint.record import read_record
 from distq.cluster import Cluster
 from distq.errors import DistqError, UsageError
 from distq.evaluate.quality import Quality, measure
+from distq.evaluate.text import read_scoring_text
 from distq.events import Listener, Progress
 from distq.methods.draft import Weights
 from distq.models.folder import ModelFolder, locate
-from distq.models.loading import load_tokenizer
 from distq.models.shared import SharedModel
 from distq.models.streams import Stream
 from distq.settings import VerifySettings
@@ -33,7 +33,9 @@ def verify(settings: VerifySettings, cluster: Cluster, report: Listener) -> Veri
     checkpoint = SharedModel(checkpoint_folder, settings.trust_remote_code, cluster)
     source = SharedModel(source_folder, settings.trust_remote_code, cluster)
     checkpoint.fetch()
-    corpus = cluster.lead(lambda: _read(settings, checkpoint_folder, source_folder, marks, report))
+    corpus = cluster.lead(
+        lambda: read_scoring_text(settings, checkpoint_folder, source_folder, marks, report)
+    )
     source.fetch()
 
     inputs = corpus.windows[:, :-1]
@@ -62,24 +64,6 @@ def _locate(settings: VerifySettings) -> tuple[ModelFolder, ModelFolder, str]:
         return (checkpoint, locate(record.source, settings.revision or record.revision), marks)
     except DistqError as error:
         raise DistqError(f"{error} If the source has moved, pass --source.") from error
-
-
-def _read(
-    settings: VerifySettings,
-    checkpoint: ModelFolder,
-    source: ModelFolder,
-    marks: str,
-    report: Listener,
-) -> Corpus:
-    length = window_length(source, settings.sequence_length, settings.default_sequence_length)
-    reader = Reader(source, settings.trust_remote_code, report)
-    vocabulary = load_tokenizer(checkpoint, settings.trust_remote_code).get_vocab()
-    if vocabulary != reader.tokenizer.get_vocab():
-        raise DistqError(
-            f"{checkpoint.name} and {source.name} have different tokenizers, so their outputs "
-            "do not compare. Give --source the model that the checkpoint was made from."
-        )
-    return reader.for_scoring(settings.data, settings.num_samples, length, settings.seed, marks)
 
 
 def _run(
