@@ -4,8 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from distq.calibration import overlap
-from distq.checkpoint import writer
+from distq.checkpoint import contract, writer
 from distq.checkpoint.record import Record, shard_sizes
+from distq.errors import DistqError
 from distq.evaluate.quality import Quality
 from distq.events import BlockDone
 from distq.stages.context import Context
@@ -42,6 +43,11 @@ def publish(
         writer.write_small_files(folder, source, config)
         facts = context.job, shard_sizes(folder), dataclasses.asdict(report), marks
         Record(source.name, source.revision, *facts).write(folder)
+        if broken := contract.violations(folder):
+            raise DistqError(
+                f"The new checkpoint was not put in place, as loaders would refuse it: {broken[0]} "
+                "This is a fault in distq; the finished blocks are kept."
+            )
 
     workspace.publish(write, settings.overwrite)
     return report
