@@ -16,12 +16,10 @@ from distq.checkpoint.runlog import finite
 from distq.cli import text
 from distq.cli.terminal import reaches_terminal
 from distq.cluster import Cluster
-from distq.evaluate.quality import Quality, meaning_of
 from distq.events import BlockDone, Event, Info, Notice, Progress, Replayed
 
 JSON_VERSION = 1
 _SECONDS_BETWEEN_LINES = 30
-_VERDICT_COLOURS = {"excellent": "green", "good": "green", "degraded": "yellow"}
 
 
 @dataclasses.dataclass
@@ -101,22 +99,18 @@ class Display:
         if os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "0") == "0":
             print(f"Note: {message}", file=sys.stderr, flush=True)
 
-    def conclude(self, rows: dict[str, str], quality: Quality) -> None:
-        """Print a result with its quality, ending with the verdict."""
-        rows = rows | {
-            "Perplexity": f"{quality.perplexity:.2f} (source {quality.source_perplexity:.2f})",
-            "Mean KL": f"{quality.kl:.4f}",
-            "Top-1 agreement": f"{quality.top1_agreement:.1%}",
-        }
-        verdict = f"{quality.verdict.upper()}: {meaning_of(quality.verdict)}"
-        self.table(rows, verdict, _VERDICT_COLOURS.get(quality.verdict, "red"))
-
     def table(self, rows: dict[str, str], verdict: str, colour: str) -> None:
+        for name, value in rows.items():
+            self.row(name, value)
+        self.row("Verdict", verdict, f"bold {colour}")
+
+    def row(self, name: str, value: str, style: str = "") -> None:
+        """A line of the result."""
+        self.line(Text.assemble((f"{name:<17}", "bold"), (text.printable(value), style)))
+
+    def line(self, line: Text) -> None:
         self._bars.live.stop()
-        for name, value in [*rows.items(), ("Verdict", verdict)]:
-            style = f"bold {colour}" if name == "Verdict" else ""
-            line = Text.assemble((f"{name:<17}", "bold"), (text.printable(value), style))
-            self._results.print(line, soft_wrap=True)
+        self._results.print(line, soft_wrap=True)
 
     def document(self, facts: dict[str, Any]) -> None:
         if self._as_json and self._cluster.rank == 0:

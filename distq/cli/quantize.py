@@ -26,24 +26,35 @@ def read_settings(options: argparse.Namespace) -> QuantizeSettings:
 
 
 def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> int:
+    from distq.cli import results
+    from distq.evaluate.report import status_for
     from distq.job import quantize
+    from distq.stages.review import Reviewer
 
     started = time.monotonic()
+    reviewer = cluster.lead(lambda: Reviewer.prepare(settings))
     report = quantize(settings, cluster, display)
+    review = cluster.lead(lambda: reviewer.review(report, display))
     seconds = time.monotonic() - started
-    rows = {
-        "Checkpoint": settings.mlx_path,
-        "Size": text.stored_size(report.size_bytes, report.bits_per_weight),
-        "Time": text.duration(seconds),
-        "Held-out text": text.identity(report.held_out),
-    }
+    rows = [
+        ("Checkpoint", settings.mlx_path),
+        ("Size", text.stored_size(report.size_bytes, report.bits_per_weight)),
+        ("Time", text.duration(seconds)),
+        ("Held-out text", text.identity(report.held_out)),
+        *results.quality_rows(report.quality, compared=True),
+        *(results.generation_rows(review.generation) if review.generation else ()),
+    ]
     document = {
         "checkpoint": settings.mlx_path,
         "source": settings.model,
         "ranks": cluster.size,
         "seconds": round(seconds, 1),
         **dataclasses.asdict(report),
+        **dataclasses.asdict(review),
     }
-    display.conclude(rows, report.quality)
-    display.document(document)
-    return report.quality.exit_status
+    try:
+        cluster.lead(lambda: reviewer.write_page(report, review, display))
+    finally:  # a full disk must not cost the figures
+        results.conclude(display, rows, report.quality, review.failures)
+        display.document(document)
+    return status_for(review.failures)

@@ -1,12 +1,12 @@
-"""Measure what a checkpoint has lost against its source."""
+"""Measure what one checkpoint or several have lost against their source."""
 
 import argparse
 import dataclasses
 from typing import TYPE_CHECKING
 
-from distq.cli import text
 from distq.cli.data_flags import add_data_flags
 from distq.cli.flags import Flags, add_json, add_timeout, fill
+from distq.cli.gate_flags import add_gate_flags
 from distq.settings import VerifySettings
 
 if TYPE_CHECKING:
@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="OUT", help="a folder or a hub id")
+    parser.add_argument("others", metavar="OTHER", nargs="*", default=[], help="more, side by side")
     source = Flags(parser, VerifySettings, "source")
     source.value("source", str, "MODEL", "the model to compare with (default: as OUT records)")
     source.value("revision", str, "REV", "the source's branch, tag or commit")
+    source.switch("no_source", "measure perplexity alone, even if OUT records its source")
     source.trust_remote_code()
 
     data = Flags(parser, VerifySettings, "text")
@@ -27,6 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     length = VerifySettings.default_sequence_length
     data.value("sequence_length", int, "N", f"tokens a window (default: {length})")
     data.value("seed", int, "N", "decides the text of --data self")
+    add_gate_flags(Flags(parser, VerifySettings, "checks"))
     add_timeout(parser)
     add_json(parser)
 
@@ -36,15 +39,19 @@ def read_settings(options: argparse.Namespace) -> VerifySettings:
 
 
 def run(settings: VerifySettings, cluster: "Cluster", display: "Display") -> int:
-    from distq.evaluate.verify import verify
+    from distq.cli import results
+    from distq.evaluate import page
+    from distq.evaluate.verify import compare
 
-    report = verify(settings, cluster, display)
-    rows = {
-        "Checkpoint": report.checkpoint,
-        "Source": report.source,
-        "Size": text.stored_size(report.size_bytes, report.bits_per_weight),
-        "Text": text.identity(report.text),
-    }
-    display.conclude(rows, report.quality)
-    display.document(dataclasses.asdict(report))
-    return report.quality.exit_status
+    reports = compare(settings, cluster, display)
+    documents = [dataclasses.asdict(report) for report in reports]
+    try:
+        cluster.lead(lambda: page.write(settings.report, reports, display))
+    finally:  # a full disk must not cost the figures
+        if settings.others:
+            results.show_several(display, reports)
+            display.document({"checkpoints": documents})
+        else:
+            results.show_one(display, reports[0])
+            display.document(documents[0])
+    return max(report.exit_status for report in reports)

@@ -1,12 +1,13 @@
 """Perplexity, KL and agreement from two models' logits, and what they mean in plain words."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from distq.cluster import Cluster
+from distq.evaluate.scores import Scores, score
 from distq.models.streams import Stream
 
 # (greatest mean KL in nats, verdict, what it means)
@@ -17,12 +18,19 @@ VERDICTS = (
     (2.0, "poor", "much worse than the source; try more bits or a stronger preset"),
     (math.inf, "ruined", "do not use it; try more bits or a stronger preset"),
 )
-_POSITIONS_AT_ONCE = 128
+UNRATED = "unrated"
+KL_EDGES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
 @dataclass(frozen=True)
 class Quality:
-    """kl: the mean of KL(source ‖ checkpoint) per token, in nats."""
+    """A figure that was not measured is NaN: there was no source, or the record predates it.
+
+    kl: the mean of KL(source ‖ checkpoint) per token, in nats.
+    kl_histogram: the tokens below, between and above `KL_EDGES`.
+    perplexity_error: one standard error, which takes the tokens to be independent.
+    top5_agreement: how often the source's likeliest token is among the checkpoint's first five.
+    """
 
     perplexity: float
     source_perplexity: float
@@ -30,53 +38,70 @@ class Quality:
     top1_agreement: float
     scored_tokens: int
     verdict: str
+    perplexity_error: float = math.nan
+    source_perplexity_error: float = math.nan
+    kl_median: float = math.nan
+    kl_p99: float = math.nan
+    kl_max: float = math.nan
+    top5_agreement: float = math.nan
+    kl_histogram: list[int] = field(default_factory=list)
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Quality":
+        figures: dict[str, Any] = {k: math.nan if v is None else v for k, v in stored.items()}
+        return Quality(**figures)
 
     @property
-    def exit_status(self) -> int:
-        """A script must not take a ruined model for a success either."""
-        return 3 if self.verdict == "ruined" else 0
+    def perplexity_ratio(self) -> float:
+        return self.perplexity / self.source_perplexity
 
 
 def verdict_for(kl: float) -> str:
     return next((verdict for limit, verdict, _ in VERDICTS if kl <= limit), VERDICTS[-1][1])
 
 
-def meaning_of(verdict: str) -> str:
-    return next(meaning for _, name, meaning in VERDICTS if name == verdict)
+def verdict_line(quality: Quality, failures: list[str]) -> str:
+    meanings = {name: meaning for _, name, meaning in VERDICTS}
+    meaning = meanings.get(quality.verdict, "without a source, the loss is unknown")
+    if failures and quality.verdict != VERDICTS[-1][1]:
+        return f"FAILED: it did not pass every check, and is otherwise {quality.verdict}"
+    return f"{quality.verdict.upper()}: {meaning}"
 
 
 def measure(source: Stream, quantized: Stream, windows: np.ndarray, cluster: Cluster) -> Quality:
     """Score two streams that have passed every block, on each token of `windows` but the first."""
-
-    def of_window(window: int) -> dict[str, mx.array]:
-        wanted, sums = windows[window, 1:], np.zeros(5)
-        teacher, student = (np.asarray(stream.logits(window)) for stream in (source, quantized))
-        for start in range(0, len(wanted), _POSITIONS_AT_ONCE):
-            span = slice(start, min(start + _POSITIONS_AT_ONCE, len(wanted)))
-            sums += _sums(teacher[span], student[span], wanted[span])
-        return {"sums": mx.array(sums.astype(np.float32))}
-
-    totals = cluster.all_sum(map(of_window, source.tokens))["sums"]
-    tokens, *means = np.asarray(totals, np.float64)
-    student_nll, teacher_nll, kl, agreement = np.array(means) / tokens
-    with np.errstate(over="ignore"):
-        perplexities = float(np.exp(student_nll)), float(np.exp(teacher_nll))
-    return Quality(*perplexities, float(kl), float(agreement), int(tokens), verdict_for(kl))
+    return summarize(score(source, quantized, windows, cluster))
 
 
-def _sums(teacher: np.ndarray, student: np.ndarray, wanted: np.ndarray) -> list[float]:
-    p, q = _log_softmax(teacher), _log_softmax(student)
-    positions = np.arange(len(wanted))
-    return [
-        len(wanted),
-        -q[positions, wanted].sum(),
-        -p[positions, wanted].sum(),
-        (np.exp(p) * (p - q)).sum(),
-        (p.argmax(-1) == q.argmax(-1)).sum(),
-    ]
+@np.errstate(all="ignore")
+def summarize(scores: Scores) -> Quality:
+    perplexity, error = _perplexity(scores.joined("loss"))
+    source_perplexity, source_error = _perplexity(scores.joined("source_loss"))
+    kl, ahead = scores.joined("kl"), scores.joined("ahead")
+    verdict = verdict_for(float(kl.mean())) if scores.compared else UNRATED
+    bins = np.digitize(kl[np.isfinite(kl)], KL_EDGES)
+    return Quality(
+        perplexity=perplexity,
+        source_perplexity=source_perplexity,
+        kl=float(kl.mean()),
+        top1_agreement=_share_below(ahead, 1),
+        scored_tokens=len(kl),
+        verdict=verdict if math.isfinite(perplexity) else verdict_for(math.inf),
+        perplexity_error=error,
+        source_perplexity_error=source_error,
+        kl_median=float(np.median(kl)),
+        kl_p99=float(np.quantile(kl, 0.99)),
+        kl_max=float(kl.max()),
+        top5_agreement=_share_below(ahead, 5),
+        kl_histogram=np.bincount(bins, minlength=len(KL_EDGES) + 1).tolist() if len(bins) else [],
+    )
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):  # a broken model's NaN becomes a "ruined" verdict
-        shifted = logits - logits.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+def _perplexity(losses: np.ndarray) -> tuple[float, float]:
+    """With its standard error: that of the mean loss, times the slope of exp."""
+    perplexity = float(np.exp(losses.mean()))
+    return perplexity, perplexity * float(losses.std()) / math.sqrt(max(len(losses) - 1, 1))
+
+
+def _share_below(places: np.ndarray, limit: int) -> float:
+    return math.nan if np.isnan(places).any() else float((places < limit).mean())

@@ -1,85 +1,87 @@
-"""Score a checkpoint against its source, one block at a time, with windows shared over ranks."""
+"""Score checkpoints against their source, one block at a time, with windows shared over ranks."""
 
-from dataclasses import dataclass
+import functools
 
-import numpy as np
-
-from distq.calibration.corpus import TextIdentity
-from distq.checkpoint.record import read_record
+from distq.calibration.corpus import Corpus
+from distq.checkpoint.contract import violations
 from distq.cluster import Cluster
-from distq.errors import DistqError, UsageError
-from distq.evaluate.quality import Quality, measure
+from distq.errors import UsageError
+from distq.evaluate import gates, page
+from distq.evaluate.answers import Examiner
+from distq.evaluate.parts import worst_part
+from distq.evaluate.passages import Passage, most_changed
+from distq.evaluate.quality import summarize
+from distq.evaluate.report import VerifyReport
+from distq.evaluate.subjects import find_subjects
 from distq.evaluate.text import read_scoring_text
-from distq.events import Listener, Progress
-from distq.methods.draft import Weights
-from distq.models.folder import ModelFolder, locate
+from distq.evaluate.walk import Measured, Walk
+from distq.events import Listener, Notice
+from distq.models.folder import ModelFolder
+from distq.models.loading import load_tokenizer
 from distq.models.shared import SharedModel
-from distq.models.streams import Stream
 from distq.settings import VerifySettings
 
-
-@dataclass(frozen=True)
-class VerifyReport:
-    checkpoint: str
-    source: str
-    size_bytes: int
-    bits_per_weight: float
-    text: TextIdentity
-    quality: Quality
+__all__ = ["VerifyReport", "compare", "verify"]
 
 
 def verify(settings: VerifySettings, cluster: Cluster, report: Listener) -> VerifyReport:
-    checkpoint_folder, source_folder, marks = cluster.lead(lambda: _locate(settings))
-    checkpoint = SharedModel(checkpoint_folder, settings.trust_remote_code, cluster)
-    source = SharedModel(source_folder, settings.trust_remote_code, cluster)
-    checkpoint.fetch()
+    """One checkpoint's report, also written as a page if the settings ask for one."""
+    if settings.others:
+        raise UsageError("verify() takes one checkpoint. Call it once for each.")
+    reports = compare(settings, cluster, report)
+    cluster.lead(lambda: page.write(settings.report, reports, report))
+    return reports[0]
+
+
+def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> list[VerifyReport]:
+    """A report for each checkpoint, all on the same text. Writing the page is the caller's."""
+    trusted = settings.trust_remote_code
+    cluster.lead(lambda: page.check_destination(settings.report))
+    subjects = cluster.lead(lambda: find_subjects(settings, report))
+    first, reference = subjects.checkpoints[0].folder, subjects.reference
+    examiner = cluster.lead(lambda: Examiner.prepare(settings, first, trusted))
+    models = [SharedModel(subject.folder, trusted, cluster) for subject in subjects.checkpoints]
+    source = None if subjects.source is None else SharedModel(subjects.source, trusted, cluster)
+    for model in models:
+        model.fetch()
     corpus = cluster.lead(
-        lambda: read_scoring_text(settings, checkpoint_folder, source_folder, marks, report)
+        lambda: read_scoring_text(settings, first, reference, subjects.marks, report)
     )
-    source.fetch()
+    if source is not None:
+        source.fetch()
+    elif corpus.name == "self":
+        report(Notice(f"{first.name} wrote the text itself, which flatters it. Give --data FILE."))
 
-    inputs = corpus.windows[:, :-1]
-    quantized, size = _run(checkpoint, inputs, "Running the checkpoint", cluster, report)
-    original, _ = _run(source, inputs, "Running the source", cluster, report)
-    quality = measure(original, quantized, corpus.windows, cluster)
-    return VerifyReport(
-        settings.checkpoint,
-        source_folder.name,
-        size,
-        8 * size / checkpoint.network.weight_count,
-        corpus.identity(),
-        quality,
-    )
-
-
-def _locate(settings: VerifySettings) -> tuple[ModelFolder, ModelFolder, str]:
-    checkpoint = locate(settings.checkpoint)
-    record = read_record(checkpoint.path)
-    marks = record.calibration_marks if record else ""
-    if settings.source is not None:
-        return checkpoint, locate(settings.source, settings.revision), marks
-    if record is None:
-        raise UsageError(f"{settings.checkpoint} does not record its source. Pass --source MODEL.")
-    try:
-        return (checkpoint, locate(record.source, settings.revision or record.revision), marks)
-    except DistqError as error:
-        raise DistqError(f"{error} If the source has moved, pass --source.") from error
-
-
-def _run(
-    model: SharedModel, windows: np.ndarray, task: str, cluster: Cluster, report: Listener
-) -> tuple[Stream, int]:
-    """The stream after the last block, and the bytes that the model stores."""
-    network = model.network
-    stream = Stream.begin(network, model.read(None), windows, cluster)
-    size = _bytes(stream.outer)
-    for index in range(network.depth):
-        stored = model.read(index)
-        size += _bytes(stored)
-        stream = stream.advanced(network.expand(stored))
-        report(Progress(task, index + 1, network.depth))
-    return stream, size
+    # The walk ends, and frees its streams, before any model is loaded whole.
+    measured = list(Walk(source, corpus.windows, cluster, report).through(models))
+    for_page = source is not None and settings.report is not None
+    original = cluster.lead(lambda: examiner.ask(reference, report)) if for_page else None
+    reports = []
+    for subject, found in zip(subjects.checkpoints, measured, strict=True):
+        quality = summarize(found.scores)
+        trial = cluster.lead(functools.partial(examiner.ask, subject.folder, report))
+        passages = functools.partial(_passages, found, corpus, reference, trusted)
+        reports.append(
+            VerifyReport(
+                checkpoint=subject.name,
+                source=None if source is None else reference.name,
+                size_bytes=found.storage.size_bytes,
+                bits_per_weight=found.storage.bits_per_weight,
+                text=corpus.identity(),
+                quality=quality,
+                failures=gates.failures(settings, quality, source is not None, trial),
+                problems=cluster.lead(functools.partial(violations, subject.folder.path)),
+                worst_part=worst_part(found.parts),
+                parts=found.parts,
+                blocks=subject.blocks,
+                layers=found.storage.layers,
+                passages=cluster.lead(passages) if for_page else [],
+                generation=trial,
+                source_generation=original,
+            )
+        )
+    return reports
 
 
-def _bytes(stored: Weights) -> int:
-    return sum(array.nbytes for array in stored.values())
+def _passages(found: Measured, corpus: Corpus, folder: ModelFolder, trusted: bool) -> list[Passage]:
+    return most_changed(found.scores, corpus.windows, load_tokenizer(folder, trusted))

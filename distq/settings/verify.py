@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 
-from distq.settings.checks import require_at_least, require_text
+from distq.errors import UsageError
+from distq.settings.checks import flag, require_at_least, require_text
 from distq.settings.data import DataSettings
-from distq.settings.gates import GateSettings
+from distq.settings.gates import LIMITS, GateSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifySettings(DataSettings, GateSettings):
-    """One `distq verify` job."""
+    """One `distq verify` job. others: more checkpoints, to be shown beside the first."""
 
     checkpoint: str
+    others: tuple[str, ...] = ()
     source: str | None = None
+    no_source: bool = False
     num_samples: int = 32
     sequence_length: int | None = None
     seed: int = 123
@@ -28,3 +31,11 @@ class VerifySettings(DataSettings, GateSettings):
         require_at_least(self, 1, "num_samples")
         require_at_least(self, 2, "sequence_length")
         require_text(self, "checkpoint", "source")
+        if "" in self.others:
+            raise UsageError("A checkpoint is empty. Give a value.")
+        if self.no_source and (needy := self.flag_that_needs_a_source()):
+            raise UsageError(f"{needy} and --no-source contradict each other. Give only one.")
+
+    def flag_that_needs_a_source(self) -> str | None:
+        fields = ("source", "revision", *LIMITS)
+        return next((flag(field) for field in fields if getattr(self, field) is not None), None)

@@ -28,13 +28,12 @@ class QuantizeReport:
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "QuantizeReport":
-        quality = {k: float("nan") if v is None else v for k, v in stored["quality"].items()}
         nested: dict[str, Any] = {
             "recipe": Recipe(**stored["recipe"]),
             "precision": Precision(**stored["precision"]),
             "calibration": stored["calibration"] and TextIdentity(**stored["calibration"]),
             "held_out": TextIdentity(**stored["held_out"]),
-            "quality": Quality(**quality),  # type: ignore[arg-type]
+            "quality": Quality.from_json(stored["quality"]),
             "blocks": [BlockDone(**block) for block in stored["blocks"]],
         }
         return QuantizeReport(**stored | nested)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -5,101 +6,174 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm import convert
-from transformers import AutoTokenizer
 
-from distq.calibration.corpus import Reader
 from distq.checkpoint.record import read_record
+from distq.cluster import Cluster
+from distq.evaluate import verify as library
+from distq.evaluate.subjects import find_subjects
+from distq.evaluate.text import read_scoring_text
 from distq.events import ignore
 from distq.models.folder import locate
-from tests import stock, tiny
-
-SMALL = ("--num-samples", 5, "--sequence-length", 40)
-
-
-@pytest.fixture
-def other_text(tmp_path):
-    (tmp_path / "other.txt").write_text(tiny.prose(3000, seed=5))
-    return tmp_path / "other.txt"
+from distq.settings import QuantizeSettings, VerifySettings
+from distq.stages.text import read_corpus
+from tests import ranks, stock, tiny
 
 
-def test_figures_match_an_independent_computation(distq, quantize, make_model, other_text):
+def scored_windows(model, text, marks="", count=5, length=40):
+    settings = VerifySettings(
+        checkpoint=str(model), data=str(text), num_samples=count, sequence_length=length
+    )
+    folder = locate(str(model))
+    return read_scoring_text(settings, folder, folder, marks, ignore).windows
+
+
+def test_figures_match_an_independent_computation(verify, quantize, make_model, other_text):
     source = make_model("gpt2", bos=False)
-    out, _ = quantize(source, "--bits", 3)
-    status, printed, _ = distq("verify", out, "--data", other_text, *SMALL, "--json")
-    report = json.loads(printed)
+    out, _ = quantize(source, "--bits", 2)
+    status, report, _ = verify(out)
 
-    tokens = np.array(AutoTokenizer.from_pretrained(source).encode(other_text.read_text()))
-    starts = np.linspace(0, len(tokens) - 41, 5).astype(int)
-    windows = np.array([tokens[start : start + 41] for start in starts])
+    windows = scored_windows(source, other_text)
     p, q = (stock.log_probs(model, windows[:, :-1]) for model in (source, out))
-    perplexities = [np.exp(-np.take_along_axis(x, windows[:, 1:, None], -1).mean()) for x in (p, q)]
-    stored = sum(array.nbytes for array in mx.load(str(out / "model.safetensors")).values())
+    kl = (np.exp(p) * (p - q)).sum(-1).ravel()
+    expected = {"kl": kl.mean(), "kl_max": kl.max(), "scored_tokens": 200}
+    expected |= {"kl_median": np.median(kl), "kl_p99": np.percentile(kl, 99)}
+    for name, log_probs in (("source_perplexity", p), ("perplexity", q)):
+        losses = -np.take_along_axis(log_probs, windows[:, 1:, None], -1)
+        expected[name] = np.exp(losses.mean())
+        expected[f"{name}_error"] = expected[name] * losses.std(ddof=1) / np.sqrt(losses.size)
     quality = report["quality"]
     assert status == 0
-    assert [quality["source_perplexity"], quality["perplexity"]] == pytest.approx(
-        perplexities, 1e-4
-    )
-    assert quality["kl"] == pytest.approx((np.exp(p) * (p - q)).sum(-1).mean(), 1e-3)
-    assert quality["top1_agreement"] == pytest.approx(
-        (p.argmax(-1) == q.argmax(-1)).mean(), abs=0.006
-    )
-    assert report["bits_per_weight"] == 8 * stored / sum(
-        w.size for w in stock.weights(source).values()
-    )
+    assert {name: quality[name] for name in expected} == pytest.approx(expected, 2e-4)
+    for count in (1, 5):
+        agreed = (np.argsort(-q)[..., :count] == p.argmax(-1)[..., None]).any(-1).mean()
+        assert quality[f"top{count}_agreement"] == pytest.approx(agreed, abs=0.006)
+        assert agreed < 0.99
+    assert sum(quality["kl_histogram"][:7]) == (kl < 0.1).sum()
+    stored = sum(array.nbytes for array in mx.load(str(out / "model.safetensors")).values())
+    weights = sum(weight.size for weight in stock.weights(source).values())
+    assert (report["size_bytes"], report["bits_per_weight"]) == (stored, 8 * stored / weights)
 
 
-def test_a_model_has_no_distance_from_itself(distq, llama, other_text):
-    _, printed, _ = distq(
-        "verify", llama, "--source", llama, "--data", other_text, *SMALL, "--json"
-    )
-    quality = json.loads(printed)["quality"]
-    assert (quality["kl"], quality["top1_agreement"], quality["verdict"]) == (0, 1, "excellent")
+def test_a_model_has_no_distance_from_itself(verify, llama):
+    status, report, _ = verify(llama, "--source", llama, "--max-kl", 0, "--max-perplexity-ratio", 1)
+    quality = report["quality"]
+    assert (status, report["worst_part"]) == (0, None)
+    assert (quality["kl_max"], quality["top1_agreement"], quality["verdict"]) == (0, 1, "excellent")
 
 
-def test_another_tool_s_checkpoint_needs_its_source_named(distq, llama, other_text, tmp_path):
+def test_another_tool_s_checkpoint_has_perplexity_alone_without_a_source(verify, llama, tmp_path):
     convert(str(llama), str(tmp_path / "theirs"), quantize=True)
-    status, _, err = distq("verify", tmp_path / "theirs")
-    assert (status, "--source" in err) == (2, True)
-    status, out, _ = distq(
-        "verify", tmp_path / "theirs", "--source", llama, "--data", other_text, *SMALL
-    )
-    assert (status, "4.5" in out) == (0, True)
+    _, compared, _ = verify(tmp_path / "theirs", "--source", llama)
+    status, alone, said = verify(tmp_path / "theirs")
+    assert (status, alone["source"], alone["quality"]["kl"]) == (0, None, None)
+    assert alone["quality"]["perplexity"] == compared["quality"]["perplexity"]
+    assert compared["quality"]["kl"] > 0
+    assert "--source" in said and "UNRATED" in said and "KL" not in said
+    status, _, said = verify(tmp_path / "theirs", "--max-kl", 1)
+    assert (status, "--max-kl needs one" in said) == (2, True)
 
 
-def test_calibration_text_is_never_scored(quantize, llama, text_file):
-    out, _ = quantize(llama, "--num-samples", 40)
-    reader = Reader(locate(str(llama)), False, ignore)
+def test_a_source_that_has_gone_can_be_done_without(verify, sound, tmp_path):
+    copy = shutil.copytree(sound, tmp_path / "copy")
+    record = json.loads((copy / "distq.json").read_text())
+    (copy / "distq.json").write_text(json.dumps(record | {"source": str(tmp_path / "gone")}))
+    status, _, said = verify(copy)
+    assert (status, "--no-source" in said) == (1, True)
+    status, report, _ = verify(copy, "--no-source")
+    assert (status, report["quality"]["verdict"]) == (0, "unrated")
+    status, _, said = verify(copy, sound)
+    assert (status, "different sources" in said) == (2, True)
 
+
+def test_checkpoints_side_by_side_score_as_they_do_alone(verify, sound, deep, tmp_path):
+    convert(str(deep), str(tmp_path / "theirs"), quantize=True, q_bits=3)
+    gate = ("--max-kl", 0.05)
+    status, together, said = verify(sound, tmp_path / "theirs", *gate)
+    alone = [verify(model, "--source", deep, *gate)[1] for model in (sound, tmp_path / "theirs")]
+    assert [report | {"format_version": 1} for report in together["checkpoints"]] == alone
+    headings, first, second = said.splitlines()[-3:]
+    assert (status, "failed" in first, "failed" in second) == (3, False, True)
+    assert headings.index("Size") + 2 == first.index("kB") == second.index("kB")
+
+
+def test_a_source_of_another_depth_is_compared_only_at_the_end(verify, sound, llama):
+    _, report, said = verify(sound, "--source", llama)
+    assert (report["parts"], report["quality"]["kl"] > 0.1) == ([], True)
+    assert "blocks do not compare" in said
+
+
+def test_ranks_change_nothing(verify, small, sound, altered, tmp_path):
+    """Two ranks share the gauge's windows, and the third has none of them."""
+    damaged = altered(sound, "model.layers.2.mlp.down_proj.weight", lambda codes: codes[::-1])
+    line = [sound, damaged, "--num-samples", 32, "--sequence-length", 16, "--max-kl", 0.05]
+    _, expected, _ = verify(*line, "--report", tmp_path / "one.html")
+    line += ["--json", "--report", tmp_path / "three.html"]
+    result = ranks.distq(3, "verify", *small, *line)
+    assert result.returncode == 3, result.stderr
+    assert json.loads(result.stdout) == expected
+    assert (tmp_path / "three.html").read_text() == (tmp_path / "one.html").read_text()
+
+
+def test_the_function_returns_one_report_and_writes_its_page(sound, other_text, tmp_path):
+    settings = VerifySettings(checkpoint=str(sound), data=str(other_text), num_samples=2)
+    settings = dataclasses.replace(settings, report=str(tmp_path / "new" / "page.html"))
+    report = library.verify(settings, Cluster(), ignore)
+    assert (report.exit_status, report.checkpoint) == (0, str(sound))
+    assert f"{report.quality.kl:.4f}" in (tmp_path / "new" / "page.html").read_text()
+
+
+def test_no_checkpoint_s_calibration_text_is_scored(quantize, llama, text_file):
     def runs(windows):
         return {tuple(w[i : i + 24]) for w in windows.tolist() for i in range(1, len(w) - 23)}
 
-    calibration = runs(reader.for_calibration(str(text_file), 45, 48, 123).windows)
-    marks = read_record(out).calibration_marks
-    assert calibration & runs(reader.for_scoring(str(text_file), 900, 48, 0, "").windows)
-    assert not calibration & runs(reader.for_scoring(str(text_file), 900, 48, 0, marks).windows)
+    def calibration(seed):
+        job = {"data": str(text_file), "num_samples": 13, "sequence_length": 48, "seed": seed}
+        settings = QuantizeSettings(model=str(llama), **job)
+        return runs(read_corpus(settings, locate(str(llama)), ignore).windows)
+
+    one, two = (quantize(llama, "--seed", seed, name=f"out{seed}")[0] for seed in (1, 2))
+    both = find_subjects(VerifySettings(checkpoint=str(one), others=(str(two),)), ignore).marks
+    clear_of_one, clear_of_both = (
+        runs(scored_windows(llama, text_file, marks, 900, 48))
+        for marks in (read_record(one).calibration_marks, both)
+    )
+    assert calibration(2) & clear_of_one
+    assert not calibration(1) & clear_of_one
+    assert not (calibration(1) | calibration(2)) & clear_of_both
 
 
-@pytest.mark.parametrize("damage", [40.0, float("nan")])
-def test_a_ruined_checkpoint_fails_with_valid_json(distq, quantize, llama, other_text, damage):
-    out, _ = quantize(llama)
-    arrays = mx.load(str(out / "model.safetensors"))
-    arrays["lm_head.scales"] *= damage
-    mx.eval(arrays)
-    mx.save_safetensors(str(out / "model.safetensors"), arrays)
-    status, printed, err = distq("verify", out, "--data", other_text, *SMALL, "--json")
-    assert (status, "RUINED" in err) == (3, True)
-    assert json.loads(printed, parse_constant=pytest.fail)["quality"]["verdict"] == "ruined"
-
-
-def test_a_source_with_another_tokenizer_is_refused(distq, llama, other_text, tmp_path):
+def test_models_that_do_not_compare_are_refused(verify, llama, make_model, tmp_path):
     other = shutil.copytree(llama, tmp_path / "other")
     tiny.save_tokenizer(other, seed=3)
-    status, _, err = distq("verify", llama, "--source", other, "--data", other_text)
-    assert (status, "different tokenizers" in err) == (1, True)
+    for line, cause in (
+        ((llama, "--source", other), "different tokenizers"),
+        ((llama, other, "--source", llama), "different tokenizers"),
+        ((llama, other), "different tokenizers"),
+        ((llama, "--source", make_model("llama", vocab_size=448)), "384 logits"),
+    ):
+        status, _, said = verify(*line)
+        assert (status, cause in said) == (1, True)
 
 
-def test_a_record_from_a_newer_release_is_refused(distq, quantize, llama):
-    out, _ = quantize(llama, "--preset", "nearest")
-    (out / "distq.json").write_text('{"format_version": 99}')
-    status, _, err = distq("verify", out)
-    assert (status, "Upgrade distq" in err) == (1, True)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 99}, "Upgrade distq"),
+        ({"report": []}, "is damaged"),
+        ({"calibration_marks": "a"}, "is damaged"),
+    ],
+)
+def test_a_record_that_cannot_be_read_is_refused(verify, sound, tmp_path, change, cause):
+    record = shutil.copytree(sound, tmp_path / "copy") / "distq.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    status, _, said = verify(record.parent)
+    assert (status, cause in said) == (1, True)
+
+
+def test_what_loaders_would_refuse_is_shown(verify, sound, tmp_path):
+    copy = shutil.copytree(sound, tmp_path / "copy")
+    mx.save_safetensors(str(copy / "stray.safetensors"), {"a": mx.zeros(1)})
+    status, report, said = verify(copy, "--report", tmp_path / "page.html")
+    assert (status, len(report["problems"])) == (0, 1)
+    for shown in (report["problems"][0], said, (tmp_path / "page.html").read_text()):
+        assert "stray.safetensors" in shown

@@ -1,0 +1,94 @@
+"""A checkpoint's figures in the terminal: one in full, or several side by side."""
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from distq.cli.display import Display
+from distq.evaluate import wording
+from distq.evaluate.quality import Quality, verdict_line
+from distq.evaluate.report import VerifyReport
+from distq.evaluate.wording import one_line
+from distq.generate.trial import Trial
+
+Row = tuple[str, str]
+
+_STYLES = {"Failed": "red", "Problem": "yellow"}
+
+
+def show_one(display: Display, report: VerifyReport) -> None:
+    rows = [
+        ("Checkpoint", report.checkpoint),
+        ("Source", report.source or "none"),
+        ("Size", wording.stored_size(report.size_bytes, report.bits_per_weight)),
+        ("Text", wording.identity(report.text)),
+        *quality_rows(report.quality, report.source is not None),
+        *_findings(report),
+    ]
+    conclude(display, rows, report.quality, report.failures)
+
+
+def show_several(display: Display, reports: list[VerifyReport]) -> None:
+    for report in reports:
+        failures = [("Failed", failure) for failure in report.failures]
+        _show(display, [("Checkpoint", report.checkpoint), *_findings(report), *failures])
+        display.line(Text())
+    first = reports[0]
+    source = f"{first.source}, perplexity {wording.source_perplexity(first.quality)}"
+    text = wording.identity(first.text)
+    _show(display, [("Source", source if first.source else "none"), ("Text", text)])
+    display.line(Text())
+
+    table = [wording.columns(report) for report in reports]
+    headings = {heading: heading for heading in table[0]}
+    widths = {name: max(cell_len(row[name]) for row in [headings, *table]) for name in headings}
+    display.line(_aligned(headings, widths, "bold", "bold"))
+    for report, row in zip(reports, table, strict=True):
+        display.line(_aligned(row, widths, "", wording.colour(report.quality, report.failures)))
+
+
+def quality_rows(quality: Quality, compared: bool) -> list[Row]:
+    shown = wording.figures(quality, compared)
+    if not compared:
+        return list(shown.items())
+
+    def with_more(first: str, more: dict[str, str]) -> str:
+        known = [f"{name} {value}" for name, value in more.items() if value != wording.ABSENT]
+        return shown[first] + (f" ({', '.join(known)})" if known else "")
+
+    source = {"source": wording.source_perplexity(quality), "ratio": shown["Ratio"]}
+    tail = {"median": shown["Median"], "99th percentile": shown["99%"], "max": shown["Max"]}
+    return [
+        ("Perplexity", with_more("Perplexity", source)),
+        ("Mean KL", with_more("Mean KL", tail)),
+        ("Top-1 agreement", with_more("Top-1", {"top-5": shown["Top-5"]})),
+    ]
+
+
+def generation_rows(trial: Trial) -> list[Row]:
+    if trial.skipped is not None:
+        return [("Generation", f"Skipped. {trial.skipped}")]
+    return [("Generation", f'"{answer.prompt}" -> "{answer.text}"') for answer in trial.answers]
+
+
+def conclude(display: Display, rows: list[Row], quality: Quality, failures: list[str]) -> None:
+    _show(display, [*rows, *(("Failed", failure) for failure in failures)])
+    colour = wording.colour(quality, failures)
+    display.row("Verdict", verdict_line(quality, failures), f"bold {colour}")
+
+
+def _findings(report: VerifyReport) -> list[Row]:
+    worst = [("Worst part", wording.worst_part(report.worst_part))] if report.worst_part else []
+    problems = [("Problem", problem) for problem in report.problems]
+    return [*worst, *generation_rows(report.generation), *problems]
+
+
+def _show(display: Display, rows: list[Row]) -> None:
+    for name, value in rows:
+        display.row(name, one_line(value), _STYLES.get(name, ""))
+
+
+def _aligned(row: dict[str, str], widths: dict[str, int], style: str, verdict_style: str) -> Text:
+    gaps = {name: " " * (widths[name] - cell_len(cell)) for name, cell in row.items()}
+    first, *middle, last = row
+    cells = [row[first] + gaps[first], *(gaps[name] + row[name] for name in middle), ""]
+    return Text.assemble(("  ".join(cells), style), (row[last], verdict_style))

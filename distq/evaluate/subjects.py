@@ -1,0 +1,115 @@
+"""Find the checkpoints and their source, and refuse early those that do not compare."""
+
+import base64
+from dataclasses import dataclass
+
+from distq.checkpoint.record import FILE_NAME, Record, read_record
+from distq.errors import DistqError, UsageError
+from distq.events import BlockDone, Listener, Notice
+from distq.models.folder import ModelFolder, locate
+from distq.models.loading import load_tokenizer
+from distq.settings import VerifySettings
+
+
+@dataclass(frozen=True)
+class Subject:
+    """name: as the user gave it. blocks: empty unless distq made the checkpoint."""
+
+    name: str
+    folder: ModelFolder
+    blocks: list[BlockDone]
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """marks: of the text that any of the checkpoints was calibrated on."""
+
+    checkpoints: list[Subject]
+    source: ModelFolder | None
+    marks: str
+
+    @property
+    def reference(self) -> ModelFolder:
+        """The model whose tokens all are scored on."""
+        return self.source or self.checkpoints[0].folder
+
+
+def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
+    checkpoints, records, marks = [], {}, b""
+    for name in (settings.checkpoint, *settings.others):
+        folder = locate(name)
+        blocks: list[BlockDone] = []
+        if record := read_record(folder.path):
+            blocks, its_marks = _recall(record, name)
+            records[name], marks = record, marks + its_marks
+        checkpoints.append(Subject(name, folder, blocks))
+    source = None if settings.no_source else _source(settings, records, report)
+    subjects = Subjects(checkpoints, source, base64.b64encode(marks).decode())
+    _check_comparable(subjects, settings.trust_remote_code)
+    return subjects
+
+
+def _recall(record: Record, name: str) -> tuple[list[BlockDone], bytes]:
+    """Each block's losses, and the calibration marks."""
+    try:
+        blocks = [
+            BlockDone(
+                int(block["index"]),
+                {k: float("nan" if v is None else v) for k, v in block["losses"].items()},
+                str(block["kept"]),
+            )
+            for block in record.report["blocks"]
+        ]
+        return blocks, base64.b64decode(record.calibration_marks)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DistqError(
+            f"{FILE_NAME} of {name} is damaged ({error!r}). Restore it, or remove it and pass "
+            "--source."
+        ) from error
+
+
+def _source(
+    settings: VerifySettings, records: dict[str, Record], report: Listener
+) -> ModelFolder | None:
+    if settings.source is not None:
+        return locate(settings.source, settings.revision)
+    named = {(r.source, settings.revision or r.revision): name for name, r in records.items()}
+    if len(named) > 1:
+        one, other, *_ = named.values()
+        raise UsageError(f"{one} and {other} record different sources. Pass --source MODEL.")
+    if not named:
+        absent = f"{settings.checkpoint} does not record its source"
+        if needy := settings.flag_that_needs_a_source():
+            raise UsageError(f"{absent}, and {needy} needs one. Pass --source MODEL.")
+        report(Notice(f"{absent}, so only perplexity is measured. For more, pass --source MODEL."))
+        return None
+    try:
+        return locate(*next(iter(named)))
+    except DistqError as error:
+        raise DistqError(
+            f"{error} If the source has moved, pass --source; for perplexity alone, --no-source."
+        ) from error
+
+
+def _check_comparable(subjects: Subjects, trusted: bool) -> None:
+    reference, others = subjects.reference, subjects.checkpoints[1:]
+    # The first checkpoint's tokenizer is checked when the text is read.
+    vocabulary = load_tokenizer(reference, trusted).get_vocab() if others else None
+    for other in others:
+        if load_tokenizer(other.folder, trusted).get_vocab() != vocabulary:
+            raise DistqError(
+                f"{other.name} and {reference.name} have different tokenizers, so their figures "
+                "do not compare. Verify them one at a time, each against its own source."
+            )
+    for checkpoint in subjects.checkpoints if subjects.source else ():
+        mine, theirs = _logit_count(checkpoint.folder), _logit_count(reference)
+        if mine and theirs and mine != theirs:
+            raise DistqError(
+                f"{checkpoint.name} has {mine:,} logits and {reference.name} has {theirs:,}, so "
+                "they do not compare. Give --source the model that the checkpoint was made from."
+            )
+
+
+def _logit_count(folder: ModelFolder) -> int | None:
+    count = (folder.config.get("text_config") or folder.config).get("vocab_size")
+    return count if isinstance(count, int) else None

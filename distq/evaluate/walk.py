@@ -1,0 +1,96 @@
+"""Take windows through a checkpoint and its source together, one block at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from distq.cluster import Cluster
+from distq.evaluate.parts import Gauge, PartError
+from distq.evaluate.scores import Scores, score
+from distq.evaluate.storage import Storage
+from distq.events import Listener, Notice, Progress
+from distq.models.shared import SharedModel
+from distq.models.streams import Stream
+
+
+@dataclass(frozen=True)
+class Measured:
+    scores: Scores
+    parts: list[PartError]
+    storage: Storage
+
+
+@dataclass
+class Walk:
+    """The source runs in full beside the first checkpoint, and for the others only on the
+    gauge's windows. So two streams are held, however many checkpoints there are.
+    """
+
+    source: SharedModel | None
+    windows: np.ndarray
+    cluster: Cluster
+    report: Listener
+    _teacher: Stream | None = None
+
+    def through(self, checkpoints: list[SharedModel]) -> Iterator[Measured]:
+        for number, checkpoint in enumerate(checkpoints, 1):
+            which = f"checkpoint {number}" if len(checkpoints) > 1 else "the checkpoint"
+            yield self._measure(checkpoint, f"Running {which}")
+
+    def _measure(self, checkpoint: SharedModel, task: str) -> Measured:
+        storage = Storage(checkpoint.network)
+        parts: list[PartError] = []
+        if self.source is not None and self.source.network.shapes == checkpoint.network.shapes:
+            stream, parts = self._beside(self.source, checkpoint, storage, task)
+        else:
+            stream = self._alone(checkpoint, storage, task)
+            if self.source is not None:
+                name = checkpoint.folder.name
+                self.report(Notice(f"{name} is not built like the source: blocks do not compare."))
+                self._teacher = self._teacher or self._alone(
+                    self.source, Storage(self.source.network), "Running the source"
+                )
+        scores = score(self._teacher, stream, self.windows, self.cluster, self.report)
+        return Measured(scores, parts, storage)
+
+    def _alone(self, model: SharedModel, storage: Storage, task: str) -> Stream:
+        network = model.network
+        outer = storage.count(model.read(None))
+        stream = Stream.begin(network, outer, self.windows[:, :-1], self.cluster)
+        for index in range(network.depth):
+            self.report(Progress(task, index, network.depth))
+            stream = stream.advanced(network.expand(storage.count(model.read(index))))
+        self.report(Progress(task, network.depth, network.depth))
+        return stream
+
+    def _beside(
+        self, source: SharedModel, checkpoint: SharedModel, storage: Storage, task: str
+    ) -> tuple[Stream, list[PartError]]:
+        network, inputs = checkpoint.network, self.windows[:, :-1]
+        gauge = Gauge.for_text(len(inputs), self.cluster)
+        few = inputs[: len(gauge.windows)]
+        outer = storage.count(checkpoint.read(None))
+        stream = Stream.begin(network, outer, inputs, self.cluster)
+        original = Stream.begin(
+            source.network, source.read(None), few if self._teacher else inputs, self.cluster
+        )
+        parts = []
+        for index in range(network.depth):
+            self.report(Progress(task, index, network.depth))
+            before = original.only(gauge.windows)
+            weights = source.network.expand(source.read(index))
+            original = original.advanced(weights)
+            if index == 0:  # embeddings show in what the source's first block makes of them
+                error = gauge.of_states(before.with_outer(outer).advanced(weights), original)
+                parts.append(PartError("embeddings", error, error))
+            weights = network.expand(storage.count(checkpoint.read(index)))
+            own = gauge.of_states(before.advanced(weights), original, before if index else None)
+            stream = stream.advanced(weights)
+            parts.append(PartError(f"block {index}", own, gauge.of_states(stream, original)))
+            del weights
+        own = gauge.of_logits(original.only(gauge.windows).with_outer(outer), original)
+        parts.append(PartError("head", own, gauge.of_logits(stream, original)))
+        self.report(Progress(task, network.depth, network.depth))
+        self._teacher = self._teacher or original
+        return stream, parts

@@ -1,0 +1,94 @@
+"""Figures as people read them, in the terminal and on the page. This loads without MLX."""
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from distq.calibration.corpus import TextIdentity
+    from distq.evaluate.parts import WorstPart
+    from distq.evaluate.quality import Quality
+    from distq.evaluate.report import VerifyReport
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_COLOURS = {"excellent": "green", "good": "green", "degraded": "yellow", "unrated": "yellow"}
+ABSENT = "-"
+
+
+def printable(text: str) -> str:
+    """A user's or a model's text, with control codes spelled out so no terminal obeys them."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    """So that a name or an answer cannot pass for a row of its own."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"
+
+
+def stored_size(count: int, bits_per_weight: float) -> str:
+    return f"{size(count)}, {bits_per_weight:.2f} bits per weight"
+
+
+def identity(text: "TextIdentity") -> str:
+    return f"{text.name}, {text.tokens:,} tokens, sha256 {text.sha256[:12]}"
+
+
+def figure(value: float, form: str) -> str:
+    if not math.isfinite(value):
+        return ABSENT
+    return format(value, form if value < 1e6 else ".2e")
+
+
+def perplexity(value: float, error: float) -> str:
+    if not math.isfinite(value):
+        return "not finite"
+    return figure(value, ".2f") + (f" ± {figure(error, '.2f')}" if math.isfinite(error) else "")
+
+
+def source_perplexity(quality: "Quality") -> str:
+    return perplexity(quality.source_perplexity, quality.source_perplexity_error)
+
+
+def figures(quality: "Quality", compared: bool) -> dict[str, str]:
+    """By heading. compared: with a source."""
+    found = {"Perplexity": perplexity(quality.perplexity, quality.perplexity_error)}
+    if compared:
+        found |= {
+            "Ratio": figure(quality.perplexity_ratio, ".3f"),
+            "Mean KL": figure(quality.kl, ".4f"),
+            "Median": figure(quality.kl_median, ".4f"),
+            "99%": figure(quality.kl_p99, ".3f"),
+            "Max": figure(quality.kl_max, ".3f"),
+            "Top-1": figure(quality.top1_agreement, ".1%"),
+            "Top-5": figure(quality.top5_agreement, ".1%"),
+        }
+    return found
+
+
+def columns(report: "VerifyReport") -> dict[str, str]:
+    """A checkpoint's row in a side-by-side table, by heading."""
+    return {
+        "Checkpoint": one_line(report.checkpoint),
+        "Size": size(report.size_bytes),
+        "Bits": f"{report.bits_per_weight:.2f}",
+        **figures(report.quality, report.source is not None),
+        "Verdict": report.quality.verdict + (", failed" if report.failures else ""),
+    }
+
+
+def colour(quality: "Quality", failures: list[str]) -> str:
+    return "red" if failures else _COLOURS.get(quality.verdict, "red")
+
+
+def worst_part(worst: "WorstPart") -> str:
+    if not math.isfinite(worst.own):
+        return f"{worst.name} stands out: its output is not finite"
+    remark = "stands out: its error is" if worst.stands_out else "has an error of"
+    return f"{worst.name} {remark} {worst.own:.3g}, and the others' median is {worst.median:.3g}"
