@@ -6,7 +6,7 @@ from distq.backend import device
 from distq.evaluate.wording import size
 from distq.events import Info, Listener
 from distq.generate.trial import Prompt, Trial, encode_prompts, run_trial
-from distq.models.folder import WEIGHT_FILES, ModelFolder
+from distq.models.folder import ModelFolder
 from distq.settings.gates import GateSettings
 
 _ROOM_TO_RUN = 1.1  # of the weights, for the cache and activations
@@ -29,7 +29,7 @@ class Examiner:
     def ask(self, folder: ModelFolder, report: Listener) -> Trial:
         if not self.max_tokens:
             return Trial([], skipped="--max-tokens is 0.")
-        stored = sum(file.stat().st_size for file in folder.path.glob(WEIGHT_FILES))
+        stored = sum(file.stat().st_size for file in folder.path.glob("model*.safetensors"))
         needed, room = _ROOM_TO_RUN * stored, device.memory_per_rank()
         if needed > room:
             reason = f"The whole model needs {size(needed)} of memory, and rank 0 has {size(room)}."

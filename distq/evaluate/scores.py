@@ -42,7 +42,7 @@ def score(
 
     Every rank gets every token's figures, so nothing drawn from them depends on the rank count.
     """
-    mine = {}
+    mine: dict[int, np.ndarray] = {}
     owned = list((source or quantized).tokens)
     for window in owned:
         report(Progress("Scoring", len(mine), len(owned)))

@@ -42,7 +42,9 @@ class Reviewer:
         return Reviewer(settings, Examiner.prepare(settings, source, settings.trust_remote_code))
 
     def review(self, made: QuantizeReport, report: Listener) -> Review:
-        trial = self.examiner and self.examiner.ask(locate(self.settings.mlx_path), report)
+        trial = None
+        if self.examiner is not None:
+            trial = self.examiner.ask(locate(self.settings.mlx_path), report)
         return Review(gates.failures(self.settings, made.quality, True, trial or Trial([])), trial)
 
     def write_page(self, made: QuantizeReport, review: Review, report: Listener) -> None:

@@ -45,7 +45,7 @@ def altered(tmp_path):
 
 @pytest.fixture
 def small(other_text):
-    return ["--data", other_text, "--num-samples", 5, "--sequence-length", 40]
+    return ["--data", other_text, "--num-samples", 5, "--sequence-length", 40, "--max-tokens", 0]
 
 
 @pytest.fixture

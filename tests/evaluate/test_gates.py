@@ -59,7 +59,7 @@ def test_one_damaged_layer_fails_the_gate_and_is_found(verify, sound, altered, a
 def test_a_ruined_checkpoint_always_fails(verify, sound, altered, tmp_path, damage, flags):
     ruined = altered(sound, "lm_head.scales", lambda scales: scales * damage)
     status, report, said = verify(
-        ruined, "--max-tokens", 0, "--report", tmp_path / "r.html", *flags
+        ruined, "--report", tmp_path / "r.html", *flags
     )
     assert (status, report["quality"]["verdict"], "RUINED" in said) == (3, "ruined", True)
     assert "RUINED" in (tmp_path / "r.html").read_text()
@@ -91,7 +91,7 @@ def test_an_overflow_that_float32_hides_fails_the_generation(verify, make_model,
         return mx.sign(weight) * 3e4
 
     model = altered(make_model(dtype="float16"), "model.layers.1.mlp.down_proj.weight", enlarge)
-    status, report, _ = verify(model, "--source", model)
+    status, report, _ = verify(model, "--source", model, "--max-tokens", 2)
     assert (status, report["quality"]["kl"]) == (3, 0)
     assert ["not finite at token 1" in failure for failure in report["failures"]] == [True]
 
@@ -101,13 +101,13 @@ def test_a_config_that_mlx_lm_cannot_load_fails_the_generation(verify, sound, al
     config = json.loads((copy / "config.json").read_text())
     config["quantization"]["lm_head"] = {"bits": 2, "group_size": 32}
     (copy / "config.json").write_text(json.dumps(config))
-    status, report, _ = verify(copy)
+    status, report, _ = verify(copy, "--max-tokens", 2)
     assert (status, "cannot load" in report["generation"]["failure"]) == (3, True)
 
 
 def test_a_model_too_large_for_memory_is_not_loaded(verify, sound, monkeypatch):
     monkeypatch.setattr(device, "memory_per_rank", lambda: 500_000)
-    status, report, said = verify(sound)
+    status, report, said = verify(sound, "--max-tokens", 2)
     assert (status, report["generation"]["answers"]) == (0, [])
     assert "Skipped" in said and "500.0 kB" in said
 
@@ -121,7 +121,7 @@ def test_a_model_too_large_for_memory_is_not_loaded(verify, sound, monkeypatch):
         ("--report", "model.safetensors"),
         ("--prompt", " "),
         ("--prompt", "\udcff"),
-        ("--prompt", "ba do " * 200),
+        ("--prompt", "ba do " * 200, "--max-tokens", 2),
         ("--prompt", "ba", "--max-tokens", 0),
     ],
 )

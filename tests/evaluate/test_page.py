@@ -29,7 +29,7 @@ class Page(HTMLParser):
 
 def test_the_page_points_at_the_damaged_block(verify, sound, altered, tmp_path):
     damaged = altered(sound, "model.layers.2.mlp.down_proj.weight", lambda codes: codes[::-1])
-    _, report, _ = verify(damaged, "--max-kl", 0.05, "--report", tmp_path / "page.html")
+    _, report, _ = verify(damaged, "--max-kl", 0.05, "--max-tokens", 4, "--report", tmp_path / "page.html")
     page = Page(tmp_path / "page.html")
     assert "Block 2 stands out" in page.text and report["failures"][0] in page.text
     assert {title.partition(":")[0] for title in page.titles("bar marked")} == {"block 2"}
@@ -83,7 +83,8 @@ def test_only_an_earlier_report_is_replaced(distq, verify, llama, text_file, tmp
             assert (status, "Choose another --report" in said) == (1, True)
     assert tiny.contents(tmp_path) == {"mine.html": b"<p>Mine</p>"}
     for prompt in ("first", "second"):
-        assert verify(llama, "--report", tmp_path / "page.html", "--prompt", prompt)[0] == 0
+        flags = ("--prompt", prompt, "--max-tokens", 1)
+        assert verify(llama, "--report", tmp_path / "page.html", *flags)[0] == 0
         assert prompt in Page(tmp_path / "page.html").text
 
 

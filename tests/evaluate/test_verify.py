@@ -103,15 +103,15 @@ def test_a_source_of_another_depth_is_compared_only_at_the_end(verify, sound, ll
 
 
 def test_ranks_change_nothing(verify, small, sound, altered, tmp_path):
-    """Two ranks share the gauge's windows, and the third has none of them."""
+    """The ranks get unequal shares, and the second has no window to measure parts on."""
     damaged = altered(sound, "model.layers.2.mlp.down_proj.weight", lambda codes: codes[::-1])
-    line = [sound, damaged, "--num-samples", 32, "--sequence-length", 16, "--max-kl", 0.05]
+    line = [sound, damaged, "--max-tokens", 2, "--max-kl", 0.05]
     _, expected, _ = verify(*line, "--report", tmp_path / "one.html")
-    line += ["--json", "--report", tmp_path / "three.html"]
-    result = ranks.distq(3, "verify", *small, *line)
+    line += ["--json", "--report", tmp_path / "two.html"]
+    result = ranks.distq(2, "verify", *small, *line)
     assert result.returncode == 3, result.stderr
     assert json.loads(result.stdout) == expected
-    assert (tmp_path / "three.html").read_text() == (tmp_path / "one.html").read_text()
+    assert (tmp_path / "two.html").read_text() == (tmp_path / "one.html").read_text()
 
 
 def test_the_function_returns_one_report_and_writes_its_page(sound, other_text, tmp_path):
@@ -131,7 +131,8 @@ def test_no_checkpoint_s_calibration_text_is_scored(quantize, llama, text_file):
         settings = QuantizeSettings(model=str(llama), **job)
         return runs(read_corpus(settings, locate(str(llama)), ignore).windows)
 
-    one, two = (quantize(llama, "--seed", seed, name=f"out{seed}")[0] for seed in (1, 2))
+    flags = ("--preset", "nearest", "--range-search")
+    one, two = (quantize(llama, *flags, "--seed", seed, name=f"out{seed}")[0] for seed in (1, 2))
     both = find_subjects(VerifySettings(checkpoint=str(one), others=(str(two),)), ignore).marks
     clear_of_one, clear_of_both = (
         runs(scored_windows(llama, text_file, marks, 900, 48))
