@@ -25,9 +25,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     data = Flags(parser, VerifySettings, "text")
     add_data_flags(data)
-    data.value("num_samples", int, "N", "windows to score, spread evenly over the text")
-    length = VerifySettings.default_sequence_length
-    data.value("sequence_length", int, "N", f"tokens a window (default: {length})")
+    data.value("num_samples", int, "N", "windows to score (default: 32, or all of --data wikitext)")
+    data.value("sequence_length", int, "N", "tokens a window (default: 512, or 2048 of wikitext)")
     data.value("seed", int, "N", "decides the text of --data self")
     add_gate_flags(Flags(parser, VerifySettings, "checks"))
     add_timeout(parser)

@@ -16,13 +16,11 @@ class VerifySettings(DataSettings, GateSettings):
     others: tuple[str, ...] = ()
     source: str | None = None
     no_source: bool = False
-    num_samples: int = 32
+    num_samples: int | None = None
     sequence_length: int | None = None
     seed: int = 123
     revision: str | None = None
     trust_remote_code: bool = False
-
-    default_sequence_length = 512
 
     def __post_init__(self) -> None:
         self.check_data()

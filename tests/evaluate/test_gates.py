@@ -58,9 +58,7 @@ def test_one_damaged_layer_fails_the_gate_and_is_found(verify, sound, altered, a
 )
 def test_a_ruined_checkpoint_always_fails(verify, sound, altered, tmp_path, damage, flags):
     ruined = altered(sound, "lm_head.scales", lambda scales: scales * damage)
-    status, report, said = verify(
-        ruined, "--report", tmp_path / "r.html", *flags
-    )
+    status, report, said = verify(ruined, "--report", tmp_path / "r.html", *flags)
     assert (status, report["quality"]["verdict"], "RUINED" in said) == (3, "ruined", True)
     assert "RUINED" in (tmp_path / "r.html").read_text()
 

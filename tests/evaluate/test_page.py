@@ -29,7 +29,9 @@ class Page(HTMLParser):
 
 def test_the_page_points_at_the_damaged_block(verify, sound, altered, tmp_path):
     damaged = altered(sound, "model.layers.2.mlp.down_proj.weight", lambda codes: codes[::-1])
-    _, report, _ = verify(damaged, "--max-kl", 0.05, "--max-tokens", 4, "--report", tmp_path / "page.html")
+    _, report, _ = verify(
+        damaged, "--max-kl", 0.05, "--max-tokens", 4, "--report", tmp_path / "page.html"
+    )
     page = Page(tmp_path / "page.html")
     assert "Block 2 stands out" in page.text and report["failures"][0] in page.text
     assert {title.partition(":")[0] for title in page.titles("bar marked")} == {"block 2"}
