@@ -29,7 +29,7 @@ class Examiner:
     def ask(self, folder: ModelFolder, report: Listener) -> Trial:
         if not self.max_tokens:
             return Trial([], skipped="--max-tokens is 0.")
-        stored = sum(file.stat().st_size for file in folder.path.glob("model*.safetensors"))
+        stored = sum(file.stat().st_size for file in folder.weight_files())
         needed, room = _ROOM_TO_RUN * stored, device.memory_per_rank()
         if needed > room:
             reason = f"The whole model needs {size(needed)} of memory, and rank 0 has {size(room)}."

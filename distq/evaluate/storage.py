@@ -1,14 +1,18 @@
 """What a checkpoint spends on each layer."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 
+from distq.cluster import Cluster
 from distq.methods.draft import Weights
-from distq.models.network import Network
+from distq.models.folder import ModelFolder
+from distq.models.headers import Tensor, read_header
+from distq.models.shared import SharedModel
 
 
 @dataclass(frozen=True)
 class StoredLayer:
-    """name: within its block, if it has one. group_size: None if it is not quantized."""
+    """name: within its block, if it has one. group_size: None if it has no groups."""
 
     block: int | None
     name: str
@@ -16,25 +20,41 @@ class StoredLayer:
     group_size: int | None
 
 
-@dataclass
 class Storage:
-    """Filled in as a checkpoint's parts are read."""
+    """Filled in as a checkpoint's parts are read. size_bytes counts a vision tower too."""
 
-    network: Network
-    size_bytes: int = 0
-    layers: list[StoredLayer] = field(default_factory=list)
+    def __init__(self, model: SharedModel, cluster: Cluster) -> None:
+        self._network = model.network
+        self._tensors = cluster.lead(lambda: _tensors(model.folder))
+        self._language_bytes = 0
+        self.size_bytes = sum(tensor.nbytes for tensor in self._tensors.values())
+        self.layers: list[StoredLayer] = []
 
     def count(self, stored: Weights) -> Weights:
-        self.size_bytes += sum(array.nbytes for array in stored.values())
-        packed = self.network.precisions_in(stored)
-        for path, layer in self.network.layers.items():
-            place = layer.part, self.network.local_name(path)
+        self._language_bytes += sum(array.nbytes for array in stored.values())
+        packed = self._network.precisions_in(stored)
+        for path, layer in self._network.layers.items():
+            if (weight := stored.get(f"{path}.weight")) is None:
+                continue
+            bits, group_size = 8 * weight.itemsize, None
+            codes, scales = (self._tensors.get(f"{path}.{leaf}") for leaf in ("weight", "scales"))
             if path in packed:
-                self.layers.append(StoredLayer(*place, packed[path].bits, packed[path].group_size))
-            elif f"{path}.weight" in stored:
-                self.layers.append(StoredLayer(*place, 8 * stored[f"{path}.weight"].itemsize, None))
+                bits, group_size = packed[path].bits, packed[path].group_size
+            elif codes and codes.dtype in ("U32", "F8_E4M3"):  # small floats, expanded when read
+                self._language_bytes += codes.nbytes - weight.nbytes
+                bits = 8 * codes.nbytes // math.prod(layer.shape)
+                if scales:
+                    self._language_bytes += scales.nbytes
+                    group_size = layer.shape[-1] // scales.shape[-1]
+            name = self._network.local_name(path)
+            self.layers.append(StoredLayer(layer.part, name, bits, group_size))
         return stored
 
     @property
     def bits_per_weight(self) -> float:
-        return float(8 * self.size_bytes / self.network.weight_count)
+        return float(8 * self._language_bytes / self._network.weight_count)
+
+
+def _tensors(folder: ModelFolder) -> dict[str, Tensor]:
+    headers = map(read_header, folder.weight_files())
+    return {name: tensor for header in headers for name, tensor in header.tensors.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from distq.checkpoint.record import FILE_NAME, Record, read_record
 from distq.errors import DistqError, UsageError
 from distq.events import BlockDone, Listener, Notice
-from distq.models.folder import ModelFolder, locate
+from distq.models.folder import LOCAL, ModelFolder, locate
 from distq.models.loading import load_tokenizer
 from distq.settings import VerifySettings
 
@@ -44,6 +44,8 @@ def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
             records[name], marks = record, marks + its_marks
         checkpoints.append(Subject(name, folder, blocks))
     source = None if settings.no_source else _source(settings, records, report)
+    if source is not None and records:
+        source = _as_quantized(source, records, report)
     subjects = Subjects(checkpoints, source, base64.b64encode(marks).decode())
     _check_comparable(subjects, settings.trust_remote_code)
     return subjects
@@ -52,6 +54,8 @@ def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
 def _recall(record: Record, name: str) -> tuple[list[BlockDone], bytes]:
     """Each block's losses, and the calibration marks."""
     try:
+        if not isinstance(record.source, str) or not isinstance(record.job["model"], str):
+            raise TypeError("its source is not text")
         blocks = [
             BlockDone(
                 int(block["index"]),
@@ -73,7 +77,7 @@ def _source(
 ) -> ModelFolder | None:
     if settings.source is not None:
         return locate(settings.source, settings.revision)
-    named = {(r.source, settings.revision or r.revision): name for name, r in records.items()}
+    named = {str(record.job["model"]): name for name, record in records.items()}  # by contents
     if len(named) > 1:
         one, other, *_ = named.values()
         raise UsageError(f"{one} and {other} record different sources. Pass --source MODEL.")
@@ -83,12 +87,29 @@ def _source(
             raise UsageError(f"{absent}, and {needy} needs one. Pass --source MODEL.")
         report(Notice(f"{absent}, so only perplexity is measured. For more, pass --source MODEL."))
         return None
+    # A checkpoint that has moved away from its run log no longer knows a folder's path.
+    record = min(records.values(), key=lambda record: record.source.startswith(LOCAL))
     try:
-        return locate(*next(iter(named)))
+        return locate(record.source, settings.revision or record.revision)
     except DistqError as error:
         raise DistqError(
             f"{error} If the source has moved, pass --source; for perplexity alone, --no-source."
         ) from error
+
+
+def _as_quantized(source: ModelFolder, records: dict[str, Record], report: Listener) -> ModelFolder:
+    """The source with the adapter, if any, that the checkpoints have merged in."""
+    by_adapter = {record.job.get("adapter_path"): name for name, record in records.items()}
+    one, *others = by_adapter.values()
+    if others:
+        raise UsageError(
+            f"{one} and {others[0]} do not have the same adapter merged in, so no source fits "
+            "both. Verify them one at a time, or pass --no-source."
+        )
+    source = records[one].with_adapter(source)
+    for remark in source.remarks:
+        report(Notice(remark))
+    return source
 
 
 def _check_comparable(subjects: Subjects, trusted: bool) -> None:

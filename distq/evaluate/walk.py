@@ -39,7 +39,7 @@ class Walk:
             yield self._measure(checkpoint, f"Running {which}")
 
     def _measure(self, checkpoint: SharedModel, task: str) -> Measured:
-        storage = Storage(checkpoint.network)
+        storage = Storage(checkpoint, self.cluster)
         parts: list[PartError] = []
         if self.source is not None and self.source.network.shapes == checkpoint.network.shapes:
             stream, parts = self._beside(self.source, checkpoint, storage, task)
@@ -49,7 +49,7 @@ class Walk:
                 name = checkpoint.folder.name
                 self.report(Notice(f"{name} is not built like the source: blocks do not compare."))
                 self._teacher = self._teacher or self._alone(
-                    self.source, Storage(self.source.network), "Running the source"
+                    self.source, Storage(self.source, self.cluster), "Running the source"
                 )
         scores = score(self._teacher, stream, self.windows, self.cluster, self.report)
         return Measured(scores, parts, storage)

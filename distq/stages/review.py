@@ -53,7 +53,7 @@ class Reviewer:
             return
         assert self.examiner is not None and review.generation is not None
         checkpoint = SharedModel(locate(settings.mlx_path), settings.trust_remote_code, Cluster())
-        storage = Storage(checkpoint.network)
+        storage = Storage(checkpoint, Cluster())
         for part in (None, *range(checkpoint.network.depth)):
             storage.count(checkpoint.read(part))
         described = VerifyReport(

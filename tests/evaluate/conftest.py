@@ -4,6 +4,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
+from distq.checkpoint.places import log_file
 from distq.cli import main
 from tests import tiny
 
@@ -35,6 +36,8 @@ def altered(tmp_path):
 
     def alter(checkpoint, array, change, name="altered"):
         copy = shutil.copytree(checkpoint, tmp_path / name)
+        if log_file(checkpoint).exists():  # it holds the source's path
+            shutil.copy(log_file(checkpoint), log_file(copy))
         arrays = mx.load(str(checkpoint / "model.safetensors"))
         arrays[array] = change(arrays[array])
         mx.save_safetensors(str(copy / "model.safetensors"), arrays, {"format": "mlx"})

@@ -73,14 +73,45 @@ def test_another_tool_s_checkpoint_has_perplexity_alone_without_a_source(verify,
     assert (status, "--max-kl needs one" in said) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("mode", "bits", "group_size"), [("mxfp4", 4, 32), ("nvfp4", 4, 16), ("mxfp8", 8, 32)]
+)
+def test_mlx_s_other_modes_are_read(verify, llama, other_text, tmp_path, mode, bits, group_size):
+    out = tmp_path / "theirs"
+    convert(str(llama), str(out), quantize=True, q_mode=mode, q_bits=bits, q_group_size=group_size)
+    status, report, _ = verify(out, "--source", llama, "--max-tokens", 1)
+    expected = stock.kl(llama, out, scored_windows(llama, other_text)[:, :-1])
+    assert (status, report["quality"]["kl"]) == (0, pytest.approx(expected, 1e-3))
+    assert {(x["bits"], x["group_size"]) for x in report["layers"]} == {(bits, group_size)}
+    assert report["bits_per_weight"] == pytest.approx(bits + 8 / group_size, abs=0.03)
+
+
+def test_the_source_gets_the_checkpoint_s_adapter(verify, quantize, deep, sound, tmp_path):
+    (tuned := tmp_path / "tuned").mkdir()
+    layer = "base_model.model.model.layers.0.mlp.down_proj"
+    arrays = {
+        f"{layer}.lora_{name}.weight": mx.random.normal(shape, key=mx.random.key(0))
+        for name, shape in (("A", (4, 256)), ("B", (128, 4)))
+    }
+    mx.save_safetensors(str(tuned / "adapter_model.safetensors"), arrays)
+    (tuned / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 4}')
+    out, _ = quantize(deep, "--preset", "nearest", "--bits", 8, "--adapter-path", tuned)
+    assert verify(out, "--max-kl", 0.01)[0] == 0
+    status, _, said = verify(out, sound)
+    assert (status, "same adapter" in said) == (2, True)
+    (out / "distq.json").unlink()
+    assert verify(out, "--source", deep, "--max-kl", 0.01)[0] == 3
+
+
 def test_a_source_that_has_gone_can_be_done_without(verify, sound, tmp_path):
     copy = shutil.copytree(sound, tmp_path / "copy")
-    record = json.loads((copy / "distq.json").read_text())
-    (copy / "distq.json").write_text(json.dumps(record | {"source": str(tmp_path / "gone")}))
     status, _, said = verify(copy)
     assert (status, "--no-source" in said) == (1, True)
     status, report, _ = verify(copy, "--no-source")
     assert (status, report["quality"]["verdict"]) == (0, "unrated")
+    assert verify(copy, sound)[0] == 0
+    record = json.loads((copy / "distq.json").read_text())
+    (copy / "distq.json").write_text(json.dumps(record | {"job": {"model": "revision 0"}}))
     status, _, said = verify(copy, sound)
     assert (status, "different sources" in said) == (2, True)
 
@@ -161,6 +192,7 @@ def test_models_that_do_not_compare_are_refused(verify, llama, make_model, tmp_p
     [
         ({"format_version": 99}, "Upgrade distq"),
         ({"report": []}, "is damaged"),
+        ({"source": 5}, "is damaged"),
         ({"calibration_marks": "a"}, "is damaged"),
     ],
 )
@@ -174,7 +206,7 @@ def test_a_record_that_cannot_be_read_is_refused(verify, sound, tmp_path, change
 def test_what_loaders_would_refuse_is_shown(verify, sound, tmp_path):
     copy = shutil.copytree(sound, tmp_path / "copy")
     mx.save_safetensors(str(copy / "stray.safetensors"), {"a": mx.zeros(1)})
-    status, report, said = verify(copy, "--report", tmp_path / "page.html")
+    status, report, said = verify(copy, "--no-source", "--report", tmp_path / "page.html")
     assert (status, len(report["problems"])) == (0, 1)
     for shown in (report["problems"][0], said, (tmp_path / "page.html").read_text()):
         assert "stray.safetensors" in shown

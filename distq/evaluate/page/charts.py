@@ -104,8 +104,7 @@ def layer_bits(report: VerifyReport) -> Grid:
 
 
 def precision(layer: StoredLayer) -> str:
-    groups = f"in groups of {layer.group_size}" if layer.group_size else "not quantized"
-    return f"{layer.bits} bits, {groups}"
+    return f"{layer.bits} bits" + (f", in groups of {layer.group_size}" if layer.group_size else "")
 
 
 def kl_shade(kl: float) -> float:
