@@ -31,7 +31,7 @@ class RunLog:
             self(event)
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Notice) and not self._started:
+        if isinstance(event, Info | Notice) and not self._started:
             self._early.append(event)
         elif type(event) in _KINDS:
             self.write(_KINDS[type(event)], **dataclasses.asdict(event))

@@ -16,6 +16,7 @@ from distq.errors import DistqError, UsageError
 from distq.launcher.hostfile import Host, read_hostfile
 from distq.settings import GenerateSettings, QuantizeSettings, VerifySettings
 from distq.settings.data import SCORING_WINDOWS
+from distq.settings.gates import GateSettings
 
 DEMONSTRATION = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -71,6 +72,8 @@ def start(options: argparse.Namespace) -> int:
                 _detach(transcript_file(output))
             _say("\n== Quantize")
             status = mpirun.run(ranks.line(["quantize", *as_flags(settings), timeout]))
+            if settings.dry_run:
+                return status
             if status == 0:
                 _say("\n== Verify")
                 status = mpirun.run(
@@ -94,6 +97,7 @@ def _verify_flags(settings: QuantizeSettings, output: Path) -> list[str]:
         num_samples=min(SCORING_WINDOWS, 2 * settings.held_out_samples),
         sequence_length=settings.sequence_length,
         trust_remote_code=settings.trust_remote_code,
+        **{gate.name: getattr(settings, gate.name) for gate in dataclasses.fields(GateSettings)},
     )
     return [check.checkpoint, *as_flags(check, skip="checkpoint")]
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from mlx_lm import load
 
-from distq.backend import device
 from tests import stock, tiny
 
 

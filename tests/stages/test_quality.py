@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from mlx_lm import load
 
-from distq.backend import device
 from distq.models.folder import locate
 from tests import stock, tiny
 
