@@ -19,7 +19,7 @@ def write_card(
     folder: Path, source: ModelFolder, settings: QuantizeSettings, record: Record, vision: bool
 ) -> None:
     inherited, report = _inherited(source), record.report
-    front = inherited | {
+    front: dict[str, Any] = inherited | {
         "library_name": "mlx",
         "pipeline_tag": "image-text-to-text" if vision else "text-generation",
         "tags": ["mlx", "distq"],

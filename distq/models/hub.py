@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,17 +23,34 @@ class Unreachable(DistqError):
 
 
 class _SlowDownloadBar(tqdm):
-    """Shows only for a download that takes a while, not for a look into the cache."""
+    """Of the hub's three bars, the one that counts bytes, and not for a look into the cache.
+
+    It shows without a terminal too, as standard error is a pipe under mpirun.
+    """
+
+    open_bars = contextlib.ExitStack()  # the hub leaves them open, and their line unfinished
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": _QUIET_SECONDS})
+        wanted = options.get("unit") == "B" and not str(options.get("name")).endswith("transfer")
+        ours = {"disable": bool(options.get("disable")) or not wanted, "desc": "Downloading"}
+        self._due = time.monotonic() + _QUIET_SECONDS
+        pace = {"delay": _QUIET_SECONDS, "mininterval": 1, "position": 0}
+        super().__init__(*args, **options | ours | pace)
+        self.open_bars.callback(self.close)
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        if time.monotonic() >= self._due:  # the hub's own calls ignore the delay
+            super().refresh(*args, **options)
+
+    def set_description(self, *args: Any, **options: Any) -> None:
+        """The hub's words are about its storage."""
 
 
 def download(
     name: str, revision: str | None, patterns: Iterable[str], ignored: Iterable[str] = ()
 ) -> Path:
     """The snapshot's folder. Without a network it may lack files, as other tools fetch fewer."""
-    with _explained(name, revision):
+    with _explained(name, revision), _SlowDownloadBar.open_bars:
         try:
             return Path(
                 huggingface_hub.snapshot_download(

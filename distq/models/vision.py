@@ -1,7 +1,7 @@
 """Carry a vision tower over whole, so that mlx-vlm loads the checkpoint and mlx-lm still does.
 
-There is no table of families. Placeholders for the language model go through both loaders'
-`sanitize`; whatever else mlx-vlm's model holds is the tower, projectors and audio included.
+The tower is all of mlx-vlm's model but its language model, so projectors and audio too. There is
+no table of families: placeholders go through both loaders' `sanitize`, to find names for both.
 """
 
 import copy
@@ -71,14 +71,14 @@ def _trace(
 ) -> Tower:
     language = {name: mx.zeros(shape) for name, shape in shapes.items()}
     names = {id(array): name for name, array in language.items()}
-    seen = for_mlx_vlm(dict(language))
+    tower = {name: a for name, a in expected.items() if not name.startswith("language_model.")}
+    seen = {name: a for name, a in for_mlx_vlm(language | tower).items() if name not in tower}
     origins = {name: names.get(id(array), name) for name, array in seen.items()}
     shifted = any(array.ndim == 1 and array.any() for array in seen.values())
     if shifted or set(origins.values()) != shapes.keys():
         raise NoTower("mlx-vlm and mlx-lm store its language model differently")
     moved = {_path(name): _path(origin) for name, origin in origins.items() if name != origin}
     copies = {path: of for path, of in moved.items() if origins.get(f"{of}.weight")}
-    tower = {name: array for name, array in expected.items() if name not in seen}
     for prefix in _PREFIXES:
         stored = language | {prefix + name: array for name, array in tower.items()}
         if (

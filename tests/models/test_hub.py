@@ -107,11 +107,13 @@ def test_a_cache_that_another_tool_filled_serves_offline(hub, quantize, monkeypa
 
 
 def test_a_slow_download_shows_its_progress(hub, monkeypatch, capsys):
-    monkeypatch.setattr(downloads, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(downloads, "_QUIET_SECONDS", 1000)
     folder = locate(NAME)
-    capsys.readouterr()
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(downloads, "_QUIET_SECONDS", 0)
     folder.fetch_weights()
-    assert "100%" in capsys.readouterr().err
+    err = capsys.readouterr().err
+    assert "Downloading: 100%" in err and err.endswith("\n") and "\x1b" not in err
 
 
 def as_pickle(hub):
