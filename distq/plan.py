@@ -21,6 +21,7 @@ class Plan:
     choices: by path, what a size target may still choose from.
     precise: parameters that the model wants kept in float32.
     carried_bytes: of weights that are copied whole, such as a vision tower's.
+    twice: layers that are stored a second time, under another name.
     """
 
     precisions: dict[str, Precision]
@@ -30,15 +31,16 @@ class Plan:
     choices: dict[str, list[Precision]]
     precise: frozenset[str] = frozenset()
     carried_bytes: int = 0
+    twice: frozenset[str] = frozenset()
 
     def stored_bytes(self, network: Network) -> int:
         return self.carried_bytes + sum(self.bytes_of(name, network) for name in network.shapes)
 
-    def bytes_of(self, name: str, network: Network) -> int:
+    def bytes_of(self, name: str, network: Network, precision: Precision | None = None) -> int:
         dtype = "float32" if name in self.precise else self.dtype
-        return layer_bytes(
-            math.prod(network.shapes[name]), self.precisions.get(_layer(name)), dtype
-        )
+        precision = precision or self.precisions.get(_layer(name))
+        size = layer_bytes(math.prod(network.shapes[name]), precision, dtype)
+        return 2 * size if _layer(name) in self.twice else size
 
     def calibrates_head(self, network: Network) -> bool:
         """A tied table needs a further pass through the source, which at 8 bits does not pay."""
@@ -79,7 +81,7 @@ class Plan:
         """Make every choice. costs: by path, the expected KL at each precision."""
 
         def size(path: str, precision: Precision) -> int:
-            return layer_bytes(math.prod(network.layers[path].shape), precision, self.dtype)
+            return self.bytes_of(f"{path}.weight", network, precision)
 
         options = {
             # A layer that no token reached has no cost, and takes the least.

@@ -7,11 +7,14 @@ about 1e-5, from arithmetic that a compiler vectorises. Other devices are left a
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
 
 _sigmoid, _tanh = mx.sigmoid, mx.tanh
 _attention = mx.fast.scaled_dot_product_attention
@@ -20,6 +23,7 @@ _fused = functools.partial(mx.compile, shapeless=True)
 # Smaller powers are lost in any sum with 1, and would lead to denormals, which are slow.
 _LEAST_EXPONENT = -32.0
 _MASKED = -1e7
+_SATURATED = 10.0  # tanh is 1 in float32
 
 
 def _decay(x: mx.array) -> mx.array:
@@ -35,11 +39,16 @@ def _decay(x: mx.array) -> mx.array:
 
 
 @_fused
-def _signed_share(x: mx.array) -> mx.array:
-    """tanh(x / 2)"""
+def _rational_tanh(x: mx.array) -> mx.array:
+    """Lambert's continued fraction gives tanh(x / 2) = odd / even, and one doubling the rest."""
     size = mx.abs(x)
-    decay = _decay(-size)
-    return x * (1 - decay) / ((size + 1e-30) * (1 + decay))
+    room = _SATURATED - size
+    half = 0.5 * _SATURATED - 0.25 * (room + mx.abs(room))  # min() would not vectorise
+    square = half * half
+    odd = half * (135135 + square * (17325 + square * (378 + square)))
+    even = 135135 + square * (62370 + square * (3150 + square * 28))
+    whole = odd * odd + even * even
+    return x * (whole - mx.square(even - odd)) / ((size + 1e-30) * whole)
 
 
 def _is_float32(x: object) -> bool:
@@ -51,7 +60,7 @@ def _fast_tanh(x: mx.array, **options: Any) -> mx.array:
         return _tanh(x, **options)
     # The slope is attached by hand: mx.custom_function fails inside models' compiled functions.
     fixed = mx.stop_gradient(x)
-    value = _signed_share(2 * fixed)
+    value = _rational_tanh(fixed)
     return value + (x - fixed) * (1 - value * value)
 
 
@@ -60,19 +69,61 @@ def _fast_sigmoid(x: mx.array, **options: Any) -> mx.array:
 
 
 @_fused
+def _fast_gelu(x: mx.array) -> mx.array:
+    """MLX's calls pow() for the cube."""
+    return 0.5 * x * (1 + _fast_tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+
+
+@_fused
 def _powers(scores: mx.array, peak: mx.array) -> mx.array:
     return _decay(scores - peak)
 
 
+def _bands(length: int) -> list[tuple[int, int]]:
+    """A band of queries never sees later keys, which saves up to half of the work."""
+    band = max(64, length // 8)
+    return [(start, min(start + band, length)) for start in range(0, length, band)]
+
+
 @mx.custom_function
-def _softmax(scores: mx.array) -> mx.array:
-    powers = _powers(scores, scores.max(-1, keepdims=True))
-    return powers * (1 / powers.sum(-1, keepdims=True))
+def _attend(q: mx.array, k: mx.array, v: mx.array) -> list[mx.array]:
+    """q: (batch, key heads, length, sharing, size). Also returns what the gradient needs."""
+    outputs, kept = [], []
+    for start, stop in _bands(q.shape[2]):
+        scores = q[:, :, start:stop].flatten(2, 3) @ k[:, :, :stop].swapaxes(-1, -2)
+        scores += mx.array(_future(start, stop, q.shape[3]))
+        powers = _powers(scores, scores.max(-1, keepdims=True))
+        inverse = 1 / powers.sum(-1, keepdims=True)
+        outputs.append(powers @ v[:, :, :stop] * inverse)  # dividing here is the smaller job
+        kept += [powers, inverse]
+    return [mx.concatenate(outputs, axis=2), *kept]
 
 
-@_softmax.vjp
-def _softmax_gradient(_: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
-    return output * (cotangent - (cotangent * output).sum(-1, keepdims=True))
+@_attend.vjp
+def _attend_gradient(
+    primals: tuple[mx.array, ...], pulls: list[mx.array], outputs: list[mx.array]
+) -> tuple[mx.array, ...]:
+    (q, k, v), sharing = primals, primals[0].shape[3]
+    of_q: list[mx.array] = []
+    of_k, of_v = mx.zeros_like(k[:, :, :0]), mx.zeros_like(v[:, :, :0])
+    for band, (start, stop) in enumerate(_bands(q.shape[2])):
+        rows, (powers, inverse) = (
+            slice(start * sharing, stop * sharing),
+            outputs[2 * band + 1 :][:2],
+        )
+        pull, grown = pulls[0][:, :, rows] * inverse, [(0, 0), (0, 0), (0, stop - start), (0, 0)]
+        mean = (pull * outputs[0][:, :, rows]).sum(-1, keepdims=True)
+        scores = powers * (pull @ v[:, :, :stop].swapaxes(-1, -2) - mean)
+        of_q.append(scores @ k[:, :, :stop])
+        of_k = mx.pad(of_k, grown) + scores.swapaxes(-1, -2) @ q[:, :, start:stop].flatten(2, 3)
+        of_v = mx.pad(of_v, grown) + powers.swapaxes(-1, -2) @ pull
+    return mx.concatenate(of_q, axis=2).reshape(q.shape), of_k, of_v
+
+
+@functools.lru_cache(32)
+def _future(start: int, stop: int, sharing: int) -> np.ndarray:
+    hidden = (np.arange(start, stop)[:, None] < np.arange(stop)) * np.float32(_MASKED)
+    return np.repeat(hidden, sharing, axis=0)
 
 
 def _fast_attention(
@@ -82,18 +133,10 @@ def _fast_attention(
     plain_causal = isinstance(mask, str) and all(value is None for value in options.values())
     if not (plain_causal and length == k.shape[2] and q.dtype == mx.float32):
         return _attention(q, k, v, scale=scale, mask=mask, **options)
-    sharing = heads // k.shape[1]
-    q = (q * scale).reshape(batch, k.shape[1], sharing, length, -1)
-    bands = []
-    # A band of queries never sees later keys, which saves up to half of the work.
-    band = max(64, length // 8)
-    for start in range(0, length, band):
-        stop = min(start + band, length)
-        hidden = (mx.arange(start, stop)[:, None] < mx.arange(stop)) * _MASKED
-        scores = q[..., start:stop, :].flatten(2, 3) @ k[..., :stop, :].swapaxes(-1, -2)
-        shares = cast(mx.array, _softmax(scores + mx.tile(hidden, (sharing, 1))))
-        bands.append((shares @ v[..., :stop, :]).reshape(batch, heads, stop - start, -1))
-    return mx.concatenate(bands, axis=2)
+    grouped = q.reshape(batch, k.shape[1], heads // k.shape[1], length, -1).swapaxes(2, 3)
+    output: mx.array = cast(Any, _attend(*map(mx.contiguous, (grouped * scale, k, v))))[0]
+    output = output.reshape(*grouped.shape[:-1], -1).swapaxes(2, 3)
+    return output.reshape(batch, heads, length, -1)
 
 
 @contextlib.contextmanager
@@ -102,6 +145,7 @@ def fast_kernels() -> Iterator[None]:
     stand_ins: list[tuple[Any, str, Callable[..., mx.array]]] = [
         (mx, "sigmoid", _fast_sigmoid),
         (mx, "tanh", _fast_tanh),
+        (nn, "gelu_approx", _fast_gelu),
         (mx.fast, "scaled_dot_product_attention", _fast_attention),
     ]
     with contextlib.ExitStack() as restore:

@@ -11,6 +11,7 @@ into the codes and stops being a variable, so it costs no more work or traffic.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -26,7 +27,7 @@ SOFT_SHARES = (
 )
 HELD_OUT_CHECKS = 2
 # Hard codes move so slowly that only about this share lies within reach of a flip.
-REACH_OF_HARD_CODES = 0.1
+REACH_OF_HARD_CODES = 0.05
 _QUANTILE_SAMPLE = 8191
 
 
@@ -65,8 +66,9 @@ class Rounding:
         for path, rounded in draft.rounded.items():
             lean = variables[f"lean:{path}"]
             up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1) if self.soft else _step(lean)
-            codes = self._raised(path, up).reshape(rounded.codes.shape)
-            weights[f"{path}.weight"] = rounded.grid.expand(codes)
+            grid, codes = rounded.grid, self.codes[path].reshape(rounded.codes.shape)
+            found = _weight(grid.scales, grid.biases, up, grid.grouped(codes), self.places[path])
+            weights[f"{path}.weight"] = cast(Any, found)[0].reshape(codes.shape)
         return weights
 
     def harden(self, soft_share: float, adam: descent.Adam, cluster: Cluster) -> None:
@@ -84,7 +86,7 @@ class Rounding:
             stays = np.unpackbits(np.asarray(mask), count=lean.size)
             ups = (lean > 0).astype(mx.uint8) * mx.array(1 - stays)
             kept = mx.array(np.flatnonzero(stays).astype(np.uint32))
-            self.codes[path] = self._raised(path, ups)
+            self.codes[path] = _raised(self.codes[path], self.places[path], ups)
             self.places[path], self.variables[name] = self.places[path][kept], lean[kept]
             adam.keep(name, kept)
             mx.eval(self.codes[path], self.places[path], self.variables[name])
@@ -94,15 +96,35 @@ class Rounding:
         draft = descent.moved(self.start, self.variables)
         for path, rounded in draft.rounded.items():
             ups = (self.variables[f"lean:{path}"] > 0).astype(mx.uint8)
-            codes = self._raised(path, ups).reshape(rounded.codes.shape)
+            codes = _raised(self.codes[path], self.places[path], ups).reshape(rounded.codes.shape)
             draft.rounded[path] = Rounded(rounded.grid, codes, mx.zeros(codes.shape, mx.float16))
         return draft
 
-    def _raised(self, path: str, ups: mx.array) -> mx.array:
-        codes = self.codes[path].astype(ups.dtype)
-        if ups.size == codes.size:
-            return codes + ups
-        return codes.at[self.places[path]].add(ups) if ups.size else codes
+
+def _raised(codes: mx.array, places: mx.array, ups: mx.array) -> mx.array:
+    flat = codes.reshape(-1).astype(ups.dtype)
+    if ups.size:
+        flat = flat + ups if ups.size == flat.size else flat.at[places].add(ups)
+    return flat.reshape(codes.shape)
+
+
+@mx.custom_function
+def _weight(
+    scales: mx.array, biases: mx.array, ups: mx.array, floors: mx.array, places: mx.array
+) -> tuple[mx.array, mx.array]:
+    """The weight and its codes: (rows, groups, size). The gradient touches only soft places."""
+    codes = _raised(floors, places, ups)
+    return codes * scales + biases, codes
+
+
+@_weight.vjp
+def _(
+    primals: tuple[mx.array, ...], pulls: tuple[mx.array, ...], outputs: tuple[mx.array, ...]
+) -> tuple[mx.array, ...]:
+    (scales, _, _, floors, places), pull = primals, pulls[0]
+    of_ups = pull.reshape(-1)[places] * scales.reshape(-1)[places // pull.shape[-1]]
+    of_scales = (pull * outputs[1]).sum(-1, keepdims=True)
+    return of_scales, pull.sum(-1, keepdims=True), of_ups, floors, places
 
 
 def _step(lean: mx.array) -> mx.array:

@@ -1,14 +1,17 @@
 """One run of one part: stand-ins for the other blocks, and a record of what the layers saw."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from distq.methods.draft import Weights
 from distq.models.experts import Experts, Loaded, expert_path, run_experts
 from distq.models.outline import Outline
+from distq.models.product import product
 from distq.models.stored import rows_of
 from distq.models.trees import State, arrays_of, hidden, map_arrays, poisoned
 
@@ -96,6 +99,8 @@ class Call:
     def linear(self, path: str, forward: Callable[..., mx.array], x: mx.array) -> mx.array:
         if path == self.outline.head and self.steer.positions is not None:
             x = x[:, self.steer.positions]
+        if getattr(forward, "__func__", None) is nn.Linear.__call__:
+            forward = functools.partial(_linear, forward.__self__)  # type: ignore[attr-defined]
         return self._layer(path, forward, x)
 
     def experts(
@@ -139,3 +144,8 @@ class Call:
 def lookup_of(table: str) -> str:
     """Names a table's lookups apart from its use as a head."""
     return f"{table}[]"
+
+
+def _linear(module: nn.Linear, x: mx.array) -> mx.array:
+    output = product(x, module["weight"])
+    return output + module["bias"] if "bias" in module else output

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from distq.models.product import product
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -47,7 +49,7 @@ def run_experts(
         if only is not None and expert not in only:
             outputs.append(mx.zeros((len(rows), experts.shape[1])))
         elif (weight := tuned(expert)) is not None:
-            outputs.append(rows @ weight.T)
+            outputs.append(product(rows, weight))
         else:
             outputs.append(_frozen_product(experts, expert, rows))
     return mx.concatenate(outputs)[mx.array(np.argsort(order))].reshape(*routes.shape, 1, -1)
@@ -62,11 +64,11 @@ def _frozen_product(experts: Experts, expert: int, rows: mx.array) -> mx.array:
         return result
 
     @mx.custom_function
-    def product(rows: mx.array) -> mx.array:
+    def frozen(rows: mx.array) -> mx.array:
         return outside_the_graph(rows, experts.matrix(expert).T)
 
-    @product.vjp
+    @frozen.vjp
     def _(_rows: mx.array, pull: mx.array, _output: mx.array) -> mx.array:
         return outside_the_graph(pull, experts.matrix(expert))
 
-    return product(rows)  # type: ignore[return-value]
+    return frozen(rows)  # type: ignore[return-value]

@@ -59,7 +59,7 @@ class Network:
         for path in (name.removesuffix(".weight") for name in parameters):
             if hasattr(modules.get(path), "to_quantized"):
                 self.layers[path] = self._watch_layer(path, modules[path])
-        for index, block in enumerate(model.layers):
+        for index, block in enumerate(filter(callable, model.layers)):
             hooks.intercept(block, "__call__", self._dispatch, ("block", index))
         self._call: Call | Sketch | None = None
 

@@ -55,6 +55,8 @@ def _check_paths(settings: QuantizeSettings, written: list[Path]) -> None:
     protected = {"the hub's cache": hub_cache()}
     if (source := Path(settings.model).expanduser()).exists():
         protected["the source"] = source
+    if settings.adapter_path and (adapter := Path(settings.adapter_path).expanduser()).exists():
+        protected["the adapter"] = adapter
     found = filter(None, map(find_files, settings.sources))
     data = [path for local in found for path in ([local.root] if local.root else local.files)]
     for path in written:

@@ -33,7 +33,11 @@ def plan_job(
     source = SharedModel(folder, settings.trust_remote_code, cluster)
     network, target = source.network, settings.target_bytes(source.network.weight_count)
     plan = make_plan(network, settings, settings.dtype or folder.declared_dtype)
-    plan = replace(plan, carried_bytes=cluster.lead(lambda: source.files.carried_bytes(plan.dtype)))
+    files = source.files
+    carried, twice = cluster.lead(
+        lambda: (files.carried_bytes(plan.dtype), frozenset(files.copies.values()))
+    )
+    plan = replace(plan, carried_bytes=carried, twice=twice)
     if target is not None:
         plan.check_reaches(target, network)
     guess = plan.guessed(target, network)

@@ -71,7 +71,7 @@ def prepare(
     report(Info("If this run stops, the same command carries on where it was."))
     layout = _as_before(planned.layout, settings, ledger, report)
     room, share = layout.rooms[cluster.rank], layout.shares[cluster.rank] / sum(layout.shares)
-    for_streams = min(room, memory.streams(planned.work, share, layout.blocks_at_once) * 5 // 4)
+    for_streams = min(room, memory.streams(planned.work, share, layout.blocks_at_once) * 3 // 2)
     folder = settings.work_dir and str(Path(settings.work_dir).expanduser())
     return Context(
         settings=settings,

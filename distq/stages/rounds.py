@@ -43,10 +43,9 @@ class Round:
         outcome, known = calibrate_block(context, targets, objective, grams)
         stacks = stacks_of(context, targets)
         del targets, grams
-        if context.recipe.tesseraq_steps:
-            known = None  # so that its memory is free
-        entry = tune_block(context, objective, outcome, stacks).entry(context)
-        self._known = (entry, known) if known else None
+        tuned = tune_block(context, objective, outcome, stacks)
+        entry = tuned.entry(context)
+        self._known = (entry, known) if known and tuned.kept == outcome.kept else None
         return {index: entry}
 
     def _at_once(self) -> dict[int, Entry]:

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -46,7 +47,7 @@ def values_and_gradients(function, *arguments):
     return [function(*arguments), *(gradients if len(arguments) > 1 else [gradients])]
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "tanh", "attention"])
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "gelu_approx", "attention"])
 def test_stand_ins_match_mlx(name):
     mx.random.seed(0)
     if name == "attention":
@@ -55,10 +56,11 @@ def test_stand_ins_match_mlx(name):
         def function(q, k, v):
             return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25, mask="causal")
     else:
-        arguments = [mx.concatenate([mx.linspace(-40, 40, 4001), mx.array([0, 1e-9, -1e6, 1e6])])]
+        arguments = [mx.concatenate([mx.linspace(-40, 40, 4001), mx.array([0, 1e-9, -1e12, 1e12])])]
+        arguments = [arguments[0][:-2]] if name == "gelu_approx" else arguments
 
         def function(x):
-            return getattr(mx, name)(x)
+            return getattr(nn if name == "gelu_approx" else mx, name)(x)
 
     stock = mx.sigmoid
     with fast_kernels():

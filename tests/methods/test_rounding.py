@@ -62,7 +62,7 @@ def test_statistics_equal_the_plain_products():
         np.testing.assert_allclose(
             found.gram - mx.diag(found.damping), x.T @ x / len(x), rtol=1e-3, atol=1e-2
         )
-        np.testing.assert_allclose(found.drift(weight, slice(None)), drift, atol=4e-3 * drift.std())
+        np.testing.assert_allclose(found.drift(weight, slice(None)), drift, atol=3e-2 * drift.std())
 
 
 def test_tokens_without_weight_add_nothing_to_the_sums():

@@ -87,3 +87,24 @@ def test_adam_matches_mlx():
         mine = ours.step(mine, {"kind:x": mx.sin(mine["kind:x"])}, {"kind": 0.1})
         reference = theirs.apply_gradients({"kind:x": mx.sin(reference["kind:x"])}, reference)
     np.testing.assert_allclose(mine["kind:x"], reference["kind:x"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_the_gradient_by_hand_is_that_of_the_plain_formula(soft):
+    weight, _ = problem(0)
+    rounding = tesseraq.Rounding.begin(nearest_draft(weight), soft)
+    rounding.harden(0.3, descent.Adam(), Cluster())
+
+    def plainly(variables):
+        lean = variables["lean:w"]
+        up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1) if soft else tesseraq._step(lean)
+        codes = rounding.codes["w"].astype(mx.float32).at[rounding.places["w"]].add(up)
+        layout = descent.moved(rounding.start, variables).rounded["w"].grid
+        return {"w.weight": layout.expand(codes.reshape(weight.shape))}
+
+    found, expected = (
+        mx.grad(lambda v, f=f: mx.sin(f(v)["w.weight"]).sum())(rounding.variables)
+        for f in (rounding.expand, plainly)
+    )
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-4)

@@ -10,6 +10,8 @@ from distq.backend.speed import Speed
 from distq.checkpoint import places
 from distq.cluster.collectives import Link, owner_of
 from distq.forecast import layout, memory
+from distq.models.folder import ModelFolder
+from distq.models.shared import SharedModel
 from distq.models.shelf import Shelf, Store
 from distq.settings import QuantizeSettings
 from tests import tiny
@@ -35,13 +37,15 @@ def spills(monkeypatch):
 
 @pytest.mark.parametrize("flags", [["--bits", 3], ["--target-bits", 3.7]])
 def test_a_dry_run_needs_no_weights_writes_nothing_and_knows_the_size(
-    distq, quantize, llama, text_file, tmp_path, flags
+    distq, quantize, llama, text_file, tmp_path, monkeypatch, flags
 ):
-    bare = shutil.copytree(llama, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    monkeypatch.setattr(SharedModel, "fetch", pytest.fail)
+    monkeypatch.setattr(ModelFolder, "fetch_weights", pytest.fail)
     status, out, err = distq(
-        *tiny.job(bare, tmp_path / "out", text_file), *flags, "--dry-run", "--json"
+        *tiny.job(llama, tmp_path / "out", text_file), *flags, "--dry-run", "--json"
     )
-    assert (status, "Time: about" in err, list(tmp_path.iterdir())) == (0, True, [bare])
+    assert (status, "Time: about" in err, list(tmp_path.iterdir())) == (0, True, [])
+    monkeypatch.undo()
     plan = json.loads(out)
     assert plan["layers_estimated"] == ("--target-bits" in flags)
     assert plan["size_bytes"] == pytest.approx(quantize(llama, *flags)[1]["size_bytes"], rel=0.01)
