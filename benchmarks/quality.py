@@ -26,6 +26,7 @@ VARIANTS = {
         f"fast-no-{stage}": ["--preset", "fast", f"--no-{stage}"]
         for stage in ("awq", "range-search", "compensation", "correction")
     },
+    "best-no-distillation": ["--preset", "best", "--distill-steps", "0"],
     "balanced-no-tesseraq": ["--preset", "balanced", "--tesseraq-steps", "0"],
 }
 SAMPLES, LENGTH, SCORED_WINDOWS, GROUP_SIZE, EMBED_BITS = 64, 256, 16, 64, 8
@@ -121,6 +122,7 @@ def save_windows(options: argparse.Namespace, file: Path) -> Path:
 def score(checkpoint: Path, options: argparse.Namespace) -> dict[str, Any]:
     flags = ["--source", options.model, "--data", options.text, "--json"]
     flags += ["--num-samples", SCORED_WINDOWS, "--sequence-length", LENGTH]
+    flags += ["--max-tokens", 0]
     report = json.loads(run([*DISTQ, "verify", checkpoint, *flags]))
     timed = seconds_file(checkpoint)
     return {

@@ -15,7 +15,8 @@ from distq.cluster.members import Member
 T = TypeVar("T")
 Arrays = dict[str, mx.array]
 
-_LEAST_PIECE, _MOST_PIECES = 512, 16  # each piece costs a column loop, so few for few rows
+# Each piece costs a column loop, so few rows make few pieces.
+_WORTH_HALVING, _LEAST_PIECE, _MOST_PIECES = 72, 512, 16
 _INT16_TOP = 2**15 - 1
 
 
@@ -140,7 +141,8 @@ class Cluster:
 
         The cuts are the same for any number of ranks, since a matmul's last bits depend on them.
         """
-        total = min(count, _MOST_PIECES, 2 ** int(math.log2(max(count // _LEAST_PIECE, 2))))
+        wanted = max(count // _LEAST_PIECE, 2 if count >= _WORTH_HALVING else 1)
+        total = min(count, _MOST_PIECES, 2 ** int(math.log2(wanted)))
         first, last = (
             math.floor(total * sum(self.shares[:rank]) / sum(self.shares) + 0.5)
             for rank in (self.rank, self.rank + 1)

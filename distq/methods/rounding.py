@@ -16,7 +16,7 @@ from distq.methods.statistics import Observation, Statistics
 from distq.settings import Precision, Recipe
 
 WEIGHTS_AT_ONCE = 2**23
-_ROW_CHUNKS = 8
+_ROW_CHUNKS, _LEAST_CHUNK = 8, 48
 # Compensation does most of what AWQ would; smaller promises did not hold on held-out text.
 _AWQ_MARGIN_WITH_COMPENSATION = 0.1
 
@@ -132,8 +132,9 @@ class Rounder:
             weights = [linear.weight for linear in linears]
             rounded = self._shared_out(mx.concatenate(weights), precision, round_rows)
             return [rounded.rows(rows) for rows in _spans(weights)]
-        feeds = [RowFeedback(x.weight, x.output_gram, _ROW_CHUNKS, self.cluster) for x in linears]
-        for _ in range(_ROW_CHUNKS):
+        chunks = min(_ROW_CHUNKS, -(-max(len(x.weight) for x in linears) // _LEAST_CHUNK))
+        feeds = [RowFeedback(x.weight, x.output_gram, chunks, self.cluster) for x in linears]
+        for _ in range(chunks):
             aims = [feed.next_aims() for feed in feeds]
             rounded = self._shared_out(mx.concatenate(aims), precision, round_rows)
             for feed, rows in zip(feeds, _spans(aims), strict=True):
