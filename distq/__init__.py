@@ -1,7 +1,29 @@
 """Distributed 2 to 8-bit quantization of language models for MLX.
 
-The `distq` command and its JSON are the public interface. The modules are internal.
+The `distq` command, its JSON and the names here are the public interface. The modules are internal.
 """
 
+import importlib
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "Candidate",
+    "Chunk",
+    "DistqError",
+    "Ending",
+    "Generation",
+    "Model",
+    "Token",
+    "UsageError",
+    "__version__",
+    "load",
+    "quantize",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> object:
+    # On first use, so that the command answers --help without MLX. Types are in __init__.pyi.
+    if name in __all__:
+        return getattr(importlib.import_module("distq.api"), name)
+    raise AttributeError(f"module 'distq' has no attribute {name!r}")

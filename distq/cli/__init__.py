@@ -1,6 +1,7 @@
 """The `distq` command: flags in, an exit status out. MLX loads only once there is work."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import distq
 from distq import backend
-from distq.cli import doctor, generate, launch, quantize, verify
+from distq.cli import doctor, export, generate, launch, quantize, verify
 from distq.cli.flags import Parser, early_timeout
 from distq.cli.text import printable
 from distq.errors import DistqError, UsageError
@@ -62,7 +63,9 @@ def _run(options: argparse.Namespace, settings: object, cluster: "Cluster") -> i
     from distq.cli.display import Display
     from distq.cluster.members import require_same_versions
 
-    with Display(cluster, getattr(options, "json", False)) as display, fast_kernels():
+    # An exported function keeps MLX's own operations, not this CPU's stand-ins.
+    kernels = contextlib.nullcontext() if options.command is export else fast_kernels()
+    with Display(cluster, getattr(options, "json", False)) as display, kernels:
         if options.command is not doctor:  # which reports these in its own way
             require_same_versions(cluster.members)
             for warning in filter(None, [backend.prepare(), keep_awake()]):
@@ -76,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"distq {distq.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (quantize, verify, generate, launch, doctor):
+    for command in (quantize, verify, generate, export, launch, doctor):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_flags(subparser)

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from distq.errors import UsageError
@@ -27,7 +27,9 @@ class Flags:
         self._group = parser.add_argument_group(title)
         self._defaults = {field.name: field.default for field in dataclasses.fields(settings)}
 
-    def value(self, field: str, kind: type, metavar: str, about: str, *aliases: str) -> None:
+    def value(
+        self, field: str, kind: Callable[[str], object], metavar: str, about: str, *aliases: str
+    ) -> None:
         default = self._defaults[field]
         if default not in (None, dataclasses.MISSING):
             about += f" (default: {default})"
@@ -35,6 +37,12 @@ class Flags:
 
     def values(self, field: str, metavar: str, about: str) -> None:
         self._group.add_argument(flag(field), action="append", metavar=metavar, help=about)
+
+    def several(self, field: str, metavar: str, about: str) -> None:
+        """As `values`, and one flag may also take many."""
+        self._group.add_argument(
+            flag(field), action="extend", nargs="+", metavar=metavar, help=about
+        )
 
     def switch(self, field: str, about: str) -> None:
         self._group.add_argument(flag(field), action="store_true", help=about)

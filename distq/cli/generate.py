@@ -4,10 +4,10 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from distq.cli.flags import Flags, fill
-from distq.cli.text import printable
+from distq.cli.flags import Flags, add_json, fill
 from distq.errors import UsageError
 from distq.settings import GenerateSettings
+from distq.settings.generate import MOST_LOGPROBS
 
 if TYPE_CHECKING:
     from distq.cli.display import Display
@@ -15,37 +15,83 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags = Flags(parser, GenerateSettings, "generation")
-    flags.value("model", str, "MODEL", "a folder or a hub id", "-m")
-    flags.value("prompt", str, "TEXT", r"- reads standard input; \n and \t are unescaped", "-p")
-    flags.value("system_prompt", str, "TEXT", "for models with a chat template")
-    flags.value("max_tokens", int, "N", "the most tokens to generate")
-    flags.value("temp", float, "T", "sampling temperature; 0 is greedy")
-    flags.value("seed", int, "N", "for sampling")
-    flags.switch("ignore_chat_template", "continue the prompt as plain text")
-    flags.trust_remote_code()
+    model = Flags(parser, GenerateSettings, "model")
+    model.value("model", str, "MODEL", "a folder or a hub id", "-m")
+    model.value("adapter_path", str, "PATH", "an adapter from mlx_lm.lora")
+    model.value("draft_model", str, "MODEL", "a small model with the same vocabulary")
+    model.value("num_draft_tokens", int, "N", "tokens to draft at a time")
+    model.trust_remote_code()
+
+    prompt = Flags(parser, GenerateSettings, "prompt")
+    prompt.value("prompt", str, "TEXT", r"- reads standard input; \n and \t are unescaped", "-p")
+    prompt.value("system_prompt", str, "TEXT", "for models with a chat template")
+    prompt.value("prefill_response", str, "TEXT", "the start of the answer")
+    prompt.switch("ignore_chat_template", "continue the prompt as plain text")
+    prompt.switch("use_default_chat_template", "use ChatML if the model has no template")
+    prompt.value("chat_template_config", str, "JSON", "variables for the chat template")
+    prompt.several("image", "FILE", "images for a vision model (the vision extra)")
+    prompt.value("max_image_size", int, "PIXELS", "shrink images whose longer side is more")
+
+    sampling = Flags(parser, GenerateSettings, "sampling")
+    sampling.value("temp", float, "T", "sampling temperature; 0 is greedy")
+    sampling.value("top_p", float, "P", "keep the likeliest tokens that make up this probability")
+    sampling.value("top_k", int, "N", "keep this many tokens; 0 keeps all")
+    sampling.value("min_p", float, "P", "keep tokens with this share of the best's probability")
+    sampling.value("min_tokens_to_keep", int, "N", "the fewest that --min-p keeps")
+    sampling.value("repetition_penalty", float, "X", "above 1, discourages recent tokens")
+    sampling.value("repetition_context_size", int, "N", "how many tokens count as recent")
+    sampling.value("seed", int, "N", "for sampling")
+    sampling.value("json_schema", str, "SCHEMA", "JSON or a file, to obey (the schema extra)")
+
+    stopping = Flags(parser, GenerateSettings, "stopping")
+    stopping.value("max_tokens", int, "N", "the most tokens to generate; -1 fills the context")
+    stopping.several("stop", "TEXT", r"end before any of these; \n and \t are unescaped")
+    stopping.several("extra_eos_token", "TOKEN", "more tokens or ids that end the answer")
+
+    cache = Flags(parser, GenerateSettings, "KV cache")
+    cache.value("prompt_cache_file", str, "FILE", "a saved prompt, which --prompt continues")
+    cache.value("save_prompt_cache", str, "FILE", "save the prompt, for distq or mlx-lm")
+    cache.value("max_kv_size", int, "N", "keep only the first 4 and the latest tokens")
+    cache.value("kv_bits", int, "N", "quantize the cache to 2, 3, 4, 5, 6 or 8 bits")
+    cache.value("kv_group_size", int, "N", "32, 64 or 128")
+    cache.value("quantized_kv_start", int, "N", "quantize once the cache holds this many tokens")
+    cache.value("prefill_step_size", int, "N", "prompt tokens to take in at a time")
+
+    output = Flags(parser, GenerateSettings, "output")
+    output.value("compare", str, "SOURCE", "show this model's answer too, and where the two part")
+    output.value("top_logprobs", int, "N", f"list each token's rivals, up to {MOST_LOGPROBS}")
+    output.value("verbose", _truth, "T|F", "report speeds and memory on standard error")
+    add_json(parser)
 
 
 def read_settings(options: argparse.Namespace) -> GenerateSettings:
     if options.prompt == "-":
-        options.prompt = sys.stdin.read()
+        try:
+            options.prompt = sys.stdin.read().removeprefix("\ufeff")
+        except UnicodeDecodeError as error:
+            raise UsageError(
+                f"Standard input is not {error.encoding} text. Convert it first."
+            ) from error
     elif options.prompt is not None:
-        options.prompt = options.prompt.replace("\\n", "\n").replace("\\t", "\t")
+        options.prompt = _unescaped(options.prompt)
+    options.stop = list(map(_unescaped, options.stop or []))
     return fill(GenerateSettings, options)
 
 
 def run(settings: GenerateSettings, cluster: "Cluster", display: "Display") -> int:
     if cluster.size > 1:
         raise UsageError("distq generate runs on one machine. Start it without mpirun.")
-    from distq.generate.streaming import generate
+    from distq.cli.answers import show
 
-    for chunk in generate(settings, display):
-        print(printable(chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
-    print(flush=True)
-    display.say(
-        f"Prompt: {chunk.prompt_tokens} tokens, {chunk.prompt_tokens_per_second:.1f} tokens per "
-        f"second\nGeneration: {chunk.tokens} tokens, {chunk.tokens_per_second:.1f} tokens per "
-        "second",
-        "dim",
-    )
+    show(settings, display)
     return 0
+
+
+def _unescaped(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("t", "true", "f", "false"):
+        raise argparse.ArgumentTypeError("give True or False")
+    return text.lower().startswith("t")

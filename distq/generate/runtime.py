@@ -1,25 +1,52 @@
 """A whole model, ready to generate on this device."""
 
+import importlib.util
+from pathlib import Path
+
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.utils import dequantize_model, get_total_parameters
+from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters
 
 from distq.backend import device
+from distq.errors import DistqError, first_line
 from distq.events import Listener, Notice
 from distq.models.folder import ModelFolder
 from distq.models.loading import load_whole
 
 
-def load_for_generation(folder: ModelFolder, trusted: bool, report: Listener) -> nn.Module:
-    """On a CPU the weights are expanded to float32: its other kernels are far slower."""
+def load_for_generation(
+    folder: ModelFolder, trusted: bool, report: Listener, adapter: Path | None = None
+) -> nn.Module:
     model = load_whole(folder, trusted)
+    if adapter is not None:
+        try:
+            model = load_adapters(model, str(adapter))
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+            raise DistqError(
+                f"The adapter {adapter} does not load into {folder.name}: {first_line(error)}. "
+                "Give an adapter that mlx_lm.lora trained on this model."
+            ) from error
+    return made_ready(model, report)
+
+
+def made_ready(model: nn.Module, report: Listener) -> nn.Module:
+    """On a CPU the weights are expanded to float32: its other kernels are far slower."""
     if device.on_cpu():
         if 4 * get_total_parameters(model) < device.memory_per_rank():
             model.set_dtype(mx.float32)
             model = dequantize_model(model)
         else:
             report(Notice("The model is too large to expand to float32, so it will run slowly."))
+    model.eval()
     for parameter in dict(tree_flatten(model.parameters())).values():
         mx.eval(parameter)
     return model
+
+
+def require_extra(module: str, extra: str, flag: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise DistqError(
+            f"{flag} needs the {extra} extra, which is not installed. "
+            f'In a clone of distq, run: pip install ".[{extra}]"'
+        )

@@ -1,0 +1,94 @@
+"""From a prompt to tokens, on mlx-lm's two loops: plain, and with a draft model."""
+
+import contextlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import generate_step, speculative_generate_step
+
+from distq.generate.caches import UNKNOWN, Cache, quantizing
+from distq.settings.generate import Request
+
+Processor = Callable[[mx.array, mx.array], mx.array]
+# A token, the log-probabilities that it was chosen from, and whether it was drafted.
+Steps = Generator[tuple[int, mx.array, bool], None, None]
+
+
+class Cancelled(Exception):
+    """Raised by `Plan.progress`, to leave the prompt unfinished."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A request that has passed its checks.
+
+    processors: are given the known tokens of the prompt, followed by the answer so far.
+    progress: is told how many tokens of the prompt are done.
+    """
+
+    request: Request
+    prompt: list[int]
+    max_tokens: int
+    sampler: Callable[[mx.array], mx.array]
+    processors: list[Processor]
+    progress: Callable[[int], None]
+
+
+def known(tokens: list[int]) -> list[int]:
+    return [token for token in tokens if token != UNKNOWN]
+
+
+def take_in(cache: Cache, tokens: list[int], plan: Plan, counts: bool = True) -> None:
+    """Here and not in mlx-lm's loops, as the one for drafts reports no progress."""
+    cache.keep_shared(tokens, plan.request)
+    plan.progress(len(cache.tokens) if counts else 0)
+    for held in cache.fill(tokens, plan.request):
+        plan.progress(held if counts else 0)
+
+
+def decode(plan: Plan, cache: Cache, draft: Cache | None) -> Steps:
+    """However this is left, short of an error, the caches know which tokens they hold."""
+    prompt, request = plan.prompt, plan.request
+    take_in(cache, prompt[:-1], plan)
+    earlier = mx.array(known(prompt[:-1]), mx.uint32)
+
+    def process(history: mx.array, logits: mx.array) -> mx.array:
+        history = mx.concatenate([earlier, history])
+        for processor in plan.processors:
+            logits = processor(history, logits)
+        return logits
+
+    last = mx.array(prompt[-1:], mx.uint32)
+    options: dict[str, Any] = quantizing(request) | {
+        "max_tokens": plan.max_tokens,
+        "sampler": plan.sampler,
+        "logits_processors": [process] if plan.processors else None,
+    }
+    if draft is None:
+        steps = generate_step(last, cache.model, prompt_cache=cache.layers, **options)
+    else:
+        take_in(draft, known(prompt[:-1]), plan, counts=False)
+        steps = speculative_generate_step(
+            last,
+            cache.model,
+            draft.model,
+            prompt_cache=cache.layers + draft.layers,
+            num_draft_tokens=request.num_draft_tokens,
+            **options,
+        )
+    answer = []
+    try:
+        with contextlib.closing(steps):
+            for token, logprobs, *drafted in steps:
+                answer.append(token)
+                yield token, logprobs, any(drafted)
+    finally:
+        if draft is None:
+            cache.tokens = prompt + answer
+        else:
+            # That loop quantizes into lists of its own, which leaves ours with rejected drafts.
+            certain = (prompt + ([] if request.kv_bits else answer))[:-1]
+            cache.cut_to(certain)
+            draft.cut_to(known(certain))

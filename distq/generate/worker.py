@@ -1,0 +1,64 @@
+"""One thread for all generation through the API.
+
+MLX's streams and unevaluated arrays belong to the thread that made them, and mlx-lm's loops hold
+a stream open between tokens. With the work here, any thread or event loop may draw the chunks.
+"""
+
+import atexit
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from distq.backend.kernels import fast_kernels
+
+T = TypeVar("T")
+# Unlike an executor's queue, this one may be written to by a finalizer.
+_jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+_closed = threading.Event()
+
+
+def submit(work: Callable[[], T]) -> Future[T]:
+    result: Future[T] = Future()
+    if _closed.is_set():
+        result.set_exception(RuntimeError("Python is shutting down"))
+    else:
+        _jobs.put((work, result))
+    return result
+
+
+def run(work: Callable[[], T]) -> T:
+    if threading.current_thread() is _thread:  # from a callback
+        return work()
+    return submit(work).result()
+
+
+def _serve() -> None:
+    while True:
+        _do(*_jobs.get())
+
+
+def _do(work: Callable[[], Any], result: Future[Any]) -> None:
+    if result.set_running_or_notify_cancel():
+        try:
+            with fast_kernels():
+                outcome = work()
+        except BaseException as error:
+            result.set_exception(error)
+        else:
+            result.set_result(outcome)
+
+
+@atexit.register
+def _settle() -> None:
+    """A thread that used MLX aborts the process if it wakes while Python shuts down."""
+    last = submit(mx.synchronize)
+    _closed.set()
+    last.result()
+
+
+_thread = threading.Thread(target=_serve, name="distq-generate", daemon=True)
+_thread.start()
