@@ -44,7 +44,9 @@ class Generation:
     """An answer's chunks, for `for` or for `async for`. Work is done only as they are drawn."""
 
     def __init__(self, chunks: Chunks, watch: Watch) -> None:
-        self._chunks, self._watch = chunks, watch
+        self._draw = functools.partial(worker.draw, chunks)
+        self._close = functools.partial(worker.close, chunks)
+        self._watch = watch
 
     def cancel(self) -> None:
         """From any thread. The next chunk is the last, unless one was already being made."""
@@ -76,11 +78,8 @@ class Generation:
             raise StopAsyncIteration
         return chunk
 
-    def _draw(self) -> Chunk | None:
-        return next(self._chunks, None)
-
     def __del__(self) -> None:
-        worker.submit(self._chunks.close)
+        worker.submit(self._close)
 
 
 @dataclass(frozen=True, kw_only=True)

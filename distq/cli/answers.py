@@ -85,7 +85,7 @@ def _collect(session: Session, settings: GenerateSettings, display: Display, liv
         if settings.verbose and total > settings.prefill_step_size:
             display(Progress("Prompt", done, total))
 
-    chunks = []
+    chunks: list[Chunk] = []
     for chunk in session.generate(settings, Watch(progress)):
         if not chunks:
             display.__exit__()  # a live bar, even an empty one, would redraw over the answer

@@ -7,7 +7,6 @@ slots: 0 to capacity − 1, int32. cache: each layer's keys and values, (1, head
 """
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +92,7 @@ def _write(model: Any, file: Path, lines: list[str]) -> None:
     example = _arguments(mx.zeros((1, LENGTH), mx.uint32), 0, empty, CAPACITY)
     metadata = "\n".join([f"distq-export {FORMAT_VERSION}", *shapes, *lines])
     mx.export_function(str(file), forward, *example, shapeless=True, metadata=metadata)
-    _check(mx.import_function(str(file)), tokens, empty, expected)
+    _check(file, tokens, empty, expected)
 
 
 def _arguments(
@@ -103,9 +102,8 @@ def _arguments(
     return [tokens, mx.array(offset, mx.int32), mx.arange(capacity, dtype=mx.int32), *grown]
 
 
-def _check(
-    function: Callable[..., Any], tokens: mx.array, cache: list[mx.array], expected: mx.array
-) -> None:
+def _check(file: Path, tokens: mx.array, cache: list[mx.array], expected: mx.array) -> None:
+    function: Any = mx.import_function(str(file))
     found, offset = [], 0
     for count, capacity in _TRIAL:
         arguments = _arguments(tokens[:, offset : offset + count], offset, cache, capacity)

@@ -18,7 +18,7 @@ _CHATML = (
 def prompt_tokens(tokenizer: Tokenizer, request: Request, left_open: bool = False) -> list[int]:
     """With a cache file, only what follows it. left_open: end inside the user's turn."""
     continues = request.prompt_cache_file is not None
-    if not is_chat(tokenizer.has_chat_template, request):
+    if not is_chat(tokenizer, request):
         return list(tokenizer.encode(request.prompt, add_special_tokens=not continues))
     first, *rest = request.messages
     text = render(tokenizer, request, request.messages, left_open)
@@ -28,10 +28,15 @@ def prompt_tokens(tokenizer: Tokenizer, request: Request, left_open: bool = Fals
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 
-def is_chat(has_template: bool, request: Request) -> bool:
-    if request.use_default_chat_template or (has_template and not request.ignore_chat_template):
+def has_template(templater: Any) -> bool:
+    return any(getattr(templater, name, None) for name in ("has_chat_template", "chat_template"))
+
+
+def is_chat(templater: Any, request: Request) -> bool:
+    has_own = has_template(templater)
+    if request.use_default_chat_template or (has_own and not request.ignore_chat_template):
         return True
-    remedy = "drop --ignore-chat-template" if has_template else "pass --use-default-chat-template"
+    remedy = "drop --ignore-chat-template" if has_own else "pass --use-default-chat-template"
     if not isinstance(request.prompt, str):
         raise UsageError(f"Messages need a chat template. Give the prompt as text, or {remedy}.")
     for field in ("system_prompt", "prefill_response", "chat_template_config"):
@@ -50,7 +55,7 @@ def render(
         messages = [*messages, {"role": "assistant", "content": request.prefill_response}]
         left_open = True
     options = dict(request.template_arguments)
-    if request.use_default_chat_template and not getattr(templater, "chat_template", None):
+    if request.use_default_chat_template and not has_template(templater):
         options["chat_template"] = _CHATML
     try:
         return str(

@@ -23,7 +23,7 @@ class SlotCache:
     def __init__(
         self, keys: mx.array, values: mx.array, offset: mx.array, ages: mx.array, window: int | None
     ) -> None:
-        """keys, values: (1, heads, capacity, width). ages: (length, capacity), of slots to tokens."""
+        """keys, values: (1, heads, capacity, width). ages: position − slot, for each pair."""
         self.keys, self.values, self.offset = keys, values, offset
         self._ages, self._window = ages, window
 
@@ -123,6 +123,6 @@ def _dequantize(
     word, bit = np.divmod(columns * bits, 32)
     shift = mx.array(bit.astype(np.uint32))
     spill = _columns(w, np.minimum(word + 1, w.shape[-1] - 1)) << 1 << (31 - shift)
-    codes = ((_columns(w, word) >> shift) | spill) & (2**bits - 1)
+    codes: mx.array = ((_columns(w, word) >> shift) | spill) & (2**bits - 1)
     group = columns // group_size
     return codes.astype(scales.dtype) * _columns(scales, group) + _columns(biases, group)

@@ -50,30 +50,32 @@ class VisionModel:
         processor, config = self._processor, self._lazy.config
         images = [read_image(name, request.max_image_size) for name in request.image]
         tokenizer = getattr(processor, "tokenizer", processor)
-        templater = processor if getattr(processor, "chat_template", None) else tokenizer
+        templater = processor if prompts.has_template(processor) else tokenizer
         text = request.prompt
-        if prompts.is_chat(bool(getattr(templater, "chat_template", None)), request):
+        if prompts.is_chat(templater, request):
             messages = apply_chat_template(
                 processor, config, request.messages, return_messages=True, num_images=len(images)
             )
             text = prompts.render(templater, request, messages)
+        ids = (getattr(config, name, None) for name in ("image_token_index", "image_token_id"))
+        place = next((found for found in ids if found is not None), None)
+        has_start = tokenizer.bos_token and str(text).startswith(tokenizer.bos_token)
         try:
-            return dict(
-                prepare_inputs(
-                    processor,
-                    images=images or None,
-                    prompts=text,
-                    image_token_index=getattr(config, "image_token_index", None),
-                    add_special_tokens=not (
-                        tokenizer.bos_token and str(text).startswith(tokenizer.bos_token)
-                    ),
-                )
+            inputs: dict[str, Any] = prepare_inputs(
+                processor,
+                images=images or None,
+                prompts=text,
+                image_token_index=place,
+                add_special_tokens=not has_start,
             )
+            if images and place is not None and place not in inputs["input_ids"][0].tolist():
+                raise ValueError("the prompt has no place for them")
         except (ValueError, IndexError, TypeError) as error:
             raise DistqError(
                 f"The model's processor refused the images: {first_line(error)}. Without a chat "
                 "template, put the model's image token in the prompt once for each."
             ) from error
+        return inputs
 
     def decode(self, plan: Plan, inputs: dict[str, Any]) -> Steps:
         from mlx_vlm.generate import generate_step

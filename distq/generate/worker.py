@@ -7,7 +7,7 @@ a stream open between tokens. With the work here, any thread or event loop may d
 import atexit
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -19,6 +19,8 @@ T = TypeVar("T")
 # Unlike an executor's queue, this one may be written to by a finalizer.
 _jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
 _closed = threading.Event()
+# Held here, since the garbage collector would close them on whichever thread it runs.
+_open: set[Generator[Any, None, None]] = set()
 
 
 def submit(work: Callable[[], T]) -> Future[T]:
@@ -34,6 +36,24 @@ def run(work: Callable[[], T]) -> T:
     if threading.current_thread() is _thread:  # from a callback
         return work()
     return submit(work).result()
+
+
+def draw(items: Generator[T, None, None]) -> T | None:
+    """To be run here: the next item, or None after the last."""
+    _open.add(items)
+    item = None
+    try:
+        item = next(items, None)
+    finally:
+        if item is None:
+            _open.discard(items)
+    return item
+
+
+def close(items: Generator[Any, None, None]) -> None:
+    """To be run here, for a generator that is left unfinished."""
+    _open.discard(items)
+    items.close()
 
 
 def _serve() -> None:
@@ -55,7 +75,13 @@ def _do(work: Callable[[], Any], result: Future[Any]) -> None:
 @atexit.register
 def _settle() -> None:
     """A thread that used MLX aborts the process if it wakes while Python shuts down."""
-    last = submit(mx.synchronize)
+
+    def finish() -> None:
+        for items in list(_open):
+            close(items)
+        mx.synchronize()
+
+    last = submit(finish)
     _closed.set()
     last.result()
 
