@@ -16,6 +16,7 @@ __all__ = [
     "Token",
     "UsageError",
     "__version__",
+    "dry_run",
     "load",
     "quantize",
     "verify",

@@ -1,5 +1,6 @@
 from distq.api import Generation as Generation
 from distq.api import Model as Model
+from distq.api import dry_run as dry_run
 from distq.api import load as load
 from distq.api import quantize as quantize
 from distq.api import verify as verify

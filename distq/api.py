@@ -31,6 +31,8 @@ from distq.generate.chunks import Candidate, Chunk, Ending, Token
 from distq.generate.session import Session
 from distq.settings import DEFAULT_TIMEOUT, QuantizeSettings, VerifySettings
 from distq.settings.generate import Request
+from distq.stages.report import QuantizeReport
+from distq.stages.review import Review, Reviewer
 
 __all__ = ["Candidate", "Chunk", "DistqError", "Ending", "Token", "UsageError"]
 
@@ -159,12 +161,28 @@ def _command(
                 cluster.abort(1)
             raise
 
-    command.__name__ = command.__qualname__ = work.__name__
-    command.__doc__ = f"Run `distq {work.__name__}`, with its flags as keywords. Returns a report."
+    command.__name__ = command.__qualname__ = work.__name__.lstrip("_")
+    command.__doc__ = f"The keywords are the command's flags, the fields of {settings.__name__}."
     return command
 
 
-quantize = _command(QuantizeSettings, job.quantize)
+@dataclass(frozen=True)
+class Quantized(Review, QuantizeReport):
+    """A finished job's report, with the gates that it failed."""
+
+
+def _quantize(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> Quantized:
+    if settings.dry_run:
+        raise UsageError("A dry run returns a plan, not a report. Call distq.dry_run instead.")
+    reviewer = cluster.lead(lambda: Reviewer.prepare(settings))
+    report = job.quantize(settings, cluster, listener)
+    review = cluster.lead(lambda: reviewer.review(report, listener))
+    cluster.lead(lambda: reviewer.write_page(report, review, listener))
+    return Quantized(**vars(report), **vars(review))
+
+
+quantize = _command(QuantizeSettings, _quantize)
+dry_run = _command(QuantizeSettings, job.dry_run)
 verify = _command(VerifySettings, evaluation.verify)
 
 

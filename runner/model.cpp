@@ -23,7 +23,7 @@ mx::ImportedFunction import_or_explain(const std::string& file) {
     return mx::import_function(file);
   } catch (const std::exception& error) {
     throw std::runtime_error("Cannot import " + file + ": " + error.what() +
-                             " Write it with distq export, on the MLX that built this program.");
+                             "\nWrite it with distq export, on the MLX that built this program.");
   }
 }
 

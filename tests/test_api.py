@@ -13,10 +13,17 @@ from distq.cluster import Cluster
 from tests import ranks, tiny
 
 RANKS_SCRIPT = """
-import sys
+import os, sys
 import distq
 
 model, out, data = sys.argv[1:]
+loaded = distq.load(model)
+
+import mlx.core as mx
+
+file = f"{out}.{os.getpid()}.mlxfn"  # loading has left MLX usable on this thread
+mx.export_function(file, lambda x: x + 1, mx.ones(1))
+mx.eval(mx.import_function(file)(mx.ones(1)))
 shared = {"data": data, "sequence_length": 48}
 made = distq.quantize(model=model, mlx_path=out, preset="nearest", num_samples=13, **shared)
 try:
@@ -24,7 +31,7 @@ try:
 except distq.DistqError:
     kl = distq.verify(checkpoint=out, num_samples=2, **shared).quality.kl
 print("result", made.size_bytes, kl, distq.backend.prepare(), flush=True)
-unfinished = distq.load(out).generate("dame")
+unfinished = loaded.generate("dame")
 next(unfinished)
 """
 
@@ -102,6 +109,17 @@ def test_cancelling_a_task_cancels_its_prompt(llama):
         return [chunk async for chunk in answer]
 
     assert asyncio.run(give_up()) == [] and seen == [0]
+
+
+def test_gates_pages_and_dry_runs_work_as_their_flags_do(llama, text_file, tmp_path):
+    job = {"model": llama, "mlx_path": tmp_path / "out", "preset": "nearest", "data": text_file}
+    job |= {"num_samples": 2, "sequence_length": 16}
+    assert api.dry_run(**job).layers
+    with pytest.raises(api.UsageError, match=r"distq\.dry_run"):
+        api.quantize(**job, dry_run=True)
+    assert not (tmp_path / "out").exists()
+    made = api.quantize(**job, max_kl=0.0, max_tokens=1, report=tmp_path / "page.html")
+    assert "--max-kl" in " ".join(made.failures) and (tmp_path / "page.html").exists()
 
 
 def test_mistakes_raise_at_the_call(llama):

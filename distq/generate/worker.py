@@ -86,5 +86,8 @@ def _settle() -> None:
     last.result()
 
 
+# mx.import_function binds to a device's first stream, which must therefore not be our thread's.
+for _device in (mx.default_device(), mx.cpu):
+    mx.default_stream(_device)
 _thread = threading.Thread(target=_serve, name="distq-generate", daemon=True)
 _thread.start()

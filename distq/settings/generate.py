@@ -166,6 +166,8 @@ class GenerateSettings(Request):
 def _json_object(given: str | bytes | Mapping[str, Any], name: str) -> Mapping[str, Any]:
     try:
         found = json.loads(given) if isinstance(given, str | bytes) else given
+        if isinstance(given, str | bytes):
+            json.dumps(found, allow_nan=False)  # Python reads NaN and Infinity, which JSON lacks
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} is not valid JSON: {error}. Correct it.") from error
     if not isinstance(found, Mapping):

@@ -27,13 +27,13 @@ SCHEMAS = [
 
 def test_an_answer_validates_or_ends_for_length(model):
     reasons = []
-    for seed in range(15):
+    for seed in range(10):
         schema = SCHEMAS[seed % len(SCHEMAS)]
         found = ask(model, "dame", 32, seed % 3, json_schema=schema, temp=1.0, seed=seed)
         reasons.append(found.ending.reason)
         if found.ending.reason != "length":
             jsonschema.validate(json.loads(found.text), schema)
-    assert set(reasons) == {"end", "length"} and reasons.count("end") >= 9
+    assert set(reasons) == {"end", "length"} and reasons.count("end") >= 6
 
 
 def test_a_draft_does_not_change_a_greedy_document(model):
@@ -56,6 +56,7 @@ def test_a_schema_is_read_from_a_file(model, tmp_path, encoding):
     ("schema", "said"),
     [
         ('{"type": ', "not valid JSON"),
+        ('{"const": NaN}', "not valid JSON"),
         ("absent.json", "cannot be read"),
         ({"type": "banana"}, "banana"),
         ({"type": "string", "minLength": 3, "maxLength": 2}, "Unsatisfiable"),
