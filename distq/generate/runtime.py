@@ -44,6 +44,16 @@ def made_ready(model: nn.Module, report: Listener) -> nn.Module:
     return model
 
 
+def laid_out_for_one_token(model: nn.Module) -> nn.Module:
+    """OpenBLAS repacks a weight for each product, and does that faster if it lies by columns."""
+    if device.on_cpu():
+        for module in model.modules():
+            if isinstance(module, nn.Linear | nn.Embedding) and module.weight.dtype == mx.float32:
+                module.weight = mx.contiguous(module.weight.T).T
+                mx.eval(module.weight)
+    return model
+
+
 def require_extra(module: str, extra: str, flag: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise DistqError(

@@ -19,7 +19,7 @@ from distq.generate.answer import Chunks, Watch, answer
 from distq.generate.caches import Cache
 from distq.generate.decoding import Cancelled, Plan, Processor, Steps, decode, known, take_in
 from distq.generate.prompts import prompt_tokens
-from distq.generate.runtime import load_for_generation
+from distq.generate.runtime import laid_out_for_one_token, load_for_generation
 from distq.generate.vision import VisionModel
 from distq.models.folder import locate
 from distq.models.identity import identity
@@ -72,8 +72,9 @@ class Session:
     @functools.cached_property
     def _model(self) -> Any:
         if self._vision is not None:
-            return self._vision.model
-        return load_for_generation(self._folder, self._trusted, self._report, self._adapter)
+            return laid_out_for_one_token(self._vision.model)
+        model = load_for_generation(self._folder, self._trusted, self._report, self._adapter)
+        return laid_out_for_one_token(model)
 
     @functools.cached_property
     def _grammar_vocabulary(self) -> Any:
