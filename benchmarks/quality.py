@@ -5,8 +5,6 @@ Each result is saved as it ends, and is not run again. Delete its row to redo it
 
 import argparse
 import json
-import resource
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import quality_report
+from benchmarks.runs import DISTQ, cpu_seconds, execute
 from distq import backend
 from distq.settings import QuantizeSettings
 
@@ -30,7 +29,6 @@ VARIANTS = {
     "balanced-no-tesseraq": ["--preset", "balanced", "--tesseraq-steps", "0"],
 }
 SAMPLES, LENGTH, SCORED_WINDOWS, GROUP_SIZE, EMBED_BITS = 64, 256, 16, 64, 8
-DISTQ = (sys.executable, "-m", "distq")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -98,9 +96,9 @@ def checkpoint_for(method: str, bits: int, options: argparse.Namespace) -> Path:
         if "--data" not in VARIANTS[method]:  # a second --data would be mixed in
             flags += ["--data", options.data]
         line = [*DISTQ, "quantize", *flags, *VARIANTS[method]]
-    before = children_cpu_seconds()
-    run(line)
-    seconds_file(output).write_text(f"{children_cpu_seconds() - before:.0f}")
+    before = cpu_seconds()
+    execute(line)
+    seconds_file(output).write_text(f"{cpu_seconds() - before:.0f}")
     return output
 
 
@@ -123,7 +121,7 @@ def score(checkpoint: Path, options: argparse.Namespace) -> dict[str, Any]:
     flags = ["--source", options.model, "--data", options.text, "--json"]
     flags += ["--num-samples", SCORED_WINDOWS, "--sequence-length", LENGTH]
     flags += ["--max-tokens", 0]
-    report = json.loads(run([*DISTQ, "verify", checkpoint, *flags]))
+    report = json.loads(execute([*DISTQ, "verify", checkpoint, *flags]))
     timed = seconds_file(checkpoint)
     return {
         "bits_per_weight": round(report["bits_per_weight"], 3),
@@ -133,20 +131,8 @@ def score(checkpoint: Path, options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def run(line: list[Any]) -> bytes:
-    done = subprocess.run(list(map(str, line)), stdout=subprocess.PIPE, check=False)
-    if done.returncode not in (0, 3):  # a ruined model is a result too
-        sys.exit(f"Failed with status {done.returncode}: {' '.join(done.args)}")
-    return done.stdout
-
-
 def seconds_file(checkpoint: Path) -> Path:
     return checkpoint.with_name(f"{checkpoint.name}.seconds")
-
-
-def children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 if __name__ == "__main__":

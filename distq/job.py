@@ -67,13 +67,15 @@ def quantize(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -
 
 def _run(context: Context) -> QuantizeReport:
     context, parts, quality, blocks = _quantize_parts(context)
-    return context.cluster.lead(lambda: publish(context, parts, quality, blocks))
+    with context.timed("files"):
+        return context.cluster.lead(lambda: publish(context, parts, quality, blocks))
 
 
 def _quantize_parts(context: Context) -> tuple[Context, list[str], Quality, list[BlockDone]]:
     """Apart from `publish`, so that streams and tables are gone before shards fill memory."""
     ledger, depth = context.ledger, context.network.depth
-    start = context.begin(context.source.read(None))
+    with context.timed("files"):
+        start = context.begin(context.source.read(None))
     survey = Survey(context, start)
     context = survey.settled()
     with context.timed("embeddings"):

@@ -14,7 +14,7 @@ def prepare() -> str | None:
     if sys.platform != "linux":
         return None
     if "mlx.core" in sys.modules:
-        return _slow("mlx was imported before distq", "Import distq first")
+        return _slow("mlx was imported before distq", "Put `from distq import load` first")
     _share_cores()
     try:
         openblas.load()

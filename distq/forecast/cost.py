@@ -68,10 +68,10 @@ def stages(work: Work, blocks_at_once: int) -> dict[str, Cost]:
     if work.calibrates_head:
         head = SetShape(inputs, rows, 1, 1, 0)
         total["embeddings"] += _statistics(work, head) + _rounding(work, head, False)
-    total["scoring"] += 2 * work.held_out * (logits + Cost(host=12 * work.length * rows))
-    total["survey"] += 2 * work.surveyed * logits
+    total["head"] += 2 * work.held_out * (logits + Cost(host=12 * work.length * rows))
+    total["head"] += 2 * work.surveyed * logits
     total["distillation"] += recipe.distill_steps * work.batch * 3 * logits
-    total["other"] += Cost(host=8 * work.stored_bytes, python=1)
+    total["files"] += Cost(host=8 * work.stored_bytes, python=1)
     return {stage: cost for stage, cost in total.items() if cost != Cost()}
 
 

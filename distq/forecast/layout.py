@@ -95,7 +95,7 @@ def seconds(
     tuning = (
         work.batch if blocks_at_once == 1 else len(speeds) * work.depth / rounds / blocks_at_once
     )
-    busy = {"tesseraq": tuning, "distillation": work.batch, "other": 1}
+    busy = {"tesseraq": tuning, "distillation": work.batch, "files": 1}
     return {
         stage: one.seconds(speeds, link, busy.get(stage, len(speeds)))
         for stage, one in cost.stages(work, blocks_at_once).items()

@@ -12,6 +12,8 @@ from distq.forecast.machines import Machine, Volume, slowest_link
 from distq.forecast.work import Work
 from distq.settings import Precision
 
+_WORTH_SAYING_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class RankPlan:
@@ -35,13 +37,17 @@ class DiskPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """layers_estimated: a size target has yet to choose. sent_bytes: from each rank."""
+    """layers_estimated: a size target has yet to choose. sent_bytes: from each rank.
+
+    seconds_alone: on rank 0 by itself.
+    """
 
     layers: dict[str, Precision]
     layers_estimated: bool
     size_bytes: int
     bits_per_weight: float
     seconds: float
+    seconds_alone: float
     seconds_by_stage: dict[str, float]
     sent_bytes: int
     blocks_at_once: int
@@ -84,6 +90,7 @@ def forecast(
         size_bytes=work.stored_bytes,
         bits_per_weight=8 * work.stored_bytes / work.weights,
         seconds=round(sum(seconds.values()), 1),
+        seconds_alone=round(sum(layout.seconds(work, speeds[:1], None, 1).values()), 1),
         seconds_by_stage={stage: round(time, 1) for stage, time in seconds.items()},
         sent_bytes=int(whole.sent(len(working))),
         blocks_at_once=chosen.blocks_at_once,
@@ -153,5 +160,13 @@ def in_words(plan: Forecast, chosen: Layout, wants_distilling: bool) -> Iterator
         yield Info(f"Parallel: {mode}; {chosen.reason}.")
     if plan.sent_bytes:
         yield Info(f"Traffic: about {gigabytes(plan.sent_bytes)} from each rank.")
-    time = f"{plan.seconds / 3600:.1f} h" if plan.seconds > 5400 else f"{plan.seconds / 60:.1f} min"
-    yield Info(f"Time: about {time} from the start, without downloads.")
+    yield Info(f"Time: about {_duration(plan.seconds)} from the start, without downloads.")
+    if plan.seconds_alone < plan.seconds - _WORTH_SAYING_SECONDS:
+        yield Notice(
+            f"The link is too slow for this job: rank 0 alone would take about "
+            f"{_duration(plan.seconds_alone)}. Use Thunderbolt, or run it without the other hosts."
+        )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} h" if seconds > 5400 else f"{seconds / 60:.1f} min"

@@ -57,7 +57,7 @@ def distill(
     Returns those of the model that is best on held-out windows, and its quality on them.
     """
     cluster, ranks = context.cluster, context.layout.distilling
-    with context.timed("scoring"):
+    with context.timed("head"):
         quality = _measure(context, teacher, ends)
     if not context.recipe.distill_steps:
         return parts, quality

@@ -57,7 +57,8 @@ def prepare(
         facts = {"name": corpus.name, "records": list(corpus.record_marks)}
         return Entry({"windows": mx.array(corpus.windows)}, facts)
 
-    text, _ = ledger.step("text", read_text)
+    with timed("files"):
+        text, _ = ledger.step("text", read_text)
     records = tuple(text.facts.get("records", ()))
     corpus = Corpus(text.facts["name"], np.array(text.arrays["windows"]), records)
     train = range(settings.num_samples if settings.needs_calibration else 0)

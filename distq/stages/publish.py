@@ -6,7 +6,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from distq.checkpoint import contract, runlog, writer
+from distq.checkpoint import contract, runlog, shards, writer
 from distq.checkpoint.card import write_card
 from distq.checkpoint.record import Record, shard_sizes
 from distq.errors import DistqError
@@ -26,7 +26,7 @@ def publish(
 
     def write(folder: Path) -> None:
         language: list[int] = []
-        size = writer.write_weights(folder, _arrays(context, parts, language))
+        size = shards.write_weights(folder, _arrays(context, parts, language))
         writer.write_small_files(folder, source, _config(context))
         reports.append(_report(context, size, sum(language), quality, blocks))
         record = _record(context, reports[0], folder)

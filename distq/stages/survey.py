@@ -88,7 +88,8 @@ class Survey:
                 entries.append(stream.on_disk())
             stream = stream.advanced(context.source.read_block(index, context.store).load())
         self._ends = stream.with_outer(stream.outer)
-        pulls = self._measure(stream, {}, None) if backward else None
+        with context.timed("head"):
+            pulls = self._measure(stream, {}, None) if backward else None
         while entries:
             context.report(Progress(_TASK, total - 2 * len(entries), total))
             stream = entries.pop()

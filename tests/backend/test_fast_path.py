@@ -30,7 +30,7 @@ def test_mlx_binds_matmul_to_openblas():
 @pytest.mark.parametrize(
     ("before", "remedy"),
     [
-        ("import mlx.core", "Import distq first"),
+        ("import mlx.core", "from distq import load"),
         ("import sys; sys.modules['scipy_openblas32'] = None", "pip install"),
     ],
 )

@@ -1,0 +1,78 @@
+"""Write safetensors shards and their index, one array at a time.
+
+The libraries that write this format want a whole shard in memory. Here room is left for the
+header, which the format lets end in spaces, and it is filled in once the data is known.
+"""
+
+import json
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from safetensors import safe_open
+
+from distq.backend.device import dtype_name
+from distq.errors import DistqError
+from distq.methods.draft import Weights
+from distq.models.headers import INDEX_NAME
+
+SHARD_BYTES = 2**32
+_HEADER_BYTES = 2**17
+_KINDS = {"bfloat": "BF", "float": "F", "uint": "U", "int": "I", "bool": "BOOL"}
+
+
+class _Shard:
+    def __init__(self, path: Path) -> None:
+        self.path, self.size = path, 0
+        self.entries: dict[str, dict[str, Any]] = {}
+        self._header_size = 64
+        path.write_bytes(bytes(8 + _HEADER_BYTES))
+
+    def add(self, name: str, array: mx.array) -> bool:
+        """False if the shard is full."""
+        kind = dtype_name(array.dtype).rstrip("0123456789")
+        entry = {
+            "dtype": dtype_name(array.dtype).replace(kind, _KINDS[kind]),
+            "shape": list(array.shape),
+            "data_offsets": [self.size, self.size + array.nbytes],
+        }
+        header_size = self._header_size + len(json.dumps({name: entry}))
+        if self.entries and (self.size + array.nbytes > SHARD_BYTES or header_size > _HEADER_BYTES):
+            return False
+        with self.path.open("ab") as file:
+            file.write(np.ascontiguousarray(array.reshape(-1).view(mx.uint8)).data)
+        self.entries[name], self._header_size = entry, header_size
+        self.size += array.nbytes
+        return True
+
+    def finish(self, name: str) -> None:
+        """Write the header, rename the file, and read the header back."""
+        header = json.dumps({"__metadata__": {"format": "mlx"}} | self.entries).encode()
+        with self.path.open("r+b") as file:
+            file.write(struct.pack("<Q", _HEADER_BYTES) + header.ljust(_HEADER_BYTES))
+        self.path = self.path.rename(self.path.with_name(name))
+        with safe_open(self.path, "numpy") as written:
+            shapes = {key: written.get_slice(key).get_shape() for key in written.offset_keys()}
+        if shapes != {key: entry["shape"] for key, entry in self.entries.items()}:
+            raise DistqError(f"{self.path} does not read back as it was written. Check the disk.")
+
+
+def write_weights(folder: Path, parts: Iterable[Weights]) -> int:
+    """Uses up the parts. Returns the arrays' bytes."""
+    shards = [_Shard(folder / "0.safetensors")]
+    for part in parts:
+        for name in sorted(part):
+            array = part.pop(name)
+            while not shards[-1].add(name, array):
+                shards.append(_Shard(folder / f"{len(shards)}.safetensors"))
+    for number, shard in enumerate(shards, 1):
+        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        shard.finish(f"model{suffix}.safetensors")
+    total = sum(shard.size for shard in shards)
+    weight_map = {name: shard.path.name for shard in shards for name in shard.entries}
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
+    (folder / INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+    return total
