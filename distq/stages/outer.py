@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import mlx.core as mx
 
 from distq.checkpoint.journal import Entry
+from distq.checkpoint.packing import pack
 from distq.methods import statistics
 from distq.methods.draft import Draft, Weights, to_float32
 from distq.methods.rounding import Linear
@@ -44,15 +45,16 @@ def quantize_embeddings(context: Context, source: Stream, survey: Survey) -> Ent
 def _round_in_runs(context: Context, path: str, weight: mx.array) -> Weights:
     """A table can be far larger than a block, so it is never whole in float32."""
     rows, step, runs = weight.flatten(0, -2), max(1, _WEIGHTS_AT_ONCE // weight.shape[-1]), []
-    name, precision = f"{path}.rows", context.plan.precisions[path]
+    precision = {path: context.plan.precisions[path]}
     for start in range(0, len(rows), step):
-        draft = Draft({}, {f"{name}.weight": to_float32(rows[start : start + step])})
-        runs.append(context.pack(context.round_the_rest(draft, {name: precision}, context.recipe)))
-    joined = {
-        k: mx.concatenate([run[f"{name}.{k}"] for run in runs])
-        for k in ("weight", "scales", "biases")
+        draft = Draft({}, {f"{path}.weight": to_float32(rows[start : start + step])})
+        runs.append(
+            pack(context.round_the_rest(draft, precision, context.recipe), {}, context.dtype)
+        )
+    packed = {
+        name: mx.concatenate([run[name] for run in runs]).reshape(*weight.shape[:-1], -1)
+        for name in runs[0]
     }
-    packed = {f"{path}.{key}": a.reshape(*weight.shape[:-1], -1) for key, a in joined.items()}
     mx.eval(packed)
     return packed
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from distq.checkpoint import shards
 from distq.checkpoint.packing import pack_codes
 from distq.settings import BITS, GROUP_SIZES
 from distq.stages.context import Context
@@ -41,11 +40,11 @@ def test_stock_mlx_lm_loads_the_tuned_weights(quantize, make_model, monkeypatch,
 
 
 def test_the_folder_is_what_every_loader_expects(quantize, make_model, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr("distq.checkpoint.shards.SHARD_BYTES", 60_000)
     source = make_model(chat=True)
     out, report = quantize(source, "--bits", 3, "--embed-bits", 4, "--head-group-size", 32)
 
-    index = json.loads((out / shards.INDEX_NAME).read_text())
+    index = json.loads((out / "model.safetensors.index.json").read_text())
     shards = sorted(out.rglob("*.safetensors"))
     assert len(shards) > 2
     assert sorted(set(index["weight_map"].values())) == [shard.name for shard in shards]
