@@ -101,7 +101,7 @@ def _quantize_parts(context: Context) -> tuple[Context, list[str], Quality, list
 
     with context.timed("embeddings"):
         head, _ = ledger.step(
-            "head", lambda: outer.quantize_head(context, source.anatomist, source.stream, quantized)
+            "head", lambda: outer.quantize_head(context, source.stream, quantized)
         )
     parts = [*(f"block-{index}" for index in range(depth)), "head"]
     parts, quality = distill(context, parts, source.stream, quantized.with_outer(head.arrays))

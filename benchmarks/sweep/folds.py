@@ -27,9 +27,6 @@ def fold_at_random(source: Path, window: np.ndarray) -> tuple[Weights, list[str]
         block = network.expand(model.read(index))
         found += anatomist.next_block(block)
         weights |= block
-    head = network.outline.head
-    if head is not None and network.layers[head].kind == "linear":  # a tied head is not scaled
-        found += [one for one in anatomist.dissect(network.expand(outer)) if head in one.linears]
 
     folded = [one for one in found if one.fold is not None]
     for one in folded:

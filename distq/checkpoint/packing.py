@@ -1,5 +1,7 @@
 """Turn a draft into the arrays that MLX's loaders read. Codes are packed, never re-rounded."""
 
+import math
+
 import mlx.core as mx
 import numpy as np
 
@@ -43,10 +45,11 @@ def unpack(stored: Weights, network: Network) -> Draft:
 
 
 def pack(draft: Draft, shapes: dict[str, tuple[int, ...]], dtype: mx.Dtype) -> Weights:
-    """shapes: restores stacks, which a draft holds as matrices."""
+    """shapes: restores whole stacks, which a draft holds as matrices."""
     stored = {name: cast_floats(array, dtype) for name, array in draft.plain.items()}
     for path, rounded in draft.rounded.items():
-        rows = shapes.get(f"{path}.weight", rounded.codes.shape)[:-1]
+        whole = shapes.get(f"{path}.weight", ())
+        rows = (whole if math.prod(whole) == rounded.codes.size else rounded.codes.shape)[:-1]
         stored[f"{path}.weight"] = pack_codes(rounded.codes, rounded.grid.bits).reshape(*rows, -1)
         stored[f"{path}.scales"] = rounded.grid.scales.reshape(*rows, -1).astype(dtype)
         stored[f"{path}.biases"] = rounded.grid.biases.reshape(*rows, -1).astype(dtype)

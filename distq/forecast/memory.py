@@ -34,7 +34,9 @@ def needs(work: Work) -> Needs:
     rows, inputs = work.head
     head = 8 * rows * inputs + 24 * min(LOGITS_AT_ONCE, work.length * rows)
     if work.calibrates_head:
-        head = max(head, _rounding(work, SetShape(inputs, rows, 1, 1, 0)))
+        head = max(
+            head, _rounding(work, SetShape(inputs, min(rows, WEIGHTS_AT_ONCE // inputs), 1, 1, 0))
+        )
     widest = max(sum(one.weights for one in block) for block in work.blocks)
     variables = _BYTES_PER_VARIABLE * 2 * work.block_weights // work.group_size
     distilling = work.stored_bytes + variables + max(head, 4 * rows * inputs + 18 * widest)

@@ -160,7 +160,9 @@ def in_words(plan: Forecast, chosen: Layout, wants_distilling: bool) -> Iterator
         yield Info(f"Parallel: {mode}; {chosen.reason}.")
     if plan.sent_bytes:
         yield Info(f"Traffic: about {gigabytes(plan.sent_bytes)} from each rank.")
-    yield Info(f"Time: about {_duration(plan.seconds)} from the start, without downloads.")
+    yield Info(
+        f"Time: about {_duration(plan.seconds)} from the start, not counting downloads or sampling."
+    )
     if plan.seconds_alone < plan.seconds - _WORTH_SAYING_SECONDS:
         yield Notice(
             f"The link is too slow for this job: rank 0 alone would take about "

@@ -46,18 +46,13 @@ class Anatomist:
         self._found: dict[str, int] = {}  # which of its possible folds a like layer last had
 
     def next_block(self, weights: Loaded) -> list[InputSet]:
-        """Dissect the next block, and step past it."""
+        """The sets of the next block's layers, in forward order. Steps past that block."""
         passed = self._probe.advanced(weights)
         self._cluster.lead(lambda: _require_finite(passed, weights))
-        sets = self.dissect(weights)
+        wanted = self._recipe.needs_statistics
+        sets = self._cluster.lead(lambda: self._dissect(weights)) if wanted else []
         self._probe = passed
         return sets
-
-    def dissect(self, weights: Loaded) -> list[InputSet]:
-        """The sets of the current part's layers, in forward order."""
-        if not self._recipe.needs_statistics:
-            return []
-        return self._cluster.lead(lambda: self._dissect(weights))
 
     def _dissect(self, weights: Loaded) -> list[InputSet]:
         trace = self._probe.trace(weights, 0)

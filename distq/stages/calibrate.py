@@ -56,7 +56,7 @@ class Calibration:
             Linear(source[f"{p}.weight"], precisions[p], self._sensitivity.get(p)) for p in paths
         ]
         absorber = None
-        if one.fold is not None and f"{one.fold.producer}.weight" in source:
+        if one.fold and all(f"{p}.weight" in source for p in (one.fold.producer, *one.linears)):
             realise = functools.partial(one.fold.realise, source, context.dtype)
             absorber = Absorber(mx.array(one.fold.channels), realise)
         with context.falling_back(paths[0]), context.timed("rounding"):

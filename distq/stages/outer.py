@@ -1,56 +1,77 @@
 """Quantize what lies outside the blocks: embeddings before them, and the head after."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import mlx.core as mx
 
 from distq.checkpoint.journal import Entry
-from distq.checkpoint.packing import pack
 from distq.methods import statistics
+from distq.methods.descent import in_groups
 from distq.methods.draft import Draft, Weights, to_float32
-from distq.methods.rounding import Linear
+from distq.methods.grid import Rounded
+from distq.methods.rounding import WEIGHTS_AT_ONCE, Linear
 from distq.methods.statistics import Observation
-from distq.models.anatomy import Anatomist
 from distq.models.call import Steer
 from distq.models.streams import Stream
-from distq.stages.calibrate import Calibration
 from distq.stages.context import Context
 from distq.stages.survey import Survey
 from distq.stages.targets import by_token
 
-_WEIGHTS_AT_ONCE = 2**24
-
 
 def quantize_embeddings(context: Context, source: Stream, survey: Survey) -> Entry:
     """The outer arrays, packed but for an untied head, which waits for its inputs."""
-    precisions, head = context.precisions(None), str(context.plan.head)
-    if _head_is(context, "linear"):
-        del precisions[head]
     plain, stored = context.split_precise(context.network.expand(source.outer))
-    if _head_is(context, "table"):
-        ends = survey.ends()
-        table = Linear(to_float32(source.outer[f"{head}.weight"]), precisions[head])
-        seen = _at_head(head, ends, None, ends.tokens)
-        inputs = statistics.collect(seen, table.weight.shape[1], context.cluster)
-        with context.falling_back(head):
-            (rounded,), _ = context.rounder(head).round_linears([table], inputs, None, None)
-            stored |= context.pack(Draft({head: rounded}, {}))
-    for path in precisions:
-        if f"{path}.weight" not in stored:
-            stored |= _round_in_runs(context, path, source.outer[f"{path}.weight"])
+    for path in context.precisions(None):
+        if path != context.plan.head or context.calibrated_head is None:
+            stored |= _in_runs(context, path, source.outer[f"{path}.weight"], lambda _: None)
+        elif context.calibrated_head.kind == "table":
+            stored |= _calibrated_head(context, source.outer, survey.ends(), None)
     rest = {name: weight for name, weight in plain.items() if name not in stored}
     return Entry(stored | context.pack(Draft({}, rest)))
 
 
-def _round_in_runs(context: Context, path: str, weight: mx.array) -> Weights:
-    """A table can be far larger than a block, so it is never whole in float32."""
-    rows, step, runs = weight.flatten(0, -2), max(1, _WEIGHTS_AT_ONCE // weight.shape[-1]), []
-    precision = {path: context.plan.precisions[path]}
-    for start in range(0, len(rows), step):
-        draft = Draft({}, {f"{path}.weight": to_float32(rows[start : start + step])})
-        runs.append(
-            pack(context.round_the_rest(draft, precision, context.recipe), {}, context.dtype)
-        )
+def quantize_head(context: Context, source: Stream, quantized: Stream) -> Entry:
+    """The outer arrays, all packed. The streams have passed every block."""
+    if context.calibrated_head is None or context.calibrated_head.kind == "table":
+        return Entry(quantized.outer)
+    wanted = source if context.recipe.correction else None
+    return Entry(quantized.outer | _calibrated_head(context, source.outer, quantized, wanted))
+
+
+def _calibrated_head(
+    context: Context, outer: Weights, entering: Stream, wanted: Stream | None
+) -> Weights:
+    head = str(context.plan.head)
+    weight, precision = outer[f"{head}.weight"], context.plan.precisions[head]
+
+    def seen(windows: range) -> Iterator[Observation]:
+        return _at_head(head, entering, wanted, entering.only(windows).tokens)
+
+    train = statistics.collect(seen(context.train), weight.shape[1], context.cluster)
+
+    def round_run(rows: mx.array) -> Rounded | None:
+        held_out = seen(context.held_out) if wanted else None
+        with context.falling_back(head):
+            linear = Linear(rows, precision)
+            return context.rounder(head).round_linears([linear], train, held_out, None)[0][0]
+        return None
+
+    return _in_runs(context, head, weight, round_run)
+
+
+def _in_runs(
+    context: Context, path: str, weight: mx.array, round_run: Callable[[mx.array], Rounded | None]
+) -> Weights:
+    """A table can be far larger than a block, so it is never whole in float32.
+
+    Rows for which `round_run` gives None are rounded without statistics.
+    """
+    rows, runs, precision = weight.flatten(0, -2), [], {path: context.plan.precisions[path]}
+    for run in in_groups(len(rows), max(1, WEIGHTS_AT_ONCE // rows.shape[1])):
+        part = to_float32(rows[run.start : run.stop])
+        rounded = round_run(part)
+        draft = Draft({path: rounded}, {}) if rounded else Draft({}, {f"{path}.weight": part})
+        runs.append(context.pack(context.round_the_rest(draft, precision, context.recipe)))
     packed = {
         name: mx.concatenate([run[name] for run in runs]).reshape(*weight.shape[:-1], -1)
         for name in runs[0]
@@ -59,42 +80,12 @@ def _round_in_runs(context: Context, path: str, weight: mx.array) -> Weights:
     return packed
 
 
-def quantize_head(
-    context: Context, anatomist: Anatomist, source: Stream, quantized: Stream
-) -> Entry:
-    """The outer arrays, all packed. The streams have passed every block."""
-    if not _head_is(context, "linear"):
-        return Entry(quantized.outer)
-    head = str(context.plan.head)
-    packed = context.network.precisions_in(quantized.outer)
-
-    def unpacked() -> Weights:
-        weights, _ = context.split_precise(context.network.expand(source.outer))
-        return {n: w for n, w in weights.items() if n.removesuffix(".weight") not in packed}
-
-    def watch(_one: object, _load: object, windows: range) -> Iterator[Observation]:
-        wanted = source if context.recipe.correction else None
-        return _at_head(head, quantized, wanted, filter(context.cluster.owns, windows))
-
-    calibration = Calibration(context, unpacked, {})
-    for one in anatomist.dissect(unpacked()):
-        if head in one.linears:
-            calibration.round_set(one, watch, {})
-    precision = {head: context.plan.precisions[head]}
-    draft = context.round_the_rest(calibration.finish(), precision, context.recipe)
-    return Entry(quantized.outer | context.pack(draft))
-
-
 def _at_head(
-    head: str, quantized: Stream, source: Stream | None, windows: Iterable[int]
+    head: str, entering: Stream, wanted: Stream | None, windows: Iterable[int]
 ) -> Iterator[Observation]:
     def inputs_of(stream: Stream, window: int) -> mx.array:
         return by_token(stream.trace({}, window, Steer(until=head)).inputs[head])
 
     for window in windows:
-        inputs, wanted = inputs_of(quantized, window), inputs_of(source, window) if source else None
-        yield Observation(inputs, wanted, mx.ones((len(inputs), 1)))
-
-
-def _head_is(context: Context, kind: str) -> bool:
-    return context.calibrated_head is not None and context.calibrated_head.kind == kind
+        inputs, theirs = inputs_of(entering, window), inputs_of(wanted, window) if wanted else None
+        yield Observation(inputs, theirs, mx.ones((len(inputs), 1)))

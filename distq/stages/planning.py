@@ -6,7 +6,8 @@ from pathlib import Path
 from distq.calibration.corpus import window_length
 from distq.checkpoint import places
 from distq.cluster import Cluster
-from distq.events import Info, Listener, Notice
+from distq.errors import DistqError
+from distq.events import Info, Listener, Notice, gigabytes
 from distq.forecast import layout, machines, summary
 from distq.forecast.layout import Layout
 from distq.forecast.machines import Volume
@@ -16,6 +17,7 @@ from distq.models.folder import ModelFolder, hub_cache
 from distq.models.shared import SharedModel
 from distq.plan import Plan, layer_bytes, make_plan
 from distq.settings import QuantizeSettings
+from distq.stages.text import samples_the_model
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def plan_job(
     length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
     work = describe(network, guess, settings, length, layer_bytes(1, None, folder.declared_dtype))
     measured = machines.measure(settings, cluster)
+    if samples_the_model(settings):
+        _require_room_to_sample(work, measured[0])
     chosen = cluster.lead(lambda: layout.choose(work, measured, settings))
     written = cluster.lead(lambda: _written(settings, folder, work))
     forecast = summary.forecast(work, chosen, measured, guess.precisions, written)
@@ -51,6 +55,15 @@ def plan_job(
     _announce(settings, planned, cluster.size, report)
     forecast.require_disk_space()
     return planned
+
+
+def _require_room_to_sample(work: Work, lead: machines.Machine) -> None:
+    needed = work.weights * work.float_bytes + layout.overhead(lead)
+    if needed > lead.memory:
+        raise DistqError(
+            f"--data self needs the whole source on rank 0, {gigabytes(needed)}, and that rank may "
+            f"use {gigabytes(lead.memory)}. Give --data a file or a dataset."
+        )
 
 
 def _written(

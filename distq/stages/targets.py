@@ -47,7 +47,7 @@ class SourceWalk:
     def __init__(self, context: Context, start: Stream) -> None:
         self._context, self.stream = context, start
         window = context.corpus.windows[0]
-        self.anatomist = Anatomist(
+        self._anatomist = Anatomist(
             context.network, start.outer, window, context.recipe, context.cluster
         )
 
@@ -56,7 +56,7 @@ class SourceWalk:
         with context.timed("source"):
             block = context.source.read_block(before.index, context.store)
             weights = block.load()
-            sets = self.anatomist.next_block(weights)
+            sets = self._anatomist.next_block(weights)
             marked = [one for one in sets if context.recipe.correction and not one.routed]
             states, landmarks = Shelf(context.store), Shelf(context.memos)
             for window in before.tokens:

@@ -55,6 +55,7 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_knows_the_size(
     ("flags", "status", "said"),
     [
         (["--max-memory", "20MB"], 1, "Raise --max-memory"),
+        (["--max-memory", "20MB", "--data", "self"], 1, "needs the whole source"),
         (["--max-memory", "lots"], 2, "like 14GB"),
         (["--work-dir", "/no/such/folder"], 1, "cannot write in /no/such/folder"),
         (["--shares", "1,1"], 2, "one for each of the 1 ranks"),
