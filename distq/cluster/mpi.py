@@ -46,7 +46,13 @@ class MpiCluster(Cluster):
         self._control, self._failures = communicator.Dup(), communicator.Dup()
 
     def use_backend(self, name: str) -> None:
-        self._group = self._mpi_group if name == "mpi" else transport.connect_other(name, self)
+        self._group = self._mpi_group
+        if name != "mpi":
+            self._guard.tell(guard.JOINING)  # MLX would wait for a neighbour for ever
+            try:
+                self._group = transport.connect_other(name, self)
+            finally:
+                self._guard.tell(self.activity)
 
     def within(self, ranks: Sequence[int], work: Callable[[Cluster], T]) -> T:
         if len(ranks) == self.size:

@@ -47,7 +47,8 @@ def connect_other(backend: str, cluster: Cluster) -> mx.distributed.Group:
     if backend == "jaccl":
         _require_jaccl(cluster)
     address = _address(cluster)
-    with socket.create_server((address, 0)) as free:
+    with socket.socket() as free:
+        free.bind((address, 0))  # if it listened, it could take a quick neighbour's one call
         endpoints = cluster.all_gather(f"{address}:{free.getsockname()[1]}")
     with tempfile.NamedTemporaryFile("w", suffix=".json") as hostfile:
         json.dump([[endpoint] for endpoint in endpoints], hostfile)

@@ -110,6 +110,22 @@ def test_a_rank_that_never_joins_ends_the_job(job):
     assert "waiting for the other ranks to join" in result.stderr
 
 
+def test_a_ring_waits_for_a_late_rank_but_not_for_ever():
+    code = (
+        "import time, distq.backend; distq.backend.prepare()\n"
+        "import mlx.core as mx, distq.cluster\n"
+        "cluster = distq.cluster.join(timeout=10); gather = cluster.all_gather\n"
+        "cluster.all_gather = lambda v: (gather(v), time.sleep(cluster.rank == 0))[0]\n"
+        "cluster.use_backend('ring'); cluster.all_gather = gather\n"
+        "print(cluster.all_sum([{'one': mx.ones(1)}])['one'].item(), flush=True)\n"
+        "distq.cluster.transport.connect_other = lambda *_: time.sleep(600)\n"
+        "cluster.use_backend('ring')"
+    )
+    result = ranks.run(2, "-c", code)
+    assert result.stdout.count("2.0") == 2 and result.returncode != 0
+    assert "waiting for the other ranks to join" in result.stderr
+
+
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_launcher_stops_all_ranks(job, tmp_path, signal_number):
     line = [sys.executable, "-m", "distq", "launch", "-n", 2, *job[1:], "--tesseraq-steps", 10**6]
@@ -129,7 +145,11 @@ def test_a_full_disk_is_named_and_the_job_resumes(distq, job, tmp_path):
     try:
         start = time.monotonic()
         (tmp_path / "filler").write_bytes(bytes(650_000))
-        result = ranks.distq(2, *job, "--no-sensitivity")
+        # As if the disk had filled after the plan was made.
+        code = "import sys, distq.backend, distq.cli; distq.backend.prepare()\n"
+        code += "from distq.forecast.summary import Forecast\n"
+        code += "Forecast.require_disk_space = lambda _: None; sys.exit(distq.cli.main())"
+        result = ranks.run(2, "-c", code, *job, "--no-sensitivity")
         assert result.returncode == 1 and time.monotonic() - start < 60
         assert result.stderr.count("No space left on device") == 1
         assert not ranks.survivors(tmp_path) and not (tmp_path / "out").exists()
