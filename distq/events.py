@@ -55,5 +55,9 @@ def ignore(event: Event) -> None:
     """The listener for work that nobody watches."""
 
 
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+def amount(count: float) -> str:
+    """Bytes, as people read them."""
+    for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 1)):
+        if count >= scale:
+            return f"{count / scale:.{digits}f} {unit}"
+    return f"{count / 1e3:.1f} kB"

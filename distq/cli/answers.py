@@ -9,7 +9,7 @@ from typing import Any
 
 from distq.cli import text
 from distq.cli.display import Display
-from distq.events import Progress
+from distq.events import Progress, amount
 from distq.generate.answer import Watch
 from distq.generate.chunks import Candidate, Chunk, Ending, Token
 from distq.generate.session import Session
@@ -110,7 +110,7 @@ def _details(answer: _Answer, settings: GenerateSettings, display: Display) -> N
         f"{end.prompt_tokens_per_second:.1f} tokens per second",
         f"Generation: {end.generated_tokens} tokens, {end.tokens_per_second:.1f} tokens per second",
         f"Stopped at: {_REASONS.get(end.reason) or repr(end.stop_string)}",
-        f"Peak memory: {text.size(end.peak_memory_bytes)}",
+        f"Peak memory: {amount(end.peak_memory_bytes)}",
     ]
     if end.draft_tokens:
         accepted, drafted = end.accepted_draft_tokens, end.draft_tokens

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 from typing import TYPE_CHECKING
 
-from distq.cli import text
 from distq.cli.flags import add_json, add_timeout
+from distq.events import amount
 
 if TYPE_CHECKING:
     from distq.cli.display import Display
@@ -29,14 +29,14 @@ def run(settings: None, cluster: "Cluster", display: "Display") -> int:
         rows = {
             f"Rank {host.rank}": host.host,
             "Chip": host.chip,
-            "Memory": f"{text.size(host.memory_bytes)} for this rank",
-            "Disk": f"{text.size(host.free_disk_bytes)} free",
+            "Memory": f"{amount(host.memory_bytes)} for this rank",
+            "Disk": f"{amount(host.free_disk_bytes)} free",
             "Versions": ", ".join(f"{name} {version}" for name, version in host.versions.items()),
             "Matmul": f"{host.matmul_gflops:.0f} GFLOP/s in float32, fast path "
             + ("on" if host.fast_path else "off"),
         }
         if host.link is not None:
-            rate, latency = text.size(host.link.bytes_per_second), host.link.seconds * 1e3
+            rate, latency = amount(host.link.bytes_per_second), host.link.seconds * 1e3
             rows["Link to rank 0"] = f"{rate}/s, {latency:.3f} ms one way"
         verdict = "\n".join(host.problems) or "All checks passed."
         display.table(rows, verdict + "\n", "red" if host.problems else "green")

@@ -3,9 +3,9 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from distq.cli import text
 from distq.cli.flags import Flags, add_json, fill
 from distq.errors import UsageError
+from distq.events import amount
 from distq.settings.export import ExportSettings
 
 if TYPE_CHECKING:
@@ -34,6 +34,6 @@ def run(settings: ExportSettings, cluster: "Cluster", display: "Display") -> int
 
     file = export(settings)
     size = file.stat().st_size
-    display.say(f"Wrote {file}, {text.size(size)}")
+    display.say(f"Wrote {file}, {amount(size)}")
     display.document({"checkpoint": settings.checkpoint, "file": str(file), "size_bytes": size})
     return 0

@@ -1,8 +1,8 @@
 """Values as people read them."""
 
-from distq.evaluate.wording import identity, printable, size, stored_size
+from distq.evaluate.wording import identity, printable, stored_size
 
-__all__ = ["duration", "identity", "printable", "size", "stored_size"]
+__all__ = ["duration", "identity", "printable", "stored_size"]
 
 
 def duration(seconds: float) -> str:

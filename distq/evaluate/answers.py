@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from distq.backend import device
-from distq.evaluate.wording import size
-from distq.events import Info, Listener
+from distq.events import Info, Listener, amount
 from distq.generate.trial import Prompt, Trial, encode_prompts, run_trial
 from distq.models.folder import ModelFolder
 from distq.settings.gates import GateSettings
@@ -32,7 +31,9 @@ class Examiner:
         stored = sum(file.stat().st_size for file in folder.weight_files())
         needed, room = _ROOM_TO_RUN * stored, device.memory_per_rank()
         if needed > room:
-            reason = f"The whole model needs {size(needed)} of memory, and rank 0 has {size(room)}."
+            reason = (
+                f"The whole model needs {amount(needed)} of memory, and rank 0 has {amount(room)}."
+            )
             return Trial([], skipped=reason)
         report(Info(f"Generating up to {self.max_tokens} tokens with {folder.name}."))
         return run_trial(folder, self.trusted, self.prompts, self.max_tokens)

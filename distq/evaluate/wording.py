@@ -4,6 +4,8 @@ import math
 import re
 from typing import TYPE_CHECKING
 
+from distq.events import amount
+
 if TYPE_CHECKING:
     from distq.calibration.corpus import TextIdentity
     from distq.evaluate.parts import WorstPart
@@ -25,15 +27,8 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def size(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count / 1e3:.1f} kB"
-
-
 def stored_size(count: int, bits_per_weight: float) -> str:
-    return f"{size(count)}, {bits_per_weight:.2f} bits per weight"
+    return f"{amount(count)}, {bits_per_weight:.2f} bits per weight"
 
 
 def identity(text: "TextIdentity") -> str:
@@ -76,7 +71,7 @@ def columns(report: "VerifyReport") -> dict[str, str]:
     """A checkpoint's row in a side-by-side table, by heading."""
     return {
         "Checkpoint": one_line(report.checkpoint),
-        "Size": size(report.size_bytes),
+        "Size": amount(report.size_bytes),
         "Bits": f"{report.bits_per_weight:.2f}",
         **figures(report.quality, report.source is not None),
         "Verdict": report.quality.verdict + (", failed" if report.failures else ""),

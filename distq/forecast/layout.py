@@ -8,7 +8,7 @@ from distq.backend import device
 from distq.backend.speed import Speed
 from distq.cluster.collectives import Link
 from distq.errors import DistqError, UsageError
-from distq.events import gigabytes
+from distq.events import amount
 from distq.forecast import cost, memory
 from distq.forecast.machines import Machine, slowest_link
 from distq.forecast.work import Work
@@ -50,8 +50,8 @@ def choose(work: Work, machines: list[Machine], settings: QuantizeSettings) -> L
         needed = machines[0].memory - spare[0] * 16 // 15
         lighter = ", or choose --preset fast" if work.recipe.tesseraq_steps else ""
         raise DistqError(
-            f"This job needs {gigabytes(needed)} of memory on rank 0, which may use "
-            f"{gigabytes(machines[0].memory)}. Raise --max-memory, run fewer ranks on that host, "
+            f"This job needs {amount(needed)} of memory on rank 0, which may use "
+            f"{amount(machines[0].memory)}. Raise --max-memory, run fewer ranks on that host, "
             f"make a larger machine the first{lighter}."
         )
     ranks = tuple(rank for rank, room in enumerate(spare) if room >= 0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from distq.errors import DistqError
-from distq.events import Info, Notice, gigabytes
+from distq.events import Info, Notice, amount
 from distq.forecast import cost, layout, memory
 from distq.forecast.layout import Layout
 from distq.forecast.machines import Machine, Volume, slowest_link
@@ -58,8 +58,8 @@ class Forecast:
         for disk in self.disks:
             if disk.needed_bytes > disk.free_bytes:
                 raise DistqError(
-                    f"This job needs {gigabytes(disk.needed_bytes)} at {disk.path} on {disk.host}, "
-                    f"where {gigabytes(disk.free_bytes)} is free. Free some space, or move "
+                    f"This job needs {amount(disk.needed_bytes)} at {disk.path} on {disk.host}, "
+                    f"where {amount(disk.free_bytes)} is free. Free some space, or move "
                     "--mlx-path, --work-dir or HF_HOME to another volume."
                 )
 
@@ -136,30 +136,30 @@ def in_words(plan: Forecast, chosen: Layout, wants_distilling: bool) -> Iterator
     counts = sorted(Counter(plan.layers.values()).items())
     layers = ", ".join(f"{n} at {p.bits} bits in groups of {p.group_size}" for p, n in counts)
     yield Info(f"Layers{' (an estimate)' * plan.layers_estimated}: {layers}.")
-    yield Info(f"Output: {gigabytes(plan.size_bytes)}, {plan.bits_per_weight:.2f} bits a weight.")
+    yield Info(f"Output: {amount(plan.size_bytes)}, {plan.bits_per_weight:.2f} bits a weight.")
     for number, rank in enumerate(plan.ranks):
-        who, limit = f"Rank {number} on {rank.host}", gigabytes(rank.max_memory_bytes)
+        who, limit = f"Rank {number} on {rank.host}", amount(rank.max_memory_bytes)
         if not rank.share:
             yield Notice(f"{who} sits this job out: {limit} of memory is too little.")
             continue
         part = f", {rank.share / sum(chosen.shares):.0%} of the work" * (len(plan.ranks) > 1)
-        yield Info(f"{who}: {gigabytes(rank.peak_bytes)} of memory at most, of {limit}{part}.")
+        yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
         if chosen.distilling and not rank.distills:
             yield Notice(f"{who} sits distillation out: the model does not fit in {limit}.")
     if wants_distilling and not chosen.distilling:
-        limit = gigabytes(plan.ranks[0].max_memory_bytes)
+        limit = amount(plan.ranks[0].max_memory_bytes)
         yield Notice(
             f"Distillation is left out: the quantized model does not fit in rank 0's {limit}. "
             "The other stages run as usual."
         )
     for disk in plan.disks:
-        needed, free = gigabytes(disk.needed_bytes), gigabytes(disk.free_bytes)
+        needed, free = amount(disk.needed_bytes), amount(disk.free_bytes)
         yield Info(f"Disk: {needed} at {disk.path} on {disk.host}, of {free} free.")
     if chosen.reason:
         mode = "data" if chosen.blocks_at_once == 1 else f"blocks, {chosen.blocks_at_once} at once"
         yield Info(f"Parallel: {mode}; {chosen.reason}.")
     if plan.sent_bytes:
-        yield Info(f"Traffic: about {gigabytes(plan.sent_bytes)} from each rank.")
+        yield Info(f"Traffic: about {amount(plan.sent_bytes)} from each rank.")
     yield Info(
         f"Time: about {_duration(plan.seconds)} from the start, not counting downloads or sampling."
     )

@@ -4,9 +4,7 @@ Scoring expands the weights to float32 and has no cache. Here they stay packed, 
 the stored dtype, and tokens pass through the KV cache, so overflows and loading faults show.
 """
 
-import tempfile
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -78,13 +76,9 @@ def run_trial(folder: ModelFolder, trusted: bool, prompts: list[Prompt], max_tok
 
 
 def _load(folder: ModelFolder, trusted: bool) -> nn.Module:
-    # mlx-lm takes the folder's path for a glob, and so finds no weights if it holds brackets.
-    with tempfile.TemporaryDirectory(prefix="distq-") as plain:
-        link = Path(plain) / "model"
-        link.symlink_to(folder.path)
-        model = load_whole(replace(folder, path=link), trusted)
-        for parameter in dict(tree_flatten(model.parameters())).values():
-            mx.eval(parameter)  # read from disk before a GPU waits for it
+    model = load_whole(folder, trusted)
+    for parameter in dict(tree_flatten(model.parameters())).values():
+        mx.eval(parameter)  # read from disk before a GPU waits for it
     return model
 
 

@@ -12,7 +12,7 @@ from distq.generate.caches import quantizing
 from distq.generate.decoding import Plan, Steps
 from distq.generate.runtime import made_ready, require_extra
 from distq.models.folder import ModelFolder
-from distq.models.loading import custom_code
+from distq.models.loading import custom_code, plainly_named
 from distq.settings.generate import Request
 
 
@@ -28,9 +28,10 @@ class VisionModel:
         custom_code(folder, trusted)
         folder.fetch_weights()
         try:
-            self._lazy, self._processor = mlx_vlm.load(
-                str(folder.path), adapter and str(adapter), lazy=True, trust_remote_code=trusted
-            )
+            with plainly_named(folder.path) as path:
+                self._lazy, self._processor = mlx_vlm.load(
+                    str(path), adapter and str(adapter), lazy=True, trust_remote_code=trusted
+                )
         except Exception as error:  # each model and processor fails in its own way
             raise DistqError(
                 f"mlx-vlm cannot load {folder.name}: {first_line(error)}. Give a checkpoint with "

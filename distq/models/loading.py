@@ -1,9 +1,11 @@
 """Calls into mlx-lm's loader: a bare structure, a whole model, a tokenizer."""
 
 import contextlib
+import glob
 import importlib.util
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +50,26 @@ def load_whole(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:
     if folder.adapter or is_fp8 or not quantization:
         return _load_floats(folder, build(folder, code))
     try:
-        model, _ = mlx_lm.load_model(folder.path, lazy=True, trust_remote_code=trust_remote_code)
+        with plainly_named(folder.path) as path:
+            model, _ = mlx_lm.load_model(path, lazy=True, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise DistqError(
             f"mlx-lm cannot load {folder.name}: {first_line(error)}. "
             "Give a complete MLX or Hugging Face checkpoint."
         ) from error
     return model
+
+
+@contextlib.contextmanager
+def plainly_named(folder: Path) -> Iterator[Path]:
+    """mlx-lm and mlx-vlm take a folder's path for a glob, so brackets in it hide the weights."""
+    if glob.escape(str(folder)) == str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="distq-") as plain:
+        link = Path(plain) / "model"
+        link.symlink_to(folder.absolute())
+        yield link
 
 
 def custom_code(folder: ModelFolder, trusted: bool) -> bytes | None:

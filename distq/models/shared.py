@@ -16,7 +16,6 @@ from distq.models.experts import Experts
 from distq.models.folder import ModelFolder
 from distq.models.loading import build, custom_code
 from distq.models.network import Network, Part
-from distq.models.outline import Untraceable
 from distq.models.shelf import Shelf, Store
 from distq.models.stored import rows_of
 from distq.models.weights import WeightFiles
@@ -49,7 +48,7 @@ class SharedModel:
         self.files = WeightFiles(folder, self.network)
         try:
             _ = self.network.outline
-        except (Untraceable, ValueError, TypeError, RuntimeError) as error:
+        except Exception as error:  # Untraceable, or whatever the model's own code raises
             raise DistqError(
                 f"distq cannot run {folder.name} (model type {folder.config['model_type']}) one "
                 f"block at a time: {first_line(error)}. Use mlx_lm.convert for this model."

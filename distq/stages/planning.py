@@ -7,7 +7,7 @@ from distq.calibration.corpus import window_length
 from distq.checkpoint import places
 from distq.cluster import Cluster
 from distq.errors import DistqError
-from distq.events import Info, Listener, Notice, gigabytes
+from distq.events import Info, Listener, Notice, amount
 from distq.forecast import layout, machines, summary
 from distq.forecast.layout import Layout
 from distq.forecast.machines import Volume
@@ -35,13 +35,7 @@ def plan_job(
     source = SharedModel(folder, settings.trust_remote_code, cluster)
     network, target = source.network, settings.target_bytes(source.network.weight_count)
     plan = make_plan(network, settings, settings.dtype or folder.declared_dtype)
-    files = source.files
-    carried, twice = cluster.lead(
-        lambda: (files.carried_bytes(plan.dtype), frozenset(files.copies.values()))
-    )
-    plan = replace(plan, carried_bytes=carried, twice=twice)
-    if target is not None:
-        plan.check_reaches(target, network)
+    plan = with_all_that_is_stored(plan, source, settings, cluster)
     guess = plan.guessed(target, network)
     length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
     work = describe(network, guess, settings, length, layer_bytes(1, None, folder.declared_dtype))
@@ -57,12 +51,31 @@ def plan_job(
     return planned
 
 
+def with_all_that_is_stored(
+    plan: Plan, source: SharedModel, settings: QuantizeSettings, cluster: Cluster
+) -> Plan:
+    """Count what is carried over, as far as that is known, and check the size target."""
+    files = source.files
+    carried, twice = cluster.lead(
+        lambda: (files.carried_bytes(plan.dtype), frozenset(files.copies.values()))
+    )
+    plan = replace(plan, carried_bytes=carried, twice=twice)
+    if (target := settings.target_bytes(source.network.weight_count)) is not None:
+        plan.check_reaches(target, source.network)
+    return plan
+
+
+def report_new_remarks(folder: ModelFolder, report: Listener) -> None:
+    while folder.remarks:
+        report(Notice(folder.remarks.pop(0)))
+
+
 def _require_room_to_sample(work: Work, lead: machines.Machine) -> None:
     needed = work.weights * work.float_bytes + layout.overhead(lead)
     if needed > lead.memory:
         raise DistqError(
-            f"--data self needs the whole source on rank 0, {gigabytes(needed)}, and that rank may "
-            f"use {gigabytes(lead.memory)}. Give --data a file or a dataset."
+            f"--data self needs the whole source on rank 0, {amount(needed)}, and that rank may "
+            f"use {amount(lead.memory)}. Give --data a file or a dataset."
         )
 
 
@@ -90,8 +103,7 @@ def _announce(settings: QuantizeSettings, planned: Planned, ranks: int, report: 
         planned.forecast, planned.layout, bool(settings.recipe.distill_steps)
     ):
         report(event)
-    for remark in planned.source.folder.remarks:
-        report(Notice(remark))
+    report_new_remarks(planned.source.folder, report)
     alike: dict[tuple[str, str], list[str]] = {}
     for path, note in plan.notes.items():
         alike.setdefault((network.local_name(path), note), []).append(path)

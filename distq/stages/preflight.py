@@ -22,7 +22,7 @@ from distq.settings import QuantizeSettings
 from distq.stages.claim import Claim
 from distq.stages.context import Context
 from distq.stages.ledger import Ledger
-from distq.stages.planning import Planned
+from distq.stages.planning import Planned, report_new_remarks, with_all_that_is_stored
 from distq.stages.stopwatch import Stopwatch
 from distq.stages.text import read_corpus, samples_the_model
 
@@ -44,10 +44,9 @@ def prepare(
     @functools.cache
     def fetched_plan() -> Plan:
         source_dtype = source.fetch()
+        report_new_remarks(source.folder, report)
         plan = replace(planned.plan, dtype=settings.dtype or source_dtype)
-        if (target := settings.target_bytes(source.network.weight_count)) is not None:
-            plan.check_reaches(target, source.network)
-        return plan
+        return with_all_that_is_stored(plan, source, settings, cluster)
 
     def read_text() -> Entry:
         if samples_the_model(settings):

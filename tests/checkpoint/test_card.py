@@ -52,7 +52,8 @@ def test_the_folder_holds_a_card_and_nothing_private(quantize, distq, source, te
 
     command = shlex.split(card.text.strip().splitlines()[-1])
     assert command[2] == "--model=my|model" and "--data=notes.txt" in command
-    _, _, err = distq(*command[1:], "-m", source, "--data", data, "--mlx-path", out)
+    paths = {"--data=text.txt": f"--data={text_file}", "--data=notes.txt": f"--data={data}"}
+    _, _, err = distq(*(paths.get(w, w) for w in command[1:]), "-m", source, "--mlx-path", out)
     assert "already holds the result of this job" in " ".join(err.split())
 
 

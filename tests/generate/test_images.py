@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import mlx.core as mx
@@ -44,6 +45,13 @@ def test_the_answer_is_that_of_mlx_vlm_and_depends_on_the_image(distq, seeing, t
     )
     assert seen == [0, 8] and stopped.ending.reason == "cancelled"
     assert len(ask(model, "dame", 2).ids) == 2
+
+
+def test_brackets_in_a_folders_name_do_not_hide_its_weights(seeing, checkpoint, tmp_path):
+    for folder, sees in ((checkpoint, False), (seeing, True)):
+        renamed = shutil.copytree(folder, tmp_path / f"[{sees}] model")
+        first, second = (ask(api.load(f, vision=sees), "dame", 4).ids for f in (folder, renamed))
+        assert first == second
 
 
 def test_an_image_is_turned_upright_put_on_white_and_only_ever_shrunk(tmp_path):

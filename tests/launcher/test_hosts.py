@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from distq.backend.addresses import shared_subnets
 from distq.checkpoint import places
 from distq.errors import DistqError
 from distq.launcher import network
@@ -95,7 +96,8 @@ def test_only_networks_that_join_the_hosts_count():
         site("127.0.0.1/8", "172.17.0.1/16", "192.168.1.2/24", "10.0.0.1/24", "10.9.0.1/24"),
         site("127.0.0.1/8", "172.17.0.1/16", "192.168.1.3/24", "10.0.0.2/24"),
     ]
-    assert network.shared_subnets(sites) == ["10.0.0.0/24", "192.168.1.0/24"]
+    addresses = [[address for _, address in site.addresses] for site in sites]
+    assert shared_subnets(addresses) == ["10.0.0.0/24", "192.168.1.0/24"]
     assert network.choose(sites, "en2", pytest.fail, print) == "192.168.1.0/24"
     assert network.choose(sites, None, {"192.168.1.0/24": 5.0}.get, print) == "192.168.1.0/24"
     with pytest.raises(DistqError, match="they share"):

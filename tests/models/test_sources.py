@@ -75,7 +75,8 @@ def test_a_transformer_prefix_buffers_and_a_repeated_head_are_dropped(make_model
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_model_that_ties_its_head_by_its_weights_opens_again(monkeypatch, tmp_path, tied):
-    monkeypatch.setitem(tiny.CONFIGS, "gemma3_text", tiny.CONFIGS["gemma"])
+    config = tiny.CONFIGS["gemma"] | {"sliding_window_pattern": 2}
+    monkeypatch.setitem(tiny.CONFIGS, "gemma3_text", config)
     arrays = arrays_of(tiny.save_model(tmp_path, "gemma3_text"))
     if tied:
         del arrays["lm_head.weight"]

@@ -72,7 +72,7 @@ def test_a_small_disk_is_refused_before_any_work(distq, llama, text_file, tmp_pa
     usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file))
-    assert (status, "0.1 MB is free" in err, list(tmp_path.iterdir())) == (1, True, [])
+    assert (status, "100.0 kB is free" in err, list(tmp_path.iterdir())) == (1, True, [])
 
 
 def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
