@@ -39,6 +39,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--work-dir", type=Path, required=True, help="keeps the checkpoints")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".json"))
     parser.add_argument("--bits", type=int, nargs="+", default=[4, 3, 2])
+    parser.add_argument("--num-samples", type=int, default=SAMPLES, help="to calibrate on")
+    parser.add_argument("--sequence-length", type=int, default=LENGTH, help="of those")
+    parser.add_argument("--embed-bits", type=int, default=EMBED_BITS)
     methods = [*VARIANTS, *PEERS]
     parser.add_argument("--methods", nargs="+", choices=methods, default=methods, metavar="NAME")
     parser.add_argument("--autoround-python", help="an interpreter with auto-round; else skipped")
@@ -49,6 +52,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     job = {"model": options.model, "data": options.data.name, "text": options.text.name}
+    job |= {"windows": windows_in_words(options), "embed_bits": options.embed_bits}
     rows = json.loads(options.results.read_text()) if options.results.exists() else []
     for bits in options.bits:
         for method in options.methods:
@@ -66,6 +70,10 @@ def main() -> None:
         quality_report.plot(shown, options.plot)
 
 
+def windows_in_words(options: argparse.Namespace) -> str:
+    return f"{options.num_samples}x{options.sequence_length}"
+
+
 def why_skipped(method: str, bits: int, options: argparse.Namespace) -> str | None:
     if method == "mlx-gptq" and bits not in (2, 4, 8):
         return "it does not offer that width"
@@ -76,6 +84,7 @@ def why_skipped(method: str, bits: int, options: argparse.Namespace) -> str | No
 
 def checkpoint_for(method: str, bits: int, options: argparse.Namespace) -> Path:
     job = f"{Path(options.model).name}-{options.data.stem}"
+    job += f"-{windows_in_words(options)}-{options.embed_bits}"
     output: Path = options.work_dir / job / f"{method}-{bits}"
     if output.exists():
         return output
@@ -86,13 +95,18 @@ def checkpoint_for(method: str, bits: int, options: argparse.Namespace) -> Path:
         uniform = json.loads((checkpoint_for("nearest", bits, options) / "distq.json").read_text())
         flags += ["--target-bits", uniform["report"]["bits_per_weight"]]
     else:
-        flags += ["--embed-bits", EMBED_BITS]
+        flags += ["--embed-bits", options.embed_bits]
     if method in PEERS:
         python = options.autoround_python if method == "autoround" else sys.executable
         windows = save_windows(options, output.parent / "windows.npz")
         line = [python, "-m", "benchmarks.peers", method, *flags, "--windows", windows]
     else:
-        flags += ["--num-samples", SAMPLES, "--sequence-length", LENGTH]
+        flags += [
+            "--num-samples",
+            options.num_samples,
+            "--sequence-length",
+            options.sequence_length,
+        ]
         if "--data" not in VARIANTS[method]:  # a second --data would be mixed in
             flags += ["--data", options.data]
         line = [*DISTQ, "quantize", *flags, *VARIANTS[method]]
@@ -109,11 +123,12 @@ def save_windows(options: argparse.Namespace, file: Path) -> Path:
     from distq.events import ignore
     from distq.models.folder import locate
 
-    settings = QuantizeSettings(model=options.model, num_samples=SAMPLES)
+    settings = QuantizeSettings(model=options.model, num_samples=options.num_samples)
     reader = Reader(locate(options.model), False, ignore)
-    count = SAMPLES + settings.held_out_samples
-    windows = reader.for_calibration(str(options.data), count, LENGTH, settings.seed).windows
-    np.savez(file, train=windows[:SAMPLES], held_out=windows[SAMPLES:])
+    train, length = options.num_samples, options.sequence_length
+    count = train + settings.held_out_samples
+    windows = reader.for_calibration(str(options.data), count, length, settings.seed).windows
+    np.savez(file, train=windows[:train], held_out=windows[train:])
     return file
 
 

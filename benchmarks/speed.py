@@ -40,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--blocks", type=int, default=2)
     parser.add_argument("--hostfile", type=Path, help="also time these hosts, with distq on each")
     parser.add_argument("--results", type=Path, help="a JSON file for every run's records")
+    parser.set_defaults(num_samples=quality.SAMPLES, sequence_length=quality.LENGTH)
     return parser.parse_args()
 
 
