@@ -15,6 +15,7 @@ _PATTERNS = (
     *TEMPLATE_FILES,
     *LICENCE_FILES,
 )
+_NAMING_KEYS = ("auto_map", "model_file", "configuration_files")
 # What code may name and need, and what must not go along even so.
 _NAMEABLE = (".py", ".json", ".txt")
 _STALE = ("config.json", "distq.json", "hf_quant_config.json", "adapter_config.json")
@@ -45,9 +46,9 @@ def without_paths(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _code(source: Path) -> set[Path]:
-    """The modules that the configs name, and the files that those name in turn."""
+    """The files that the configs name, and those that the modules among them name in turn."""
     configs = [_config(file) for file in source.glob("*config.json")]
-    text = json.dumps([config.get(key) for config in configs for key in ("auto_map", "model_file")])
+    text = json.dumps([config.get(key) for config in configs for key in _NAMING_KEYS])
     left = {
         file
         for file in source.iterdir()

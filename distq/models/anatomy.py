@@ -69,6 +69,11 @@ class Anatomist:
         return found
 
     def _fold(self, linears: list[str], weights: Loaded, trace: Trace) -> Fold | None:
+        layers = self._probe.network.layers
+        width = layers[linears[0]].shape[-1]
+        idle = (path for path in layers if f"{path}.weight" in weights and path not in trace.inputs)
+        if any(layers[p].kind == "linear" and layers[p].shape[-1] == width for p in idle):
+            return None  # on longer text that layer may run, and read the scaled input
         dense = {name: w for name, w in weights.items() if isinstance(w, mx.array)}
         folds = list(possible_folds(dense, trace, linears[0]))
         kind = self._probe.network.local_name(linears[0])
