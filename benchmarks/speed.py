@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import models, quality, rigs, runs
 from distq.launcher.hostfile import Host, read_hostfile
+from distq.methods.sensitivity import tile_size
 from distq.models.folder import locate
 from distq.settings import PRESETS, QuantizeSettings
 
@@ -65,11 +66,13 @@ def main() -> None:
                 print(f"Timing {preset} on {rig}", file=sys.stderr)
                 flags = [*common, "--preset", preset]
                 timed[preset, rig] = runs.quantize(launcher, folder / "out", flags)
-            rate = rate or _matmul_rate(config)
+            rate = rate or _matmul_rate(config, rigs.alone())
+        both = _matmul_rate(config, rigs.ranks([Host("localhost", 2)]))
     if options.results:
         options.results.write_text(json.dumps({" on ".join(k): vars(r) for k, r in timed.items()}))
     print(f"{platform.platform()}, {options.blocks} blocks of {options.model}.\n")
-    print(f"mlx-lm's AWQ, whole job: {awq:.0f} s. Bare matmul: {rate / 1e9:.0f} GFLOP/s.\n")
+    print(f"mlx-lm's AWQ, whole job: {awq:.0f} s.")
+    print(f"Bare matmul: {rate / 1e9:.0f} GFLOP/s, and {both / rate:.2f} times that on 2 ranks.\n")
     print(_jobs(timed, awq, scale))
     print(_stages(timed, config, options.blocks, rate))
 
@@ -121,9 +124,11 @@ def _stages(timed: dict[tuple[str, str], runs.Run], config: dict, blocks: int, r
     weights = sum(rows * inputs for rows, inputs in _shapes(config))
     forward = 2 * quality.LENGTH * (weights + quality.LENGTH * config["hidden_size"])
     settings = QuantizeSettings(model="any", num_samples=quality.SAMPLES)
+    weighing = 2 * quality.LENGTH * config["hidden_size"] * tile_size(config["hidden_size"])
+    step = (3 * forward + weighing) * settings.batch_size
     flop = {
         "source": forward * (settings.num_samples + settings.held_out_samples),
-        "tesseraq": 3 * forward * PRESETS["balanced"].tesseraq_steps * settings.batch_size,
+        "tesseraq": step * PRESETS["balanced"].tesseraq_steps,
     }
     seconds = [timed[preset, ALONE].usage["seconds"] for preset in TIMED]
     rows = []
@@ -141,10 +146,11 @@ def _shapes(config: dict) -> list[tuple[int, int]]:
     return [*[(width, width), (shared, width), (mlp, width)] * 2, (width, mlp)]
 
 
-def _matmul_rate(config: dict) -> float:
+def _matmul_rate(config: dict, launcher: list[str]) -> float:
     """Of a step's products alone: forward, and both gradients."""
     given = json.dumps([quality.LENGTH, _shapes(config)])
-    return float(runs.execute([*rigs.alone(), sys.executable, "-c", _BARE_MATMUL, given]))
+    rates = runs.execute([*launcher, sys.executable, "-c", _BARE_MATMUL, given])
+    return sum(map(float, rates.split()))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ about 1e-5, from arithmetic that a compiler vectorises. Other devices are left a
 """
 
 import contextlib
+import contextvars
 import functools
 import math
 import sys
@@ -24,6 +25,28 @@ _fused = functools.partial(mx.compile, shapeless=True)
 _LEAST_EXPONENT = -32.0
 _MASKED = -1e7
 _SATURATED = 10.0  # tanh is 1 in float32
+
+
+_differentiating = contextvars.ContextVar("differentiating", default=False)
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Let the stand-ins evaluate their inputs, which a gradient needs anyway."""
+    token = _differentiating.set(True)
+    try:
+        yield
+    finally:
+        _differentiating.reset(token)
+
+
+def _constant(x: mx.array) -> mx.array:
+    """MLX fuses nothing that stems from a gradient's variables, and a copy does not."""
+    if _differentiating.get():
+        with contextlib.suppress(ValueError):  # inside a function that is being fused
+            mx.eval(x)
+            return mx.array(np.asarray(x))
+    return mx.stop_gradient(x)
 
 
 def _decay(x: mx.array) -> mx.array:
@@ -59,7 +82,7 @@ def _fast_tanh(x: mx.array, **options: Any) -> mx.array:
     if not _is_float32(x):
         return _tanh(x, **options)
     # The slope is attached by hand: mx.custom_function fails inside models' compiled functions.
-    fixed = mx.stop_gradient(x)
+    fixed = _constant(x)
     value = _rational_tanh(fixed)
     return value + (x - fixed) * (1 - value * value)
 
@@ -88,7 +111,7 @@ def _bands(length: int) -> list[tuple[int, int]]:
 @mx.custom_function
 def _attend(q: mx.array, k: mx.array, v: mx.array) -> list[mx.array]:
     """q: (batch, key heads, length, sharing, size). Also returns what the gradient needs."""
-    outputs, kept = [], []
+    q, k, v, outputs, kept = _constant(q), _constant(k), _constant(v), [], []
     for start, stop in _bands(q.shape[2]):
         scores = q[:, :, start:stop].flatten(2, 3) @ k[:, :, :stop].swapaxes(-1, -2)
         scores += mx.array(_future(start, stop, q.shape[3]))

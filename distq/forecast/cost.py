@@ -15,6 +15,7 @@ from distq.forecast.work import BlockShape, SetShape, Work
 from distq.methods.tesseraq import HELD_OUT_CHECKS, REACH_OF_HARD_CODES, SOFT_SHARES
 
 _OUTPUT_TILE = 768  # typical of an output Gram
+_WAITING = 1.2  # each collective waits for whichever rank is slowest just then
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Cost:
         if link is None or len(speeds) == 1:
             return alone
         latency = 4 * link.seconds * math.log2(len(speeds))
-        return alone + self.sent(len(speeds)) / link.bytes_per_second + self.waits * latency
+        return (
+            _WAITING * alone + self.sent(len(speeds)) / link.bytes_per_second + self.waits * latency
+        )
 
 
 def stages(work: Work, blocks_at_once: int) -> dict[str, Cost]:
@@ -82,12 +85,12 @@ def _block(work: Work, block: BlockShape, blocks_at_once: int) -> dict[str, Cost
     cost = defaultdict[str, Cost](Cost)
     cost["source"] = work.windows * forward + reading
     cost["rounding"] = Cost(passes=30 * weights, host=12 * weights, summed=1.5 * weights)
-    cost["scoring"] = work.held_out * forward
+    cost["scoring"] = 1.4 * work.held_out * forward
     cost["advancing"] = work.windows * forward + Cost(passes=20 * weights)
     if recipe.needs_statistics:
         # The passes for statistics and the advance share one forward pass, unless tuning follows.
-        cost["statistics"] += 0.8 * work.train * forward
-        cost["advancing"] = (1 if recipe.tesseraq_steps else 0.25) * cost["advancing"]
+        cost["statistics"] += work.train * forward
+        cost["advancing"] = (1 if recipe.tesseraq_steps else 0.4) * cost["advancing"]
         cost["rounding"] += work.held_out * forward
         for one in block:
             cost["statistics"] += _statistics(work, one)

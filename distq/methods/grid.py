@@ -1,5 +1,6 @@
 """The affine grid that MLX stores: weight = scale · code + bias, per group of columns."""
 
+import functools
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -137,9 +138,21 @@ def search_range(weight: mx.array, importance: mx.array, precision: Precision) -
 
 def group_errors(weight: mx.array, importance: mx.array, grid: Grid) -> mx.array:
     """Σ importance · (rounding error)² over each group: (rows, groups, 1)."""
-    positions = grid.positions(weight)
-    misses = mx.square(positions - grid.nearest(positions)) * importance
-    return grid.grouped(misses).sum(-1, keepdims=True) * mx.square(grid.scales)
+    misses = _squared_misses(grid.positions(weight), mx.array(grid.top, mx.float32))
+    return group_sums(grid.grouped(misses * importance)) * mx.square(grid.scales)
+
+
+def group_sums(grouped: mx.array) -> mx.array:
+    """Over the last axis, which stays. On a CPU a matmul is several times quicker than `sum`."""
+    size = grouped.shape[-1]
+    return (grouped.reshape(-1, size) @ mx.ones((size, 1))).reshape(*grouped.shape[:-1], 1)
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _squared_misses(positions: mx.array, top: mx.array) -> mx.array:
+    """One pass. `round` and `clip` are spelled in ways that a CPU's compiler vectorises."""
+    clipped = 0.5 * (mx.abs(positions) - mx.abs(positions - top) + top)
+    return mx.square(positions - (clipped + 0.5).astype(mx.int32).astype(mx.float32))
 
 
 def _extremes(weight: mx.array, precision: Precision) -> tuple[mx.array, mx.array]:

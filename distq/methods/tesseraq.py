@@ -19,7 +19,7 @@ import numpy as np
 from distq.cluster import Cluster
 from distq.methods import descent
 from distq.methods.draft import Draft, Weights
-from distq.methods.grid import Rounded
+from distq.methods.grid import Rounded, group_sums
 
 SOFT_SHARES = (
     *(0.8, 0.65, 0.5, 0.43, 0.38, 0.34, 0.3, 0.27, 0.24, 0.21),
@@ -123,8 +123,7 @@ def _(
 ) -> tuple[mx.array, ...]:
     (scales, _, _, floors, places), pull = primals, pulls[0]
     of_ups = pull.reshape(-1)[places] * scales.reshape(-1)[places // pull.shape[-1]]
-    of_scales = (pull * outputs[1]).sum(-1, keepdims=True)
-    return of_scales, pull.sum(-1, keepdims=True), of_ups, floors, places
+    return group_sums(pull * outputs[1]), group_sums(pull), of_ups, floors, places
 
 
 def _step(lean: mx.array) -> mx.array:

@@ -17,6 +17,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
+from distq.backend import kernels
 from distq.methods.draft import Weights, to_float32
 from distq.models import hooks
 from distq.models.call import Call, Finished, Steer, Trace
@@ -112,7 +113,8 @@ class Network:
         for module in self._kernel_users:
             module.train()
         try:
-            yield
+            with kernels.differentiating():
+                yield
         finally:
             for module in self._kernel_users:
                 module.eval()

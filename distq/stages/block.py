@@ -49,6 +49,8 @@ def calibrate_block(
         frozen = {**targets.block.load(), **context.network.load(packed)}
         if not one.routed:
             calibration.round_set(one, observer.watch, frozen)
+            if calibration.has_scaled(one):
+                observer.forget_input(one)
         elif stacks := {p: s for p, s in stacks_of(context, targets).items() if p in one.linears}:
             weights = {**frozen, **calibration.weights()}
             watch = functools.partial(observer.watch_experts, one, weights)

@@ -33,12 +33,11 @@ class Calibration:
         self._scales: dict[InputSet, mx.array] = {}
 
     def weights(self) -> Weights:
-        """The weights so far. Folds wait until the end, so this undoes the AWQ scales."""
-        weights = self._source() | Draft(self._rounded, {}).expand()
-        for one, scales in self._scales.items():
-            for path in filter(self._rounded.__contains__, one.linears):
-                weights[f"{path}.weight"] = weights[f"{path}.weight"] / scales
-        return weights
+        """The weights so far, as they will be stored."""
+        return self.finish().through(self._context.dtype).expand()
+
+    def has_scaled(self, one: InputSet) -> bool:
+        return one in self._scales
 
     def round_set(self, one: InputSet, watch: Watch, frozen: Loaded) -> None:
         """frozen: the part's other weights."""

@@ -29,6 +29,13 @@ class BlockObserver:
         inputs, outputs = self._memo.get(window, ({}, {}))
         return Steer(inputs=inputs, outputs=outputs)
 
+    def forget_input(self, one: InputSet) -> None:
+        """Its producer has absorbed a scale."""
+        assert one.fold is not None
+        for window, (_, outputs) in list(self._memo.items()):
+            kept = {path: output for path, output in outputs.items() if path != one.fold.producer}
+            self._memo.offer(window, ({}, kept))
+
     def watch(
         self, one: InputSet, load: Callable[[], Loaded], windows: range
     ) -> Iterator[Observation]:

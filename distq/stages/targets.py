@@ -100,8 +100,9 @@ class Objective:
         target = hidden(self.wanted.states[window])
         miss = by_token(hidden(trace.result) - target)
         felt = miss if self.gram is None else weigh(miss, self.gram)
-        errors = (miss * felt).mean(-1, keepdims=True) * token_weights(target)
-        return errors.sum(), errors.size
+        half = (miss * mx.stop_gradient(felt * (token_weights(target) / miss.shape[-1]))).sum()
+        # G is symmetric, so the gradient through `felt` equals that through `miss`.
+        return 2 * half - mx.stop_gradient(half), len(miss)
 
 
 def token_weights(target: mx.array) -> mx.array:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from distq.backend import device
-from distq.backend.kernels import fast_kernels
+from distq.backend.kernels import differentiating, fast_kernels
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not device.on_cpu(), reason="the fast path is for Linux CPUs"
@@ -66,6 +66,8 @@ def test_stand_ins_match_mlx(name):
     with fast_kernels():
         assert mx.sigmoid is not stock
         found = values_and_gradients(function, *arguments)
+        with differentiating():
+            found += values_and_gradients(function, *arguments)
     assert mx.sigmoid is stock
-    for ours, theirs in zip(found, values_and_gradients(function, *arguments), strict=True):
+    for ours, theirs in zip(found, 2 * values_and_gradients(function, *arguments), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5 * float(mx.abs(theirs).max()))

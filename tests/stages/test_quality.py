@@ -22,6 +22,17 @@ def test_calibration_beats_round_to_nearest_in_stock_mlx_lm(quantize, make_model
         assert block["losses"][block["kept"]] == min(block["losses"].values())
 
 
+def test_what_is_remembered_across_folds_is_what_would_be_computed(quantize, llama, monkeypatch):
+    def scale_everything(weights, importance, channels, *_):
+        return 1 + 0.1 * (channels % 4)
+
+    monkeypatch.setattr("distq.methods.awq.search_scales", scale_everything)
+    remembering, report = quantize(llama, name="remembering")
+    assert {block["kept"] for block in report["blocks"]} == {"calibrated"}
+    monkeypatch.setattr("distq.stages.observer.BlockObserver._remember", lambda *_: None)
+    assert tiny.contents(quantize(llama)[0]) == tiny.contents(remembering)
+
+
 def test_a_stage_that_harms_a_block_is_dropped(quantize, llama, monkeypatch):
     fast, _ = quantize(llama, name="fast")
     wild = dict.fromkeys(["lean", "stretch", "shift", "gain"], 5.0)
