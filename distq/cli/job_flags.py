@@ -23,7 +23,9 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     stored = Flags(parser, QuantizeSettings, "precision")
     stored.value("bits", int, "N", "2, 3, 4, 5, 6 or 8")
     stored.value("group_size", int, "N", "weights that share a scale: 32, 64 or 128")
-    stored.value("embed_bits", int, "N", "for embeddings (default: --bits, but at least 6)")
+    stored.value(
+        "embed_bits", int, "N", "for embeddings (default: --bits + 1, from 4 to 6; 8 at 8)"
+    )
     stored.value("embed_group_size", int, "N", "for embeddings (default: --group-size)")
     stored.value("head_bits", int, "N", "for the output head (default: as embeddings)")
     stored.value("head_group_size", int, "N", "for the output head (default: as embeddings)")

@@ -14,6 +14,8 @@ GROUP_SIZES = (32, 64, 128)
 PARALLEL_MODES = ("auto", "data", "blocks")
 BACKENDS = ("mpi", "ring", "jaccl")
 DTYPES = ("bfloat16", "float16", "float32")
+# By the blocks' bits: about where a further bit buys as much in the tables as in the blocks.
+_EMBED_BITS = {2: 4, 3: 4, 4: 5, 5: 6, 6: 6, 8: 8}
 
 
 @dataclass(frozen=True, order=True)
@@ -169,7 +171,7 @@ class QuantizeSettings(DataSettings, GateSettings):
 
     @property
     def embed_precision(self) -> Precision:
-        bits = self.embed_bits or max(self.bits, 6)
+        bits = self.embed_bits or _EMBED_BITS[self.bits]
         return Precision(bits, self.embed_group_size or self.group_size)
 
     @property
