@@ -11,8 +11,8 @@ from distq.launcher.hostfile import Host
 CASES = {
     "base": (2, 512, 1408, "bfloat16", 16, 128, None),
     "ten times the blocks": (20, 512, 1408, "bfloat16", 16, 128, None),
-    "more samples": (2, 512, 1408, "bfloat16", 48, 256, "1GB"),
-    "ten times those": (2, 512, 1408, "bfloat16", 480, 256, "1GB"),
+    "more samples": (2, 512, 1408, "bfloat16", 48, 256, "1.1GB"),
+    "ten times those": (2, 512, 1408, "bfloat16", 480, 256, "1.1GB"),
     "6 GB": (134, 1024, 2816, "float32", 2, 32, "2GB"),
 }
 _TOKENIZER, _VOCABULARY = "HuggingFaceTB/SmolLM2-135M", 49152

@@ -32,7 +32,7 @@ def needs(work: Work) -> Needs:
     outer = work.float_bytes * work.outer_weights + work.outer_stored_bytes
     blocks = max(_block(work, block) for block in work.blocks) + max(measured, tuned)
     rows, inputs = work.head
-    head = 8 * rows * inputs + 24 * min(LOGITS_AT_ONCE, work.length * rows)
+    head = 10 * rows * inputs + 24 * min(LOGITS_AT_ONCE, work.length * rows)
     if work.calibrates_head:
         head = max(
             head, _rounding(work, SetShape(inputs, min(rows, WEIGHTS_AT_ONCE // inputs), 1, 1, 0))

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from distq.backend.unpacking import dequantize
 from distq.methods.draft import Weights, to_float32
 from distq.settings import Precision
 
@@ -22,4 +23,4 @@ def rows_of(stored: Weights, path: str, width: int, index: mx.array | int | None
         return picked("weight")
     precision = precision_of(stored, path, width)
     packed, scales, biases = map(picked, ("weight", "scales", "biases"))
-    return mx.dequantize(packed, scales, biases, precision.group_size, precision.bits)
+    return dequantize(packed, scales, biases, precision.group_size, precision.bits)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
+from distq.backend.unpacking import dequantize
 from distq.checkpoint.packing import pack_codes
 from distq.settings import BITS, GROUP_SIZES
 from distq.stages.context import Context
@@ -16,6 +17,17 @@ def test_mlx_unpacks_the_codes_that_were_packed(bits):
     codes = mx.array(np.random.default_rng(bits).integers(0, 2**bits, (5, 128), dtype=np.uint8))
     unit = mx.ones((5, 2)), mx.zeros((5, 2))
     assert mx.array_equal(mx.dequantize(pack_codes(codes, bits), *unit, 64, bits), codes)
+
+
+@pytest.mark.parametrize("bits", BITS)
+def test_expanding_equals_mlx_and_takes_little_more_memory_than_its_result(bits):
+    stored = mx.quantize(mx.random.normal((3, 200, 256), key=mx.random.key(bits)), 64, bits)
+    mx.eval(stored)
+    mx.reset_peak_memory()
+    before, found = mx.get_active_memory(), dequantize(*stored, 64, bits)
+    mx.eval(found)
+    assert mx.get_peak_memory() - before < 2.5 * found.nbytes
+    assert mx.array_equal(found, mx.dequantize(*stored, 64, bits))
 
 
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
