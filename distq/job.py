@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from distq.backend import device
+from distq.backend import device, kernels
 from distq.checkpoint.runlog import RunLog
 from distq.checkpoint.workspace import Workspace
 from distq.cluster import Cluster
@@ -33,6 +33,7 @@ def dry_run(settings: QuantizeSettings, cluster: Cluster, listener: Listener) ->
     ).forecast
 
 
+@kernels.own_traces()
 def quantize(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> QuantizeReport:
     output = Path(settings.mlx_path).expanduser().resolve()
     log = RunLog(output)

@@ -10,6 +10,7 @@ import contextvars
 import functools
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -27,6 +28,7 @@ _MASKED = -1e7
 _SATURATED = 10.0  # tanh is 1 in float32
 
 
+_per_thread = threading.local()
 _differentiating = contextvars.ContextVar("differentiating", default=False)
 
 
@@ -160,6 +162,19 @@ def _fast_attention(
     output: mx.array = cast(Any, _attend(*map(mx.contiguous, (grouped * scale, k, v))))[0]
     output = output.reshape(*grouped.shape[:-1], -1).swapaxes(2, 3)
     return output.reshape(batch, heads, length, -1)
+
+
+@contextlib.contextmanager
+def own_traces() -> Iterator[None]:
+    """MLX keeps compiled traces by stream, and one made without the stand-ins has other bits."""
+    if mx.default_device() != mx.cpu:
+        yield
+        return
+    if not hasattr(_per_thread, "stream"):
+        mx.default_stream(mx.cpu)  # leaves the first stream to the caller
+        _per_thread.stream = mx.new_stream(mx.cpu)
+    with mx.stream(_per_thread.stream):
+        yield
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 
+from distq.backend import kernels
 from distq.calibration.corpus import Corpus
 from distq.checkpoint.contract import violations
 from distq.cluster import Cluster
@@ -33,6 +34,7 @@ def verify(settings: VerifySettings, cluster: Cluster, report: Listener) -> Veri
     return reports[0]
 
 
+@kernels.own_traces()
 def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> list[VerifyReport]:
     """A report for each checkpoint, all on the same text. Writing the page is the caller's."""
     trusted = settings.trust_remote_code

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from distq.backend import device
-from distq.backend.kernels import differentiating, fast_kernels
+from distq.backend.kernels import differentiating, fast_kernels, own_traces
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not device.on_cpu(), reason="the fast path is for Linux CPUs"
@@ -38,6 +38,14 @@ def test_a_missing_fast_path_is_announced_with_its_remedy(before, remedy):
     said = python(f"{before}\nimport distq.backend as b; print(b.prepare())").stdout
     assert "fast path is off" in said
     assert remedy in said
+
+
+def test_a_trace_made_by_stock_mlx_does_not_serve_a_job():
+    x = mx.linspace(-9, 9, 4001)
+    used, fresh = mx.compile(lambda x: mx.sigmoid(x) * x), mx.compile(lambda x: mx.sigmoid(x) * x)
+    stock = used(x)
+    with fast_kernels(), own_traces():
+        assert mx.array_equal(used(x), fresh(x)) and not mx.array_equal(used(x), stock)
 
 
 def values_and_gradients(function, *arguments):
