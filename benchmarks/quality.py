@@ -137,10 +137,12 @@ def score(checkpoint: Path, options: argparse.Namespace) -> dict[str, Any]:
     flags += ["--num-samples", SCORED_WINDOWS, "--sequence-length", LENGTH]
     flags += ["--max-tokens", 0]
     report = json.loads(execute([*DISTQ, "verify", checkpoint, *flags]))
-    timed = seconds_file(checkpoint)
+    timed, record = seconds_file(checkpoint), checkpoint / "distq.json"
+    held_out = json.loads(record.read_text())["report"]["quality"] if record.exists() else None
     return {
         "bits_per_weight": round(report["bits_per_weight"], 3),
         **{k: round(report["quality"][k], 4) for k in ("kl", "perplexity", "top1_agreement")},
+        "held_out_kl": round(held_out["kl"], 4) if held_out else None,
         "text_sha256": report["text"]["sha256"][:12],
         "cpu_seconds": int(timed.read_text()) if timed.exists() else None,
     }

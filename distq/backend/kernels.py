@@ -18,6 +18,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from distq.backend import device
+
 _sigmoid, _tanh = mx.sigmoid, mx.tanh
 _attention = mx.fast.scaled_dot_product_attention
 
@@ -167,7 +169,7 @@ def _fast_attention(
 @contextlib.contextmanager
 def own_traces() -> Iterator[None]:
     """MLX keeps compiled traces by stream, and one made without the stand-ins has other bits."""
-    if mx.default_device() != mx.cpu:
+    if not device.on_cpu():
         yield
         return
     if not hasattr(_per_thread, "stream"):
@@ -187,7 +189,7 @@ def fast_kernels() -> Iterator[None]:
         (mx.fast, "scaled_dot_product_attention", _fast_attention),
     ]
     with contextlib.ExitStack() as restore:
-        if sys.platform == "linux" and mx.default_device() == mx.cpu:
+        if sys.platform == "linux" and device.on_cpu():
             for owner, name, stand_in in stand_ins:
                 restore.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, stand_in)

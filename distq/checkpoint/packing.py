@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from distq.backend.device import dtype_name
-from distq.backend.unpacking import dequantize
+from distq.backend.unpacking import unpack_codes
 from distq.errors import DistqError
 from distq.methods.draft import Draft, Weights, cast_floats, to_float32
 from distq.methods.grid import Grid, Rounded
@@ -28,8 +28,7 @@ def pack_codes(codes: mx.array, bits: int) -> mx.array:
 def unpack_layer(
     packed: mx.array, scales: mx.array, biases: mx.array, precision: Precision
 ) -> Rounded:
-    unit = mx.ones(scales.shape), mx.zeros(scales.shape)
-    codes = dequantize(packed, *unit, precision.group_size, precision.bits).astype(mx.uint8)
+    codes = unpack_codes(packed, precision.bits)
     grid = Grid(to_float32(scales)[..., None], to_float32(biases)[..., None], precision.bits)
     return Rounded(grid, codes, mx.zeros(codes.shape, mx.float16))
 

@@ -39,6 +39,11 @@ def made_ready(model: nn.Module, report: Listener) -> nn.Module:
         else:
             report(Notice("The model is too large to expand to float32, so it will run slowly."))
     model.eval()
+    return evaluated(model)
+
+
+def evaluated(model: nn.Module) -> nn.Module:
+    """One weight at a time, so that a GPU never waits long for the disk."""
     for parameter in dict(tree_flatten(model.parameters())).values():
         mx.eval(parameter)
     return model

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step
 
 from distq.errors import DistqError, UsageError, first_line
+from distq.generate.runtime import evaluated
 from distq.models.folder import ModelFolder
 from distq.models.loading import Tokenizer, load_tokenizer, load_whole
 
@@ -76,10 +76,7 @@ def run_trial(folder: ModelFolder, trusted: bool, prompts: list[Prompt], max_tok
 
 
 def _load(folder: ModelFolder, trusted: bool) -> nn.Module:
-    model = load_whole(folder, trusted)
-    for parameter in dict(tree_flatten(model.parameters())).values():
-        mx.eval(parameter)  # read from disk before a GPU waits for it
-    return model
+    return evaluated(load_whole(folder, trusted))
 
 
 def _encode(tokenizer: Tokenizer, text: str, name: str) -> list[int]:

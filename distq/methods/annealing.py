@@ -4,6 +4,8 @@ The error is tr(G Δ H Δᵀ), with Δ = Ŵ − W. ADMM (Boyd et al., 2011) alte
 weight, which minimises that error plus ρ times its distance from the rounded one, and a rounded
 weight, which is the nearest on a refitted grid. While ρ is low the codes move freely; it rises
 until they freeze. In the eigenbases of G and H the free step is exact, and is four matmuls.
+The grid is always one that the checkpoint's dtype holds: at 8 bits, rounding it afterwards to
+bfloat16 would cost several times the codes' own error.
 """
 
 from dataclasses import dataclass
@@ -59,6 +61,7 @@ def anneal(
     bands: list[tuple[slice, Basis]],
     output_gram: mx.array | None,
     steps: int,
+    dtype: mx.Dtype,
 ) -> Rounded:
     """One tile of rows. weight: (rows, inputs). output_gram: (rows, rows). Never worse."""
     rows = None if output_gram is None else Basis.of(output_gram)
@@ -69,12 +72,17 @@ def anneal(
         error = weight - mx.concatenate([part.expand() for part in parts], axis=1)
         pull = (error @ gram[band].T / columns.spread) @ columns.vectors / columns.values
         centre = parts[index].expand() + pull @ columns.vectors.T / columns.spread
-        parts[index] = _anneal_band(centre, parts[index], rows, columns, steps)
+        parts[index] = _anneal_band(centre, parts[index], rows, columns, steps, dtype)
     return Rounded.join(parts, axis=1)
 
 
 def _anneal_band(
-    centre: mx.array, start: Rounded, rows: Basis | None, columns: Basis, steps: int
+    centre: mx.array,
+    start: Rounded,
+    rows: Basis | None,
+    columns: Basis,
+    steps: int,
+    dtype: mx.Dtype,
 ) -> Rounded:
     spread = columns.spread if rows is None else mx.outer(rows.spread, columns.spread)
     values = columns.values if rows is None else mx.outer(rows.values, columns.values)
@@ -98,7 +106,7 @@ def _anneal_band(
         aim = base + out_of_basis(into_basis(snapped - base) * (pull / (values + pull)))
         positions = grid.positions(aim)
         codes = grid.nearest(positions)
-        grid = _fitted(grid, grid.grouped(codes), grid.grouped(aim), shares)
+        grid = _fitted(grid, grid.grouped(codes), grid.grouped(aim), shares).settled(dtype)
         snapped = grid.expand(codes)
         debt = (aim - snapped) * (pull / next_pull)
         mx.eval(snapped, debt, grid.scales, grid.biases)

@@ -28,12 +28,14 @@ def search_scales(
     grid_for: Callable[[mx.array, mx.array, Precision], Grid],
     margin: float,
     cluster: Cluster,
+    powers_of_two: bool = False,
 ) -> mx.array:
     """The best scale for each input of some linears that share their input.
 
     importance: (inputs,), the cost of a unit of squared error in each column.
     channels: (inputs,), the producer's channel behind each input; equal ones share a scale.
     margin: the share of the error that scales must promise to save, or the identity stays.
+    powers_of_two: allow only those, which change no digit of what absorbs them.
     """
 
     def pooled(values: mx.array | int) -> mx.array:
@@ -52,7 +54,9 @@ def search_scales(
 
     def scales_of(family: int, exponent: float) -> mx.array:
         scales = mx.exp(exponent * (levels[family] - levels[family].mean()))
-        return mx.clip(scales, 1 / _GREATEST_SCALE, _GREATEST_SCALE)
+        scales = mx.clip(scales, 1 / _GREATEST_SCALE, _GREATEST_SCALE)
+        # In NumPy, because a GPU's power function need not be exact.
+        return mx.array(np.exp2(np.rint(np.log2(np.asarray(scales))))) if powers_of_two else scales
 
     def log_errors(options: list[tuple[int, float]]) -> dict[tuple[int, float], float]:
         def terms() -> Iterator[dict[str, mx.array]]:

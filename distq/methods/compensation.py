@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from distq.methods.factors import Factors, spans
-from distq.methods.grid import Grid, Rounded, round_positions
+from distq.methods.grid import Grid, Rounded, held_as, round_positions
 
 _TILE = 48
 _GROUPS_AT_ONCE = 8
@@ -66,28 +66,38 @@ def _sweep(
     return round_positions(grid, mx.contiguous(mx.array(positions)[mx.argsort(order)].T))
 
 
-def refit(weight: mx.array, gram: mx.array, rounded: Rounded) -> Rounded:
-    """With codes fixed, solve each group's scale and bias by least squares under H, in turn."""
+def refit(weight: mx.array, gram: mx.array, rounded: Rounded, dtype: mx.Dtype) -> Rounded:
+    """With codes fixed, solve each group's scale and bias by least squares under H, in turn.
+
+    A group moves only if it gains once `dtype` has rounded it, and later groups see it rounded.
+    """
     grid = rounded.grid
     codes = grid.grouped(rounded.codes)
     _, groups, size = codes.shape
     error = mx.contiguous((weight - rounded.expand()).T)
-    stretches, shifts = [], []
+    scales, biases = (list(mx.contiguous(a[..., 0].T)) for a in (grid.scales, grid.biases))
     for group in range(groups):
         span = slice(group * size, (group + 1) * size)
         pull, own = gram[span] @ error, mx.contiguous(codes[:, group].T).astype(mx.float32)
         ones_gram = gram[span, span].sum(0)
+        mass = ones_gram.sum()
         # Centring the codes under H makes the scale's and the bias's equations independent.
-        centre = ones_gram @ own / ones_gram.sum()
+        centre = ones_gram @ own / mass
         centred = own - centre
-        spread = ((gram[span, span] @ centred) * centred).sum(0)
-        stretch = (pull * centred).sum(0) / (spread + 1e-4 * ones_gram.sum())
-        shift = pull.sum(0) / ones_gram.sum()
-        stretches.append(stretch)
-        shifts.append(shift - stretch * centre)
-        error[span] -= stretch * centred + shift
+        spread = ((gram[span, span] @ centred) * centred).sum(0) + 1e-4 * mass
+        tilt, lift = (pull * centred).sum(0), pull.sum(0)
+        scale = held_as(scales[group] + tilt / spread, dtype)
+        stretch = scale - scales[group]
+        bias = held_as(biases[group] + lift / mass - stretch * centre, dtype)
+        shift = bias - biases[group] + stretch * centre
+        gains = stretch * (2 * tilt - stretch * spread) + shift * (2 * lift - shift * mass) > 0
+        gains &= scale != 0
+        scales[group] = mx.where(gains, scale, scales[group])
+        biases[group] = mx.where(gains, bias, biases[group])
+        error[span] -= (stretch * gains) * centred + shift * gains
         if group % _GROUPS_AT_ONCE == _GROUPS_AT_ONCE - 1:
-            mx.eval(error, stretches, shifts)
-    scales = grid.scales + mx.stack(stretches, axis=1)[..., None]
-    biases = grid.biases + mx.stack(shifts, axis=1)[..., None]
-    return Rounded(Grid(scales, biases, grid.bits), rounded.codes, rounded.offsets)
+            mx.eval(error, scales, biases)
+    fitted = Grid(
+        mx.stack(scales, axis=1)[..., None], mx.stack(biases, axis=1)[..., None], grid.bits
+    )
+    return Rounded(fitted, rounded.codes, rounded.offsets)

@@ -39,8 +39,14 @@ class Grid:
 
     def through(self, dtype: mx.Dtype) -> "Grid":
         """The grid as a checkpoint of this dtype will hold it."""
-        scales, biases = (a.astype(dtype).astype(mx.float32) for a in (self.scales, self.biases))
-        return Grid(scales, biases, self.bits)
+        return Grid(held_as(self.scales, dtype), held_as(self.biases, dtype), self.bits)
+
+    def settled(self, dtype: mx.Dtype) -> "Grid":
+        """As `through`, for codes that are fixed: the bias makes up for the scale's rounding."""
+        scales = held_as(self.scales, dtype)
+        scales = mx.where(scales == 0, held_as(mx.array(_LEAST_SCALE), dtype), scales)
+        biases = self.biases + (self.scales - scales) * (self.top / 2)
+        return Grid(scales, held_as(biases, dtype), self.bits)
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Rounded:
         return Rounded(grid, self.codes[:, span], self.offsets[:, span])
 
     def through(self, dtype: mx.Dtype) -> "Rounded":
-        return Rounded(self.grid.through(dtype), self.codes, self.offsets)
+        return Rounded(self.grid.settled(dtype), self.codes, self.offsets)
 
     @staticmethod
     def from_arrays(arrays: dict[str, mx.array], bits: int) -> "Rounded":
@@ -91,6 +97,11 @@ class Rounded:
         groups, codes = mx.zeros((0, columns // precision.group_size, 1)), mx.zeros((0, columns))
         grid = Grid(groups, groups, precision.bits)
         return Rounded(grid, codes.astype(mx.uint8), codes.astype(mx.float16))
+
+
+def held_as(values: mx.array, dtype: mx.Dtype) -> mx.array:
+    """The nearest values that a dtype holds, in float32."""
+    return values.astype(dtype).astype(mx.float32)
 
 
 def round_positions(grid: Grid, positions: mx.array) -> Rounded:

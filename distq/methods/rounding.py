@@ -19,6 +19,7 @@ WEIGHTS_AT_ONCE = 2**23
 _ROW_CHUNKS, _LEAST_CHUNK = 8, 48
 # Compensation does most of what AWQ would; smaller promises did not hold on held-out text.
 _AWQ_MARGIN_WITH_COMPENSATION = 0.1
+_DELICATE_CODES = 0.2  # from 5 bits in bfloat16, and at 8 bits in float16
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,16 @@ class Absorber:
 
     channels: (inputs,), its channel behind each input.
     realise: the nearest scales that it can absorb exactly, given its stored dtype.
+    grid: its own, if it is a linear that is already rounded.
     """
 
     channels: mx.array
     realise: Callable[[mx.array], mx.array]
+    grid: Grid | None = None
+
+    def is_delicate(self, dtype: mx.Dtype) -> bool:
+        """Rounding its grid to the dtype once more would move its ends by much of a code."""
+        return self.grid is not None and self.grid.top * mx.finfo(dtype).eps > _DELICATE_CODES
 
 
 @dataclass(frozen=True)
@@ -49,17 +56,25 @@ class Rounder:
     cluster: Cluster
     warn: Callable[[str], None]
 
+    def factors(self, train: Statistics) -> Factors:
+        factors = factorise(train.gram, self.cluster)
+        if factors.gram is not train.gram:
+            self.warn("its input statistics needed more damping")
+        return factors
+
     def round_linears(
         self,
         linears: Sequence[Linear],
         train: Statistics,
         held_out: Iterable[Observation] | None,
         absorber: Absorber | None,
+        factors: Factors | None = None,
     ) -> tuple[list[Rounded], mx.array]:
-        """Returns each weight times the AWQ scales, rounded, and those scales: (inputs,)."""
-        factors = factorise(train.gram, self.cluster)
-        if factors.gram is not train.gram:
-            self.warn("its input statistics needed more damping")
+        """Returns each weight times the AWQ scales, rounded, and those scales: (inputs,).
+
+        factors: those of `train`, if several calls share them.
+        """
+        factors = factors or self.factors(train)
         aims = [linear.weight for linear in linears]
         if self.recipe.correction and held_out is not None:
             stacked = corrected(mx.concatenate(aims), train, held_out, factors, self.cluster)
@@ -76,6 +91,7 @@ class Rounder:
                 self._grid,
                 _AWQ_MARGIN_WITH_COMPENSATION if self.recipe.compensation else 0,
                 self.cluster,
+                absorber.is_delicate(self.dtype),
             )
             if mx.any(found != 1):
                 scales = absorber.realise(found)
@@ -92,7 +108,6 @@ class Rounder:
         rounded = [results[i] for i in range(len(linears))]
         if self.recipe.anneal_steps:
             rounded = self._annealed(scaled, rounded, factors.gram)
-        rounded = [one.through(self.dtype) for one in rounded]
         mx.eval([one.arrays() for one in rounded])
         return rounded, scales
 
@@ -109,7 +124,9 @@ class Rounder:
                 if self.cluster.owns(next(turns)):
                     felt = None if linear.output_gram is None else linear.output_gram[tile]
                     weight = linear.weight[rows]
-                    done = annealing.anneal(weight, start.rows(rows), gram, bands, felt, steps)
+                    done = annealing.anneal(
+                        weight, start.rows(rows), gram, bands, felt, steps, self.dtype
+                    )
                     mine |= {f"{i} {tile} {key}": array for key, array in done.arrays().items()}
                     mx.eval(done.arrays())
         shared = self.cluster.share(mine)
@@ -172,8 +189,8 @@ class Rounder:
         if not self.recipe.compensation:
             return round_positions(grid, grid.positions(rows))
         rounded = compensation.round_with_compensation(rows, factors, grid)
-        rounded = compensation.polish(rows, factors.gram, rounded)
-        return compensation.refit(rows, factors.gram, rounded)
+        rounded = compensation.refit(rows, factors.gram, rounded, self.dtype)
+        return compensation.polish(rows, factors.gram, rounded)
 
     def _grid(self, rows: mx.array, importance: mx.array, precision: Precision) -> Grid:
         if self.recipe.range_search:

@@ -95,7 +95,7 @@ def tune_block(
             for step, checkpoint in enumerate(tuning):
                 if checkpoint is not None:
                     packed, rest = experts.closed(
-                        context, stored, checkpoint.dithered(context.dtype)
+                        context, stored, checkpoint.through(context.dtype)
                     )
                     version = Version(rest if group.start == 0 else resting, packed)
                     found = version.score(context, objective)

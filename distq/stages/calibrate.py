@@ -57,7 +57,9 @@ class Calibration:
         absorber = None
         if one.fold and all(f"{p}.weight" in source for p in (one.fold.producer, *one.linears)):
             realise = functools.partial(one.fold.realise, source, context.dtype)
-            absorber = Absorber(mx.array(one.fold.channels), realise)
+            producer = self._rounded.get(one.fold.producer)
+            grid = producer.grid if producer else None
+            absorber = Absorber(mx.array(one.fold.channels), realise, grid)
         with context.falling_back(paths[0]), context.timed("rounding"):
             rounder = context.rounder(paths[0])
             results, scales = rounder.round_linears(

@@ -106,6 +106,8 @@ def _train(
     order = descent.batches(len(context.train), settings.batch_size, (settings.seed, _BATCH_DRAW))
     saved_at = time.monotonic()
     for step, batch in itertools.islice(enumerate(order), course.adam.steps, steps):
+        if not course.best and step * _HELD_OUT_CHECKS >= steps:
+            break  # most of a gain comes by the first check, so none by then is not worth the rest
         context.report(Progress("Distilling", step, steps))
         gradients = replace(student, variables=course.variables).gradients(start, teacher, batch)
         course.variables = course.adam.step(course.variables, gradients, _rates(step, steps))

@@ -48,13 +48,17 @@ def _calibrated_head(
         return _at_head(head, entering, wanted, entering.only(windows).tokens)
 
     train = statistics.collect(seen(context.train), weight.shape[1], context.cluster)
+    rounder, factors = context.rounder(head), None
+    with context.falling_back(head):
+        factors = rounder.factors(train)
 
     def round_run(rows: mx.array) -> Rounded | None:
+        if factors is None:
+            return None
+        # Run anew for each run of rows: a norm costs little, and its outputs would fill memory.
         held_out = seen(context.held_out) if wanted else None
-        with context.falling_back(head):
-            linear = Linear(rows, precision)
-            return context.rounder(head).round_linears([linear], train, held_out, None)[0][0]
-        return None
+        linears = [Linear(rows, precision)]
+        return rounder.round_linears(linears, train, held_out, None, factors)[0][0]
 
     return _in_runs(context, head, weight, round_run)
 

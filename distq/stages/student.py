@@ -110,7 +110,7 @@ class Student:
         return unpack(self.context.split_precise(self.parts[index])[0], self.context.network)
 
     def _stored(self, index: int) -> Draft:
-        return descent.moved(self._unpacked(index), self._own(index)).dithered(self.context.dtype)
+        return descent.moved(self._unpacked(index), self._own(index)).through(self.context.dtype)
 
 
 def _total(arrays: Sequence[mx.array]) -> mx.array:

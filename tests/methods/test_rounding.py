@@ -10,7 +10,8 @@ from distq.methods.correction import corrected
 from distq.methods.draft import Draft
 from distq.methods.rounding import Absorber, Linear, Rounder
 from distq.methods.statistics import Observation
-from distq.settings import BITS, PRESETS, Precision
+from distq.models.folds import Fold
+from distq.settings import BITS, PRESETS, Precision, Recipe
 
 THREE_BITS = Precision(3, 32)
 
@@ -154,7 +155,7 @@ def test_refit_approaches_the_least_squares_solution():
     start = round_to_nearest(weight, THREE_BITS, mx.float32)
     found = start
     for _ in range(20):
-        found = compensation.refit(weight, x.T @ x, found)
+        found = compensation.refit(weight, x.T @ x, found, mx.float32)
     assert mx.array_equal(found.codes, start.codes)
     member = np.repeat(np.eye(3), 32, 0)
     for row in range(3):
@@ -203,12 +204,51 @@ def test_annealing_beats_compensation(monkeypatch, widest_band):
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
-def test_dithering_keeps_stored_values_and_the_mean_of_a_tiny_change(dtype):
-    stored = mx.concatenate([mx.ones(500), problem(0)[0].reshape(-1)]).astype(dtype)
-    assert mx.array_equal(Draft({}, {"w": stored * mx.ones(1)}).dithered(dtype).plain["w"], stored)
-    change = mx.finfo(dtype).eps / 8
-    found = Draft({}, {"w": mx.full(20_000, 1.5 + change)}).dithered(dtype).plain["w"]
-    assert float((found - 1.5).mean()) == pytest.approx(change, rel=0.15)
+@pytest.mark.parametrize("bits", BITS)
+def test_no_stage_does_harm_once_its_grid_is_stored(bits, dtype):
+    weight, x = problem(0, rows=64, inputs=128, tokens=4000)
+    weight[0] = 0
+    precision, train = Precision(bits, 32), collect(x)
+
+    def stored_error(rounded):
+        miss = rounded.grid.through(dtype).expand(rounded.codes) - weight
+        return float((miss * (miss @ train.gram)).sum())
+
+    def after(steps):
+        recipe = dataclasses.replace(PRESETS["fast"], anneal_steps=steps)
+        rounder = Rounder(recipe, dtype, Cluster(), pytest.fail)
+        return rounder.round_linears([Linear(weight, precision)], train, None, None)[0][0]
+
+    layout = grid.full_range(weight, precision).through(dtype)
+    compensated = compensation.round_with_compensation(weight, factorised(train.gram), layout)
+    refitted = compensation.refit(weight, train.gram, compensated, dtype)
+    assert stored_error(refitted) <= stored_error(compensated)
+    assert stored_error(after(24)) <= stored_error(after(0))
+
+
+@pytest.mark.parametrize("bits", [5, 6, 8])
+def test_awq_leaves_a_fine_grid_that_absorbs_its_scales_exact(bits):
+    weight, x = problem(0)
+    producer = round_to_nearest(problem(1, rows=96)[0], Precision(bits, 32), mx.bfloat16)
+    rounder = Rounder(Recipe(awq=True), mx.bfloat16, Cluster(), pytest.fail)
+    absorber = Absorber(mx.arange(96), lambda scales: scales, producer.grid)
+    _, scales = rounder.round_linears([Linear(weight, THREE_BITS)], collect(x), None, absorber)
+    folded = Fold("p", np.arange(96)).apply(Draft({"p": producer}, {}), scales)
+    stored = folded.through(mx.bfloat16).expand()["p.weight"]
+    assert mx.any(scales != 1)
+    assert mx.array_equal(stored * scales[:, None], producer.expand())
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_storing_a_tuned_grid_loses_less_than_rounding_each_number(dtype):
+    tuned = round_to_nearest(problem(0, rows=256)[0], Precision(4, 32), mx.float32)
+    stored = tuned.through(dtype)
+    settled, plain = (
+        mx.square(layout.expand(tuned.codes) - tuned.expand()).sum()
+        for layout in (stored.grid, tuned.grid.through(dtype))
+    )
+    assert settled < 0.7 * plain
+    assert mx.array_equal(stored.through(dtype).expand(), stored.expand())
 
 
 def test_correction_undoes_a_real_upstream_error_and_ignores_noise():

@@ -20,7 +20,7 @@ def test_tuning_starts_exactly_from_the_compensated_and_refitted_result(soft):
     factors = factorised(collect(x).gram)
     layout = grid.search_range(weight, factors.importance, THREE_BITS)
     rounded = compensation.round_with_compensation(weight, factors, layout)
-    start = Draft({"w": compensation.refit(weight, factors.gram, rounded)}, {})
+    start = Draft({"w": compensation.refit(weight, factors.gram, rounded, mx.float32)}, {})
     rounding, expected = tesseraq.Rounding.begin(start, soft), start.expand()["w.weight"]
     rounding.harden(0.5, descent.Adam(), Cluster())
     assert mx.array_equal(rounding.finish().expand()["w.weight"], expected)
