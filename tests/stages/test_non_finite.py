@@ -38,6 +38,23 @@ def test_bad_statistics_are_survived_and_reported(
     assert all_finite(tmp_path / "out")
 
 
+def test_a_head_in_several_runs_reports_bad_statistics_once(
+    distq, make_model, text_file, tmp_path, monkeypatch
+):
+    collect = statistics.collect
+
+    def spoilt(*arguments):
+        found = collect(*arguments)
+        return dataclasses.replace(found, gram=found.gram * mx.nan)
+
+    monkeypatch.setattr(statistics, "collect", spoilt)
+    monkeypatch.setattr("distq.stages.outer.WEIGHTS_AT_ONCE", 2**12)
+    status, _, err = distq(*tiny.job(make_model("gpt_neox"), tmp_path / "out", text_file))
+    assert status == 0
+    assert err.count("embed_out: its input statistics are not finite") == 1, err
+    assert all_finite(tmp_path / "out")
+
+
 def test_diverging_gradient_stages_are_dropped_and_reported(
     distq, llama, text_file, tmp_path, monkeypatch
 ):

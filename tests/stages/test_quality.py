@@ -42,6 +42,20 @@ def test_a_stage_that_harms_a_block_is_dropped(quantize, llama, monkeypatch):
     assert (harmed / "model.safetensors").read_bytes() == (fast / "model.safetensors").read_bytes()
 
 
+def test_distillation_that_does_harm_stops_at_its_first_check(quantize, llama, monkeypatch):
+    steps = []
+
+    def wild(step, _):
+        steps.append(step)
+        return dict.fromkeys(["stretch", "shift", "gain"], 5.0)
+
+    fast, _ = quantize(llama, name="fast")
+    monkeypatch.setattr("distq.stages.distill._rates", wild)
+    harmed, _ = quantize(llama, "--distill-steps", 5)
+    assert steps == [0, 1, 2]
+    assert (harmed / "model.safetensors").read_bytes() == (fast / "model.safetensors").read_bytes()
+
+
 @pytest.fixture(scope="module")
 def real_block(real_model, tmp_path_factory):
     """GPT-2, cut to its first block."""
