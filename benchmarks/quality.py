@@ -25,6 +25,7 @@ VARIANTS = {
         f"fast-no-{stage}": ["--preset", "fast", f"--no-{stage}"]
         for stage in ("awq", "range-search", "compensation", "correction")
     },
+    "fast-no-compensation-no-awq": ["--preset", "fast", "--no-compensation", "--no-awq"],
     "best-no-distillation": ["--preset", "best", "--distill-steps", "0"],
     "balanced-no-tesseraq": ["--preset", "balanced", "--tesseraq-steps", "0"],
 }
