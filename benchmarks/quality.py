@@ -27,6 +27,7 @@ VARIANTS = {
     },
     "fast-no-compensation-no-awq": ["--preset", "fast", "--no-compensation", "--no-awq"],
     "best-no-distillation": ["--preset", "best", "--distill-steps", "0"],
+    "balanced-no-compensation": ["--preset", "balanced", "--no-compensation"],
     "balanced-no-tesseraq": ["--preset", "balanced", "--tesseraq-steps", "0"],
 }
 SAMPLES, LENGTH, SCORED_WINDOWS, GROUP_SIZE, EMBED_BITS = 64, 256, 16, 64, 8
