@@ -98,11 +98,22 @@ class Objective:
             {**frozen, **weights}, window, known(window) if known else PLAINLY
         )
         target = hidden(self.wanted.states[window])
-        miss = by_token(hidden(trace.result) - target)
-        felt = miss if self.gram is None else weigh(miss, self.gram)
-        half = (miss * mx.stop_gradient(felt * (token_weights(target) / miss.shape[-1]))).sum()
-        # G is symmetric, so the gradient through `felt` equals that through `miss`.
-        return 2 * half - mx.stop_gradient(half), len(miss)
+        return relative_error(hidden(trace.result), target, self.gram), len(by_token(target))
+
+
+def relative_error(output: mx.array, target: mx.array, gram: mx.array | None) -> mx.array:
+    """Squared, and summed over tokens. Past 1, a token's error counts by its logarithm.
+
+    At 2 bits a stray token can set off the huge activation that is meant for a first token.
+    Its error, in the hundreds, would outvote all other tokens on which stage to keep.
+    """
+    miss = by_token(output - target)
+    felt = miss if gram is None else weigh(miss, gram)
+    half = (miss * mx.stop_gradient(felt * (token_weights(target) / miss.shape[-1]))).sum(-1)
+    errors = mx.stop_gradient(half)
+    excess = mx.maximum(errors, 1)
+    # G is symmetric, so the gradient through `felt` equals that through `miss`.
+    return (mx.minimum(errors, 1) + mx.log(excess) + 2 * (half - errors) / excess).sum()
 
 
 def token_weights(target: mx.array) -> mx.array:
