@@ -56,7 +56,7 @@ def draw(model: str, data: str) -> str:
     backend.prepare()
     from distq.calibration.corpus import Reader
     from distq.events import ignore
-    from distq.models.folder import locate
+    from distq.sources.folder import locate
 
     reader = Reader(locate(model), False, ignore)
     started = time.process_time()

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import models, rigs, runs
-from distq.launcher.hostfile import Host
+from distq.cli.launch.hostfile import Host
 
 # blocks, width, MLP width, dtype; samples, their length, --max-memory
 CASES = {

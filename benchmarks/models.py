@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from distq.models.folder import locate
+from distq.sources.folder import locate
 
 
 def first_blocks(model: str, blocks: int, folder: Path) -> Path:

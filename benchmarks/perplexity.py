@@ -36,9 +36,9 @@ def parse_arguments() -> argparse.Namespace:
 def windows_of(flags: list[str]) -> list[list[int]]:
     """The very windows that `distq verify` scores with these flags."""
     from distq.cli import verify
-    from distq.evaluate.text import read_scoring_text
+    from distq.evaluate.scoring_text import read_scoring_text
     from distq.events import ignore
-    from distq.models.folder import locate
+    from distq.sources.folder import locate
 
     parser = argparse.ArgumentParser()
     verify.add_flags(parser)

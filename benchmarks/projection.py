@@ -11,12 +11,12 @@ from benchmarks import models, runs  # noqa: E402
 from distq.backend.speed import Speed  # noqa: E402
 from distq.cluster import Cluster  # noqa: E402
 from distq.cluster.collectives import Link  # noqa: E402
-from distq.forecast import layout, memory  # noqa: E402
-from distq.forecast.work import Work, describe  # noqa: E402
-from distq.models.folder import ModelFolder  # noqa: E402
-from distq.models.shared import SharedModel  # noqa: E402
-from distq.plan import make_plan  # noqa: E402
+from distq.plan import memory, sharing  # noqa: E402
+from distq.plan.precisions import choose_precisions  # noqa: E402
+from distq.plan.work import Work, describe  # noqa: E402
 from distq.settings import QuantizeSettings  # noqa: E402
+from distq.sources.folder import ModelFolder  # noqa: E402
+from distq.tracing.model import TracedModel  # noqa: E402
 
 SHAPES = {"8B": (32, 4096, 14336), "70B": (80, 8192, 28672)}  # Llama 3's
 LINKS = {"Ethernet": Link(0.11e9, 200e-6), "Thunderbolt": Link(2e9, 100e-6)}
@@ -26,16 +26,16 @@ MACS = (2, 4, 8)
 def work_for(shape: tuple[int, int, int], preset: str) -> Work:
     folder = ModelFolder("any", None, Path(), models.llama_config(*shape, 128256, "bfloat16"))
     network, settings = (
-        SharedModel(folder, False, Cluster()).network,
+        TracedModel(folder, False, Cluster()).network,
         QuantizeSettings(model="any", preset=preset),
     )
-    plan = make_plan(network, settings, "bfloat16")
-    return describe(network, plan, settings, settings.default_sequence_length, 2)
+    precisions = choose_precisions(network, settings, "bfloat16")
+    return describe(network, precisions, settings, settings.default_sequence_length, 2)
 
 
 def hours(work: Work, speed: Speed, macs: int, link: Link | None) -> str:
     """In the quicker mode, as `--parallel auto` would choose."""
-    seconds = min(sum(layout.seconds(work, [speed] * macs, link, n).values()) for n in (1, macs))
+    seconds = min(sum(sharing.seconds(work, [speed] * macs, link, n).values()) for n in (1, macs))
     return f"{seconds / 3600:.1f}"
 
 

@@ -123,7 +123,7 @@ def save_windows(options: argparse.Namespace, file: Path) -> Path:
     backend.prepare()
     from distq.calibration.corpus import Reader
     from distq.events import ignore
-    from distq.models.folder import locate
+    from distq.sources.folder import locate
 
     settings = QuantizeSettings(model=options.model, num_samples=options.num_samples)
     reader = Reader(locate(options.model), False, ignore)

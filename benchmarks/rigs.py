@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from distq.launcher.hostfile import Host
-from distq.launcher.mpirun import Ranks
-from tests.launcher import hosts
+from distq.cli.launch.hostfile import Host
+from distq.cli.launch.mpirun import Ranks
+from tests.cli.launch import hosts
 
 PINS_CORES = sys.platform == "linux" and shutil.which("taskset") is not None
 HAS_NAMESPACES = PINS_CORES and os.geteuid() == 0 and shutil.which("ip") is not None

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import models, quality, rigs, runs
-from distq.launcher.hostfile import Host, read_hostfile
+from distq.cli.launch.hostfile import Host, read_hostfile
 from distq.methods.sensitivity import tile_size
-from distq.models.folder import locate
 from distq.settings import PRESETS, QuantizeSettings
+from distq.sources.folder import locate
 
 TIMED = ("fast", "balanced")
 ONCE_A_JOB = ("files", "embeddings", "head")

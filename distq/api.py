@@ -23,16 +23,17 @@ from distq.backend.kernels import fast_kernels
 from distq.cluster import Cluster, join
 from distq.cluster.members import require_same_versions
 from distq.errors import DistqError, UsageError
+from distq.evaluate import page
 from distq.evaluate import verify as evaluation
 from distq.events import Event, Info, Listener, Notice
 from distq.generate import worker
 from distq.generate.answer import Chunks, Watch
 from distq.generate.chunks import Candidate, Chunk, Ending, Token
 from distq.generate.session import Session
+from distq.generate.trial import Trial
+from distq.run.report import QuantizeReport
 from distq.settings import DEFAULT_TIMEOUT, QuantizeSettings, VerifySettings
 from distq.settings.generate import Request
-from distq.stages.report import QuantizeReport
-from distq.stages.review import Review, Reviewer
 
 __all__ = ["Candidate", "Chunk", "DistqError", "Ending", "Token", "UsageError"]
 
@@ -167,18 +168,23 @@ def _command(
 
 
 @dataclass(frozen=True)
-class Quantized(Review, QuantizeReport):
-    """A finished job's report, with the gates that it failed."""
+class Quantized(QuantizeReport):
+    """A finished job's report, with the gates that it failed.
+
+    generation: None unless a check was asked for, since it loads the whole checkpoint.
+    """
+
+    failures: list[str]
+    generation: Trial | None
 
 
 def _quantize(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> Quantized:
     if settings.dry_run:
         raise UsageError("A dry run returns a plan, not a report. Call distq.dry_run instead.")
-    reviewer = cluster.lead(lambda: Reviewer.prepare(settings))
-    report = job.quantize(settings, cluster, listener)
-    review = cluster.lead(lambda: reviewer.review(report, listener))
-    cluster.lead(lambda: reviewer.write_page(report, review, listener))
-    return Quantized(**vars(report), **vars(review))
+    made, review = job.quantize(settings, cluster, listener)
+    cluster.lead(lambda: page.write(settings.report, [review], listener, held_out=True))
+    generation = review.generation if settings.asks_for_checks else None
+    return Quantized(**vars(made), failures=review.failures, generation=generation)
 
 
 quantize = _command(QuantizeSettings, _quantize)

@@ -1,7 +1,9 @@
 """What work reports as it goes. The terminal display and the log are drawn from these."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -61,3 +63,12 @@ def amount(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.{digits}f} {unit}"
     return f"{count / 1e3:.1f} kB"
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

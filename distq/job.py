@@ -1,109 +1,185 @@
-"""The coordinator. Every rank runs this; `cluster.lead` marks what rank 0 does alone."""
+"""A quantization job, top to bottom. Every rank runs it; `cluster.lead` marks rank 0's own work.
+
+Each step that does maths on the model is a file in `stages/`, and is imported here by its name.
+A finished step is in the journal, so resuming is an `if` around it.
+"""
 
 import contextlib
-import dataclasses
-import functools
 from pathlib import Path
 
-from distq.backend import device, kernels
-from distq.checkpoint.runlog import RunLog
-from distq.checkpoint.workspace import Workspace
+from distq.backend import kernels
+from distq.calibration.corpus import Corpus
 from distq.cluster import Cluster
-from distq.evaluate.quality import Quality
-from distq.events import BlockDone, Event, Listener, Progress, Replayed
-from distq.forecast.summary import Forecast
-from distq.methods.descent import in_groups
-from distq.models.folder import locate_source
+from distq.evaluate import quality
+from distq.evaluate.report import VerifyReport
+from distq.evaluate.review import Reviewer
+from distq.events import BlockDone, Listener, Progress, Replayed
+from distq.plan import planning
+from distq.plan.forecast import Forecast
+from distq.plan.planning import Plan
+from distq.run import fingerprint, start, timing, windows
+from distq.run.journal import Journal
+from distq.run.log import RunLog
+from distq.run.publish import findings_of, publish
+from distq.run.report import QuantizeReport
+from distq.run.start import Start
+from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
-from distq.stages import experts, outer, preflight
-from distq.stages.claim import claim, start_log
-from distq.stages.context import Context
-from distq.stages.distill import distill
-from distq.stages.planning import plan_job
-from distq.stages.publish import publish
-from distq.stages.report import QuantizeReport
-from distq.stages.rounds import Round
-from distq.stages.survey import Survey
-from distq.stages.targets import SourceWalk
+from distq.sources.folder import locate, locate_source
+from distq.stages import (
+    block,
+    blocks_at_once,
+    distill,
+    embeddings,
+    experts,
+    head,
+    survey,
+    targets,
+    tuning,
+)
+from distq.tracing.anatomy import Anatomist
+from distq.tracing.model import TracedModel
+from distq.tracing.spill import Budget
+from distq.tracing.streams import Stream
 
 
-def dry_run(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> Forecast:
-    return plan_job(
-        settings, cluster.lead(lambda: locate_source(settings)), cluster, listener
-    ).forecast
+def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> Forecast:
+    folder = cluster.lead(lambda: locate_source(settings))
+    source = TracedModel(folder, settings.trust_remote_code, cluster)
+    return planning.make_plan(settings, source, cluster, report).forecast
+
+
+def quantize(
+    settings: QuantizeSettings, cluster: Cluster, listener: Listener
+) -> tuple[QuantizeReport, VerifyReport]:
+    """Write the checkpoint, unless it is there already, and review it. It is kept either way."""
+    output, trusted = Path(settings.mlx_path).expanduser().resolve(), settings.trust_remote_code
+    with contextlib.closing(Workspace(output)) as workspace, RunLog(output, listener) as log:
+        begun = cluster.lead(lambda: start.check(settings, workspace, log))
+        reviewer = cluster.lead(
+            lambda: Reviewer.prepare(settings, begun.folder, trusted, settings.asks_for_checks)
+        )
+        if (made := begun.finished) is None:
+            settings = fingerprint.as_begun(settings, begun.job, begun.folder, log)
+            source = TracedModel(begun.folder, trusted, cluster)
+            plan = planning.make_plan(settings, source, cluster, log)
+            made = cluster.within(
+                plan.sharing.ranks,
+                lambda ranks: _run(settings, begun, source.on(ranks), plan, workspace, ranks, log),
+            )
+    findings = cluster.lead(lambda: findings_of(made, settings))
+    reviewer = cluster.lead(lambda: reviewer.beside(begun.folder, listener))
+    return made, cluster.lead(lambda: reviewer.review(findings, locate(str(output)), listener))
 
 
 @kernels.own_traces()
-def quantize(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> QuantizeReport:
-    output = Path(settings.mlx_path).expanduser().resolve()
-    log = RunLog(output)
+def _run(
+    settings: QuantizeSettings,
+    begun: Start,
+    source: TracedModel,
+    plan: Plan,
+    workspace: Workspace,
+    cluster: Cluster,
+    log: RunLog,
+) -> QuantizeReport:
+    """cluster: the ranks that the plan puts to work."""
+    timing.take()
+    for_streams, for_caches = start.take_up(plan, settings, cluster)
+    journal = Journal(workspace, begun.root, cluster, log)
+    text = None if settings.restart else journal.resume("text")
+    corpus = windows.recalled(text) if text else windows.draw(settings, source, cluster, log)
+    plan = planning.with_weights(plan, settings, source, len(corpus.windows), cluster, log)
+    windows.announce(corpus, plan, log)
 
-    def report(event: Event) -> None:
-        log(event)
-        listener(event)
+    # The job is now known to start, and only now does it touch what an earlier run left.
+    plan, job = journal.begin(begun.job, plan, settings)
+    if text is None:
+        journal.record("text", windows.entry(corpus))
+    log.start(settings, plan.forecast, cluster)
 
-    def work(working: Cluster) -> QuantizeReport:
-        context = preflight.prepare(settings, claimed, planned, workspace, working, report)
-        start_log(settings, log, working)
-        log.write(
-            "plan",
-            **dataclasses.asdict(planned.forecast) | {"layers": len(planned.forecast.layers)},
+    plan, parts, scores, blocks = _quantize_parts(
+        source, corpus, plan, journal, for_streams, for_caches, cluster, log
+    )
+    # The streams and tables are gone by now, before shards fill memory.
+    made = QuantizeReport.of(settings, plan, corpus, scores, blocks)
+    made = cluster.lead(lambda: publish(journal, parts, source, plan, corpus, made, job, settings))
+    log.end(made, cluster)
+    return made
+
+
+def _quantize_parts(
+    source: TracedModel,
+    corpus: Corpus,
+    plan: Plan,
+    journal: Journal,
+    for_streams: Budget,
+    for_caches: Budget,
+    cluster: Cluster,
+    report: Listener,
+) -> tuple[Plan, list[str], quality.Quality, list[BlockDone]]:
+    """Returns the final plan, the journal's entries that hold the model, and how good that is."""
+    network = source.network
+    original = Stream.begin(network, source.read(None), corpus.windows, cluster, for_streams)
+
+    # Survey: where errors matter, and so which precision a size target gives each layer.
+    chosen, surveyed = journal.resume("plan") if plan.target else None, None
+    if (plan.target and not chosen) or survey.lacks_grams(journal, plan, network):
+        surveyed = survey.survey(source, original, plan, journal, cluster, report)
+    if plan.target:
+        chosen = chosen or journal.record("plan", survey.allocate(surveyed, plan, network, cluster))
+        plan = plan.with_choices(chosen.facts, report)
+
+    # Embeddings. A tied table is also the head, and so needs the source's last hidden states.
+    if (tables := journal.resume("embeddings")) is None:
+        at_head = surveyed.at_head if surveyed else None
+        if at_head is None and plan.calibrated_head(network) == "table":
+            at_head = survey.run_to_head(source, original, plan, report)
+        tables = embeddings.quantize(original, at_head, plan, cluster, report)
+        tables = journal.record("embeddings", tables)
+        del at_head
+    quantized = original.with_outer(tables.arrays)
+    del surveyed
+
+    # Blocks. Both streams pass each in turn, also those that the journal already has.
+    anatomist = Anatomist(network, original.outer, corpus.windows[0], plan.recipe, cluster)
+    blocks: list[BlockDone] = []
+    if plan.sharing.blocks_at_once > 1:
+        original, quantized, blocks = blocks_at_once.quantize(
+            source, original, quantized, anatomist, plan, journal, for_caches, cluster, report
         )
-        result = _run(context)
-        sent, peaks = zip(
-            *working.all_gather((working.sent_bytes, device.peak_bytes())), strict=True
+    for index in range(len(blocks), network.depth):
+        report(Progress("Blocks", index, network.depth))
+        wanted = targets.run_source(source, original, anatomist, plan.recipe, for_caches)
+        original, cached = wanted.after, None
+        if entry := journal.resume(f"block-{index}"):
+            del wanted
+            report(Replayed(index))
+        else:
+            part, grams = plan.of(index, network), survey.grams_of(index, journal, plan)
+            result = block.calibrate(wanted, quantized, grams, part, cluster, report)
+            del wanted, grams  # tuning needs their memory
+            result = tuning.tune(result, part, cluster, report)
+            entry = journal.record(f"block-{index}", ours := result.entry(part))
+            cached = result.cached if entry is ours else None  # else rank 0's differed, and holds
+            del result, ours
+            report(BlockDone(index, **entry.facts))
+        blocks.append(BlockDone(index, **entry.facts))
+        with timing.timed("advancing"):
+            quantized = quantized.advanced(network.load(entry.arrays), cached)
+    report(Progress("Blocks", network.depth, network.depth))
+    experts.report_coverage(blocks, report)
+
+    # An untied head, and the score on held-out windows.
+    if (outer := journal.resume("head")) is None:
+        outer = journal.record("head", head.quantize(original, quantized, plan, cluster, report))
+    quantized = quantized.with_outer(outer.arrays)
+    parts = [*(f"block-{index}" for index in range(network.depth)), "head"]
+    with timing.timed("head"):
+        scores = quality.measure(original, quantized, corpus.windows, plan.held_out, cluster)
+    del quantized, tables
+
+    if plan.recipe.distill_steps:
+        parts, scores = distill.distill(
+            journal, parts, original, outer.arrays, corpus.windows, scores, plan, cluster, report
         )
-        log.write("usage", seconds=context.timed.read(), sent_bytes=sent, peak_bytes=peaks)
-        log.write("end", **dataclasses.asdict(result) | {"blocks": len(result.blocks)})
-        return result
-
-    with contextlib.closing(Workspace(output)) as workspace, log.failures():
-        claimed = cluster.lead(lambda: claim(settings, workspace, log, report))
-        if claimed.finished is not None:
-            return claimed.finished
-        cluster.use_backend(settings.backend)
-        planned = plan_job(settings, claimed.folder, cluster, report)
-        return cluster.within(planned.layout.ranks, work)
-
-
-def _run(context: Context) -> QuantizeReport:
-    context, parts, quality, blocks = _quantize_parts(context)
-    with context.timed("files"):
-        return context.cluster.lead(lambda: publish(context, parts, quality, blocks))
-
-
-def _quantize_parts(context: Context) -> tuple[Context, list[str], Quality, list[BlockDone]]:
-    """Apart from `publish`, so that streams and tables are gone before shards fill memory."""
-    ledger, depth = context.ledger, context.network.depth
-    with context.timed("files"):
-        start = context.begin(context.source.read(None))
-    survey = Survey(context, start)
-    context = survey.settled()
-    with context.timed("embeddings"):
-        tables, _ = ledger.step(
-            "embeddings", lambda: outer.quantize_embeddings(context, start, survey)
-        )
-    survey.grams(0)  # runs the survey now, so that it is not timed as part of a block
-    source, quantized = SourceWalk(context, start), start.with_outer(tables.arrays)
-
-    blocks = []
-    for indices in in_groups(depth, context.layout.blocks_at_once):
-        work = Round(context, indices, source, quantized, survey)
-        for index in indices:
-            context.report(Progress("Blocks", index, depth))
-            block, recalled = ledger.step(f"block-{index}", functools.partial(work.entry, index))
-            blocks.append(BlockDone(index, **block.facts))
-            context.report(Replayed(index) if recalled else blocks[-1])
-            quantized = work.advance(quantized, block)
-        del work, block
-        source.catch_up(indices.stop)
-    context.report(Progress("Blocks", depth, depth))
-    experts.report_coverage(blocks, context.report)
-
-    with context.timed("embeddings"):
-        head, _ = ledger.step(
-            "head", lambda: outer.quantize_head(context, source.stream, quantized)
-        )
-    parts = [*(f"block-{index}" for index in range(depth)), "head"]
-    parts, quality = distill(context, parts, source.stream, quantized.with_outer(head.arrays))
-    return context, parts, quality, blocks
+    return plan, parts, scores, blocks

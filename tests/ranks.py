@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from distq.cli.launch.mpirun import find_mpirun
 from distq.cluster import guard
-from distq.launcher.mpirun import find_mpirun
 
 ROOT = Path(__file__).parent.parent
 

@@ -7,17 +7,17 @@ import mlx.core as mx
 import numpy as np
 
 from distq.cluster import Cluster
-from distq.methods.draft import Draft, Weights
-from distq.models.anatomy import Anatomist, InputSet
-from distq.models.folder import locate
-from distq.models.shared import SharedModel
+from distq.methods.weights import Unpacked, Weights
 from distq.settings import Recipe
+from distq.sources.folder import locate
+from distq.tracing.anatomy import Anatomist, InputSet
+from distq.tracing.model import TracedModel
 
 
 def fold_at_random(source: Path, window: np.ndarray) -> tuple[Weights, list[str]]:
     """All the model's weights in float32, folded, and the distinct folds as 'norm→q,k,v'."""
     cluster, random = Cluster(), np.random.default_rng(2)
-    model = SharedModel(locate(str(source)), False, cluster)
+    model = TracedModel(locate(str(source)), False, cluster)
     model.fetch()
     network, outer = model.network, model.read(None)
     anatomist = Anatomist(network, outer, window, Recipe(awq=True), cluster)
@@ -38,7 +38,7 @@ def _fold(weights: Weights, one: InputSet, random: np.random.Generator) -> Weigh
     channels = one.fold.channels
     scales = mx.array(np.exp(random.uniform(-1, 1, channels.max() + 1))[channels], mx.float32)
     scaled = {f"{path}.weight": weights[f"{path}.weight"] * scales for path in one.linears}
-    return one.fold.apply(Draft({}, weights | scaled), scales).plain
+    return one.fold.apply(Unpacked({}, weights | scaled), scales).plain
 
 
 def _label(one: InputSet) -> str:

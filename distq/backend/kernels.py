@@ -179,18 +179,29 @@ def own_traces() -> Iterator[None]:
         yield
 
 
+_STAND_INS: list[tuple[Any, str, Callable[..., mx.array], Callable[..., mx.array]]] = [
+    (mx, "sigmoid", _sigmoid, _fast_sigmoid),
+    (mx, "tanh", _tanh, _fast_tanh),
+    (nn, "gelu_approx", nn.gelu_approx, _fast_gelu),
+    (mx.fast, "scaled_dot_product_attention", _attention, _fast_attention),
+]
+_users, _switching = 0, threading.Lock()
+
+
 @contextlib.contextmanager
 def fast_kernels() -> Iterator[None]:
-    """Route models' calls to the stand-ins, and restore MLX afterwards."""
-    stand_ins: list[tuple[Any, str, Callable[..., mx.array]]] = [
-        (mx, "sigmoid", _fast_sigmoid),
-        (mx, "tanh", _fast_tanh),
-        (nn, "gelu_approx", _fast_gelu),
-        (mx.fast, "scaled_dot_product_attention", _fast_attention),
-    ]
-    with contextlib.ExitStack() as restore:
-        if sys.platform == "linux" and device.on_cpu():
-            for owner, name, stand_in in stand_ins:
-                restore.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, stand_in)
+    """Route models' calls to the stand-ins, until the last of any overlapping users has left."""
+    _add_users(1)
+    try:
         yield
+    finally:
+        _add_users(-1)
+
+
+def _add_users(count: int) -> None:
+    global _users
+    with _switching:
+        _users += count
+        for owner, name, stock, stand_in in _STAND_INS:
+            wanted = _users and sys.platform == "linux" and device.on_cpu()
+            setattr(owner, name, stand_in if wanted else stock)

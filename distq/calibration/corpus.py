@@ -7,14 +7,14 @@ from importlib import resources
 
 import numpy as np
 
-from distq.calibration import hub, mixing, overlap, sources, wikitext, windows
-from distq.calibration.drawing import Drawer, Drawn, Request
+from distq.calibration import hub, locating, mixing, overlap, wikitext, windows
+from distq.calibration.drawing import Drawer, Drawn, Order
 from distq.errors import DistqError, UsageError
 from distq.events import Info, Listener, Notice
 from distq.generate.self_text import sample_windows
-from distq.models.folder import ModelFolder
-from distq.models.loading import load_tokenizer
 from distq.settings.data import PAPERS_LENGTH, SCORING_LENGTH, SCORING_WINDOWS, DataSettings, Source
+from distq.sources.folder import ModelFolder
+from distq.sources.loading import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Reader:
     def for_calibration(
         self, data: DataSettings | str | None, count: int, length: int, seed: int
     ) -> Corpus:
-        return self._read(_settings(data), Request(count, length, seed))
+        return self._read(_settings(data), Order(count, length, seed))
 
     def for_scoring(
         self, data: DataSettings | str | None, count: int | None, length: int, seed: int, marks: str
@@ -84,10 +84,10 @@ class Reader:
         WikiText, if asked for alone, comes as the papers cut it instead: in windows of `length`
         tokens, and all of them unless there is a `count`.
         """
-        settings, known = _settings(data), overlap.Known(marks)
+        settings, avoided = _settings(data), overlap.Marks(marks)
         if settings.follows_the_papers:
-            return self._as_the_papers(count, length, known)
-        return self._read(settings, Request(count or SCORING_WINDOWS, length + 1, seed, known))
+            return self._as_the_papers(count, length, avoided)
+        return self._read(settings, Order(count or SCORING_WINDOWS, length + 1, seed, avoided))
 
     def built_in(self, length: int) -> Corpus:
         """A short passage, to judge a job that has no data."""
@@ -96,8 +96,8 @@ class Reader:
         length = min(length, len(tokens) // 2)
         return Corpus("built-in passage", windows.spread(tokens, self._drawer.bos, 2, length - 1))
 
-    def _read(self, settings: DataSettings, request: Request) -> Corpus:
-        parts = self._mix(settings, request) if settings.sources else [self._default(request)]
+    def _read(self, settings: DataSettings, order: Order) -> Corpus:
+        parts = self._mix(settings, order) if settings.sources else [self._default(order)]
         total = sum(len(part.windows) for part in parts)
         for part in parts:
             share = f" ({len(part.windows) / total:.0%})" * (len(parts) > 1)
@@ -109,53 +109,53 @@ class Reader:
             tuple(mark for part in parts for mark in part.record_marks),
         )
 
-    def _mix(self, settings: DataSettings, request: Request) -> list[Drawn]:
+    def _mix(self, settings: DataSettings, order: Order) -> list[Drawn]:
         named = [
             dataclasses.replace(source, field=source.field or settings.text_field)
             for source in settings.sources
         ]
         for source in named[1:]:  # a mistyped path is not kept waiting for the sources before it
-            sources.find_files(source)
-        counts = mixing.shares([source.weight for source in named], request.count)
+            locating.find_files(source)
+        counts = mixing.shares([source.weight for source in named], order.count)
         parts = {}
         # The model's own text is the slowest to make, so it waits until the rest is known good.
         for index, source in sorted(enumerate(named), key=lambda item: item[1].name == "self"):
             if counts[index]:
-                parts[index] = self._draw(source, dataclasses.replace(request, count=counts[index]))
+                parts[index] = self._draw(source, dataclasses.replace(order, count=counts[index]))
             else:
                 self._report(
                     Notice(
-                        f"{source.name} gets none of the {request.count} windows. "
+                        f"{source.name} gets none of the {order.count} windows. "
                         "Raise its weight, or --num-samples."
                     )
                 )
         return [parts[index] for index in sorted(parts)]
 
-    def _default(self, request: Request) -> Drawn:
+    def _default(self, order: Order) -> Drawn:
         try:
-            return self._draw(Source("wikitext"), request)
+            return self._draw(Source("wikitext"), order)
         except hub.Unreachable:
             self._report(
                 Notice("WikiText cannot be reached, so the model writes its own text instead.")
             )
-        return self._draw(Source("self"), request)
+        return self._draw(Source("self"), order)
 
-    def _draw(self, source: Source, request: Request) -> Drawn:
+    def _draw(self, source: Source, order: Order) -> Drawn:
         if source.name != "self":
-            return self._drawer.draw(source, request)
+            return self._drawer.draw(source, order)
         sampled = sample_windows(
             self._folder,
             self._trusted,
             self.tokenizer,
             self._drawer.bos,
-            request.count,
-            request.length,
-            request.draw,
+            order.count,
+            order.length,
+            order.draw,
             self._report,
         )
         return Drawn("self", sampled)
 
-    def _as_the_papers(self, count: int | None, length: int, known: overlap.Known) -> Corpus:
+    def _as_the_papers(self, count: int | None, length: int, avoided: overlap.Marks) -> Corpus:
         """The test split as one text, with a BOS before its first window alone."""
         bos = [] if self._drawer.bos is None else [self._drawer.bos]
         tokens = np.array(bos + self._drawer.encode(wikitext.read_split("test")), np.int32)
@@ -173,7 +173,7 @@ class Reader:
                     f"all, in windows of {PAPERS_LENGTH}, so their figures do not compare."
                 )
             )
-        if seen := int(known.seen(found.ravel()).sum()):
+        if seen := int(avoided.seen(found.ravel()).sum()):
             self._report(
                 Notice(f"{seen:,} tokens in or by calibration text are scored, as in the papers.")
             )

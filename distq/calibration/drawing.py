@@ -1,36 +1,37 @@
 """Windows from one source, with an account of what went into them."""
 
+import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from distq.calibration import files, hub, local, packing, sources, wikitext, windows
-from distq.calibration.overlap import Known
+from distq.calibration import files, hub, local, locating, packing, wikitext, windows
+from distq.calibration.overlap import Marks
 from distq.calibration.sampling import Sample
 from distq.calibration.template import Template
 from distq.errors import DistqError
 from distq.events import Listener, Notice
-from distq.models.loading import Tokenizer
 from distq.settings.data import Source
+from distq.sources.loading import Tokenizer
 
 _MOST_TOKENIZED_WHOLE = 2**23  # characters; a longer text is sampled, as records are
 
 
 @dataclass(frozen=True)
-class Request:
-    """`count` windows of `length` tokens. known: the text to keep clear of, when scoring."""
+class Order:
+    """`count` windows of `length` tokens. avoided: the text to keep clear of, when scoring."""
 
     count: int
     length: int
     seed: int
-    known: Known | None = None
+    avoided: Marks | None = None
 
     @property
     def draw(self) -> tuple[int, int]:
         """A seed that differs between calibration and scoring."""
-        return self.seed, int(self.known is not None)
+        return self.seed, int(self.avoided is not None)
 
 
 @dataclass(frozen=True)
@@ -52,46 +53,47 @@ class Drawer:
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def draw(self, source: Source, request: Request) -> Drawn:
-        scoring = request.known is not None
+    def draw(self, source: Source, order: Order) -> Drawn:
+        scoring = order.avoided is not None
         if source.name == "wikitext":
             split = "test" if scoring else "train"
-            return self._of_text(f"wikitext ({split})", iter([wikitext.read_split(split)]), request)
-        sample = Sample(request.count, request.length, request.draw, self._template)
-        if (found := sources.find_files(source)) is None:
+            return self._of_text(f"wikitext ({split})", iter([wikitext.read_split(split)]), order)
+        sample = Sample(order.count, order.length, order.draw, self._template)
+        if (found := locating.find_files(source)) is None:
             splits = ("test", "validation", "train") if scoring else ("train",)
             dataset = hub.Dataset(source, splits, source.field)
-            rows = dataset.records(sample.room, request.seed, self._report)
+            rows = dataset.records(sample.room, order.seed, self._report)
             sample.add_records(rows, source.field)
-            return self._of_sample(dataset.name, sample, request)
+            return self._of_sample(dataset.name, sample, order)
         local.remark_on(found, source, self._report)
-        if len(found.files) == 1 and sources.format_of(found.files[0], source) == "text":
-            return self._of_text(found.name, files.read_text(found.files[0]), request)
+        if len(found.files) == 1 and locating.format_of(found.files[0], source) == "text":
+            return self._of_text(found.name, files.read_text(found.files[0]), order)
         local.read_files(found, source, sample, self._report)
-        return self._of_sample(found.name, sample, request)
+        return self._of_sample(found.name, sample, order)
 
-    def _of_text(self, name: str, chunks: Iterator[str], request: Request) -> Drawn:
-        count, length = request.count, request.length
-        if request.known is None:
+    def _of_text(self, name: str, chunks: Iterator[str], order: Order) -> Drawn:
+        count, length = order.count, order.length
+        if order.avoided is None:
             try:
                 return Drawn(
-                    name, windows.draw(chunks, self.encode, self.bos, count, length, request.seed)
+                    name, windows.draw(chunks, self.encode, self.bos, count, length, order.seed)
                 )
             except windows.TooLittleText as error:
-                raise _too_little(name, error.tokens, request) from error
-        text = ""
+                raise _too_little(name, error.tokens, order) from error
+        text = io.StringIO()
         for chunk in chunks:
-            if len(text := text + chunk) > _MOST_TOKENIZED_WHOLE:
-                sample = Sample(count, length, request.draw, self._template)
-                sample.add_text(itertools.chain([text], chunks))
-                return Drawn(name, self._of_sample(name, sample, request).windows)
-        tokens = np.array(self.encode(text), np.int32)
-        unseen = tokens[~request.known.seen(tokens)]
+            text.write(chunk)
+            if text.tell() > _MOST_TOKENIZED_WHOLE:
+                sample = Sample(count, length, order.draw, self._template)
+                sample.add_text(itertools.chain([text.getvalue()], chunks))
+                return Drawn(name, self._of_sample(name, sample, order).windows)
+        tokens = np.array(self.encode(text.getvalue()), np.int32)
+        unseen = tokens[~order.avoided.seen(tokens)]
         found = windows.spread(unseen, self.bos, count, length - 1)
-        self._check(name, len(found), len(unseen), len(tokens) - len(unseen), request)
+        self._check(name, len(found), len(unseen), len(tokens) - len(unseen), order)
         return Drawn(name, found)
 
-    def _of_sample(self, name: str, sample: Sample, request: Request) -> Drawn:
+    def _of_sample(self, name: str, sample: Sample, order: Order) -> Drawn:
         for reason, (count, first) in sample.skipped.items():
             self._report(
                 Notice(
@@ -103,32 +105,32 @@ class Drawer:
         if bos is None and any(piece.is_chat for piece in pieces):
             bos = self._template.bos
         packed = packing.pack(
-            pieces, self._tokenizer, bos, request.count, request.length, request.known
+            pieces, self._tokenizer, bos, order.count, order.length, order.avoided
         )
-        self._check(name, len(packed.windows), packed.tokens, packed.left_out, request)
+        self._check(name, len(packed.windows), packed.tokens, packed.left_out, order)
         used = len({piece.record for piece in packed.used})
         origin = f"{used:,} of {sample.records:,} records, {len(packed.split):,} of them split"
         marks = sorted({piece.mark for piece in packed.used if piece.mark is not None})
         return Drawn(name, packed.windows, origin, tuple(marks))
 
-    def _check(self, name: str, found: int, tokens: int, left_out: int, request: Request) -> None:
-        if found < (request.count if request.known is None else 1):
-            raise _too_little(name, tokens, request)
+    def _check(self, name: str, found: int, tokens: int, left_out: int, order: Order) -> None:
+        if found < (order.count if order.avoided is None else 1):
+            raise _too_little(name, tokens, order)
         if left_out:
             self._report(Notice(f"Left out {left_out:,} tokens in or by calibration text."))
-        if found < request.count:
-            self._report(Notice(f"{name} fills only {found} of {request.count} windows."))
+        if found < order.count:
+            self._report(Notice(f"{name} fills only {found} of {order.count} windows."))
 
 
-def _too_little(name: str, tokens: int, request: Request) -> DistqError:
-    if request.known is not None:
+def _too_little(name: str, tokens: int, order: Order) -> DistqError:
+    if order.avoided is not None:
         return DistqError(
             f"Too little text: {name} has {tokens:,} tokens apart from the calibration text, and "
-            f"one window needs {request.length}. Give other --data, or lower --sequence-length."
+            f"one window needs {order.length}. Give other --data, or lower --sequence-length."
         )
     return DistqError(
-        f"Too little text: {name} has {tokens:,} tokens, and its {request.count} windows of "
-        f"{request.length} (held-out ones included) hold {request.count * request.length:,}. Give "
+        f"Too little text: {name} has {tokens:,} tokens, and its {order.count} windows of "
+        f"{order.length} (held-out ones included) hold {order.count * order.length:,}. Give "
         "more text, lower --num-samples or --sequence-length, or add --data self."
     )
 

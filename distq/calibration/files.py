@@ -1,37 +1,32 @@
 """Read a file as people save it: compressed, any line ending, UTF-8, -16 or -32 by its mark."""
 
-import bz2
-import codecs
 import contextlib
-import gzip
 import io
-import lzma
-import re
-import zlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+from charset_normalizer.utils import identify_sig_or_bom
+from xopen import xopen
 
 from distq.errors import DistqError, first_line
 
-_CHUNK_BYTES = 2**20
-# UTF-32's marks begin with UTF-16's, so they come first.
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _HEAD_BYTES = 4096
-_BZIP2 = re.compile(rb"BZh[1-9]1AY&SY")
+_LONGEST_PIECE = 2**20
+_REMEDY = "Save it as plain UTF-8 text."
 
 
 @contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
-    """The file's bytes, unpacked if they begin as gzip, bzip2, xz or Zstandard does."""
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """The file's bytes, unpacked."""
     try:
-        with path.open("rb") as file, _unpacked(file, path) as stream:
-            yield stream
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        # By its descriptor, so that xopen goes by the contents and not by the name.
+        with open(os.open(path, os.O_RDONLY), "rb") as file, xopen(file, "rb", threads=0) as plain:
+            yield plain
+    except DistqError:
+        raise
+    except Exception as error:  # each unpacker has errors of its own
         if isinstance(error, OSError) and error.strerror:
             message = f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
         else:
@@ -39,66 +34,40 @@ def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
         raise DistqError(message) from error
 
 
-def _unpacked(file: io.BufferedReader, path: Path) -> io.BufferedIOBase:
-    head = file.peek(10)
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open(file)
-    if _BZIP2.match(head):
-        return bz2.open(file)
-    if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(file)
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.CompressedInputStream(str(path), "zstd"))
-    return file
-
-
 def binary_kind(path: Path) -> str | None:
     """What the file is, if its first bytes show that it is not text."""
-    with open_bytes(path) as file:
-        head = file.read(_HEAD_BYTES)
+    head = _head(path)
     if head.startswith(b"PK\x03\x04"):
         return "a zip archive or an office document"
-    if head[257:262] == b"ustar" and b"\0" in head:
-        return "a tar archive"
     if head.startswith(b"%PDF-"):
         return "a PDF"
-    if b"\0" in head and _encoding(head) == "utf-8-sig":
-        line = head.count(b"\n", 0, head.index(b"\0")) + 1
-        return f"binary, or UTF-16 without a byte-order mark: line {line} has a NUL byte"
+    if b"\0" in head and not identify_sig_or_bom(head)[0]:
+        return "binary, a tar archive, or UTF-16 without a byte-order mark: it has a NUL byte"
     return None
 
 
-def _encoding(head: bytes) -> str:
-    return next((encoding for mark, encoding in _ENCODINGS if head.startswith(mark)), "utf-8-sig")
-
-
 def read_text(path: Path) -> Iterator[str]:
-    """The text in pieces, with every line ending as a newline."""
-    line = 1
-    remedy = "Save it as plain UTF-8 text."
-    try:
-        with open_bytes(path) as file:
-            chunk = file.read(_CHUNK_BYTES)
-            encoding = _encoding(chunk)
-            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
-            while True:
-                piece = decoder.decode(chunk, final=not chunk)
-                if (nul := piece.find("\0")) >= 0:
-                    line += piece.count("\n", 0, nul)
+    """The lines, each ending in a newline however it was saved. A long one comes in pieces."""
+    line, encoding = 1, identify_sig_or_bom(_head(path))[0] or "utf_8"
+    with open_bytes(path) as file:
+        text = io.TextIOWrapper(file, encoding.replace("utf_8", "utf_8_sig"))
+        try:
+            while piece := text.readline(_LONGEST_PIECE):
+                if "\0" in piece:
                     raise DistqError(
                         f"{path}, line {line}: a NUL byte, as in a binary file or UTF-16 "
-                        f"without a byte-order mark. {remedy}"
+                        f"without a byte-order mark. {_REMEDY}"
                     )
-                line += piece.count("\n")
+                line += piece[-1] == "\n"
                 yield piece
-                if not chunk:
-                    return
-                chunk = file.read(_CHUNK_BYTES)
-    except UnicodeDecodeError as error:
-        line += error.object.count(b"\n", 0, error.start)
-        raise DistqError(
-            f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid "
-            f"{error.encoding.upper()}. {remedy}"
-        ) from error
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise DistqError(
+                f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid "
+                f"{error.encoding.upper()}. {_REMEDY}"
+            ) from error
+
+
+def _head(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        return file.read(_HEAD_BYTES)

@@ -10,8 +10,8 @@ import huggingface_hub
 import numpy as np
 
 from distq.calibration import records
+from distq.calibration.locating import HUB_PREFIX
 from distq.calibration.records import Record
-from distq.calibration.sources import HUB_PREFIX
 from distq.errors import DistqError, first_line
 from distq.events import Listener, Notice
 from distq.settings.data import Source

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from distq.calibration import files, json_records, parquet, tables
+from distq.calibration.locating import Local, format_of
 from distq.calibration.records import Record
 from distq.calibration.sampling import Sample
-from distq.calibration.sources import Local, format_of
 from distq.errors import DistqError
 from distq.events import Listener, Notice, Progress
 from distq.settings.data import Source
@@ -71,6 +71,7 @@ def remark_on(local: Local, source: Source, report: Listener) -> None:
 
 def _opens_with_an_object(path: Path) -> bool:
     try:
-        return isinstance(json.loads(next(files.read_text(path)).lstrip().split("\n")[0]), dict)
+        first = next((line for line in files.read_text(path) if line.strip()), "")
+        return isinstance(json.loads(first), dict)
     except (ValueError, RecursionError):
         return False

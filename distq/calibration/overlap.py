@@ -29,7 +29,7 @@ def record_mark(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-class Known:
+class Marks:
     """The calibration text that `marks` stands for."""
 
     def __init__(self, marks: str) -> None:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from distq.calibration.overlap import Known
+from distq.calibration.overlap import Marks
 from distq.calibration.sampling import Piece
 from distq.calibration.windows import Encode, with_bos
-from distq.models.loading import Tokenizer
+from distq.sources.loading import Tokenizer
 
 
 @dataclass
 class Packed:
-    """windows: (at most count, length). tokens: all that were at hand. left_out: as known."""
+    """windows: (at most count, length). tokens: all at hand. left_out: as calibration text."""
 
     windows: np.ndarray
     used: list[Piece] = field(default_factory=list)
@@ -29,7 +29,7 @@ def pack(
     bos: int | None,
     count: int,
     length: int,
-    known: Known | None,
+    avoided: Marks | None,
 ) -> Packed:
     """Each window has `bos` once, at its start, and each piece ends with an end of text.
 
@@ -53,7 +53,7 @@ def pack(
         whole = encode(piece.text)
         while whole and whole[0] == bos:
             del whole[0]
-        tokens = whole if known is None else _unseen(whole, piece, known, encode)
+        tokens = whole if avoided is None else _unseen(whole, piece, avoided, encode)
         packed.left_out += len(whole) - len(tokens)
         if not tokens:
             continue
@@ -74,9 +74,9 @@ def pack(
     return packed
 
 
-def _unseen(tokens: list[int], piece: Piece, known: Known, encode: Encode) -> list[int]:
-    if piece.mark is not None and (known.has_records or piece.is_chat):
-        return [] if known.holds(piece.mark) else tokens
+def _unseen(tokens: list[int], piece: Piece, avoided: Marks, encode: Encode) -> list[int]:
+    if piece.mark is not None and (avoided.has_records or piece.is_chat):
+        return [] if avoided.holds(piece.mark) else tokens
     before, after = map(encode, piece.around)
-    seen = known.seen(np.array(before + tokens + after, np.int32))[len(before) :]
+    seen = avoided.seen(np.array(before + tokens + after, np.int32))[len(before) :]
     return list(itertools.compress(tokens, ~seen))

@@ -40,10 +40,8 @@ def row(place: str, number: int, content: object) -> Record:
 def parse_json(text: str, where: str) -> object:
     try:
         return json.loads(text)
-    except RecursionError:
-        raise too_deep(where) from None
-    except ValueError as error:
-        raise not_json(where, error) from error
+    except (ValueError, RecursionError) as error:
+        raise not_json(where, error) from None
 
 
 def measure(value: object, where: str) -> int:
@@ -66,18 +64,14 @@ def measure(value: object, where: str) -> int:
 
 def lines(path: Path) -> Iterator[str]:
     """Without their endings. One that is past the limit is refused before it is read whole."""
-    number, begun, size = 1, [], 0
+    number, line = 1, ""
     for piece in files.read_text(path):
-        first, *rest = piece.split("\n")
-        begun.append(first)
-        if (size := size + len(first)) > MOST_CHARACTERS:
+        if len(line := line + piece) > MOST_CHARACTERS + 1:
             raise too_large(f"{path}, line {number}")
-        if rest:
-            yield "".join(begun)
-            number += len(rest)
-            begun, size = [last := rest.pop()], len(last)
-            yield from rest
-    yield "".join(begun)
+        if line[-1] == "\n":
+            yield line[:-1]
+            number, line = number + 1, ""
+    yield line
 
 
 def too_large(where: str) -> DistqError:
@@ -91,7 +85,9 @@ def too_deep(where: str) -> DistqError:
     return DistqError(f"{where}: a record is nested over {MOST_LEVELS} levels deep. Flatten it.")
 
 
-def not_json(where: str, error: ValueError) -> DistqError:
+def not_json(where: str, error: Exception) -> DistqError:
+    if isinstance(error, RecursionError):
+        return too_deep(where)
     cause = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
     return DistqError(f"{where}: not valid JSON ({cause}). Mend or remove the record.")
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # which no text file holds: in a table of one column, a comma is text
 _MOST_LINES_ABOVE = 50
 _LONGEST_HEADER = 2**16
+_COLUMN_NAME = re.compile(r"\s*[^\W\d][\w .()/-]{0,40}")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class _Header:
     @property
     def padded(self) -> bool:
         return any(name != name.strip() for name in self.names)
+
+    def could_head(self, row: "_Header") -> bool:
+        named = self.names[not self.names[0] :]  # pandas leaves its index without a name
+        fits = len(self.names) >= max(len(row.names), 2) and self.padded <= row.padded
+        return fits and all(map(_COLUMN_NAME.fullmatch, named))
 
 
 def read_table(path: Path, field: str | None, quotes: bool, report: Listener) -> Iterator[Record]:
@@ -113,6 +120,12 @@ def _find_header(path: Path, field: str | None, report: Listener) -> _Header | N
             f"{path}: the header may be line {header.line} or line {other.line}. "
             "Remove the title, or put the cell in double quotes."
         )
+    # A title may stand above the header. What looks like a header itself makes this one a row.
+    adjoins = above and top[above - 1][0].line == header.line - 1
+    rivals = (ways[0] for ways in top[:above] if adjoins and ways[0].could_head(header))
+    if rival := next(rivals, None):
+        lack = records.no_field(f"{path}, line {rival.line}", rival.names, field)
+        raise DistqError(f"{lack} If line {header.line} is the header, put a blank line above it.")
     if above:
         report(Notice(f"{path}: took line {header.line} as the header, and nothing above it."))
     return header

@@ -7,7 +7,7 @@ import json
 from distq.calibration.shapes import Chat, Message, Unusable
 from distq.errors import first_line
 from distq.events import Listener, Notice
-from distq.models.loading import Tokenizer
+from distq.sources.loading import Tokenizer
 
 _PROBE = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
 

@@ -7,18 +7,18 @@ from typing import Any
 
 from huggingface_hub import CardData, RepoCard
 
-from distq.checkpoint.record import Record
-from distq.models.folder import LICENCE_FILES, LOCAL, ModelFolder
+from distq.checkpoint.provenance import Provenance
 from distq.settings import QuantizeSettings, flag
+from distq.sources.folder import LICENCE_FILES, LOCAL, ModelFolder
 
 # A gate's terms bind derived models as the licence does.
 _INHERITED = ("license", "language", "extra_gated_")
 
 
 def write_card(
-    folder: Path, source: ModelFolder, settings: QuantizeSettings, record: Record, vision: bool
+    folder: Path, source: ModelFolder, settings: QuantizeSettings, made: Provenance, vision: bool
 ) -> None:
-    inherited, report = _inherited(source), record.report
+    inherited, report = _inherited(source), made.report
     front: dict[str, Any] = inherited | {
         "library_name": "mlx",
         "pipeline_tag": "image-text-to-text" if vision else "text-generation",
@@ -30,8 +30,8 @@ def write_card(
         relation = "finetune" if source.adapter else "quantized"
         front |= {"base_model": name, "base_model_relation": relation}
         origin = f"[{_code(name)}](https://huggingface.co/{name}/tree/{source.revision})"
-    if record.adapter:
-        origin += f", with the adapter {_code(record.adapter.removeprefix(LOCAL))} merged in"
+    if made.adapter:
+        origin += f", with the adapter {_code(made.adapter.removeprefix(LOCAL))} merged in"
     precision, quality = report["precision"], report["quality"]
     stages = [key if on is True else f"{key} {on}" for key, on in report["recipe"].items() if on]
     facts = {
@@ -65,7 +65,7 @@ def write_card(
         if report["calibration"]
         else "`distq verify` scores more text.",
         "## Command",
-        "    " + _printable(_command(source, settings, record)),
+        "    " + _printable(_command(source, settings, made)),
     ]
     (folder / "README.md").write_text("\n\n".join(blocks) + "\n", "utf-8")
 
@@ -88,14 +88,14 @@ def _licence(front: dict[str, Any], folder: Path) -> str:
     return said + (f"; see {', '.join(map(_code, files))}" if files else "")
 
 
-def _command(source: ModelFolder, settings: QuantizeSettings, record: Record) -> str:
+def _command(source: ModelFolder, settings: QuantizeSettings, made: Provenance) -> str:
     """The flags that shaped the result, with the last name of each path."""
     words = ["distq", "quantize", f"--model={source.public_name.removeprefix(LOCAL)}"]
     words += [f"--revision={source.revision}"] if source.revision else []
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        # A fingerprint leaves out what is switched off.
-        shaped = field.name in record.job or field.name == "trust_remote_code" or not value
+        shaped = field.name in made.job or field.name == "trust_remote_code" or not value
+        shaped &= field.name != "parallel" or made.job["parallel"] == "blocks"
         if field.name == "model" or value == field.default or not shaped:
             continue
         if isinstance(value, bool):

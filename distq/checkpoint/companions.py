@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from distq.models.folder import LICENCE_FILES, TEMPLATE_FILES
+from distq.sources.folder import LICENCE_FILES, TEMPLATE_FILES
 
 _PATTERNS = (
     *("tokenizer*", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from distq.errors import DistqError
-from distq.models.headers import INDEX_NAME, Header, Tensor, read_header, read_index
 from distq.settings import BITS, GROUP_SIZES
+from distq.sources.headers import INDEX_NAME, Header, Tensor, read_header, read_index
 
 _Json = dict[str, Any]
 

@@ -12,12 +12,11 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from safetensors import safe_open
 
 from distq.backend.device import dtype_name
 from distq.errors import DistqError
-from distq.methods.draft import Weights
-from distq.models.headers import INDEX_NAME
+from distq.methods.weights import Weights
+from distq.sources.headers import INDEX_NAME, read_header
 
 SHARD_BYTES = 2**32
 _HEADER_BYTES = 2**17
@@ -54,8 +53,7 @@ class _Shard:
         with self.path.open("r+b") as file:
             file.write(struct.pack("<Q", _HEADER_BYTES) + header.ljust(_HEADER_BYTES))
         self.path = self.path.rename(self.path.with_name(name))
-        with safe_open(self.path, "numpy") as written:
-            shapes = {key: written.get_slice(key).get_shape() for key in written.offset_keys()}
+        shapes = {key: list(t.shape) for key, t in read_header(self.path).tensors.items()}
         if shapes != {key: entry["shape"] for key, entry in self.entries.items()}:
             raise DistqError(f"{self.path} does not read back as it was written. Check the disk.")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import mlx.core as mx
 
 from distq.checkpoint import companions
-from distq.methods.draft import Weights
-from distq.models.folder import Config, ModelFolder
+from distq.methods.weights import Weights
 from distq.settings import Precision
+from distq.sources.folder import Config, ModelFolder
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 

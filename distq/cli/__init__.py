@@ -13,8 +13,8 @@ import distq
 from distq import backend
 from distq.cli import doctor, export, generate, launch, quantize, verify
 from distq.cli.flags import Parser, early_timeout
-from distq.cli.text import printable
 from distq.errors import DistqError, UsageError
+from distq.evaluate.wording import printable
 from distq.settings import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:

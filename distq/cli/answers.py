@@ -7,8 +7,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from distq.cli import text
 from distq.cli.display import Display
+from distq.evaluate.wording import printable
 from distq.events import Progress, amount
 from distq.generate.answer import Watch
 from distq.generate.chunks import Candidate, Chunk, Ending, Token
@@ -125,4 +125,4 @@ def _with_probability(token: Candidate | None) -> str:
 
 
 def _print(message: str) -> None:
-    print(text.printable(message) if sys.stdout.isatty() else message, end="", flush=True)
+    print(printable(message) if sys.stdout.isatty() else message, end="", flush=True)

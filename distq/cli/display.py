@@ -12,11 +12,10 @@ from rich import progress as bars
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from distq.checkpoint.runlog import finite
-from distq.cli import text
 from distq.cli.terminal import reaches_terminal
 from distq.cluster import Cluster
-from distq.events import BlockDone, Event, Info, Notice, Progress, Replayed
+from distq.evaluate import wording
+from distq.events import BlockDone, Event, Info, Notice, Progress, Replayed, finite
 
 JSON_VERSION = 1
 _SECONDS_BETWEEN_LINES = 30
@@ -92,7 +91,7 @@ class Display:
                     task.started, task.first = time.monotonic(), task.done + 1
 
     def say(self, message: str, style: str = "") -> None:
-        self._console.print(Text(text.printable(message), style), soft_wrap=True)
+        self._console.print(Text(wording.printable(message), style), soft_wrap=True)
 
     def warn(self, message: str) -> None:
         """Something about this rank's own host, so any rank may say it."""
@@ -106,7 +105,7 @@ class Display:
 
     def row(self, name: str, value: str, style: str = "") -> None:
         """A line of the result."""
-        self.line(Text.assemble((f"{name:<17}", "bold"), (text.printable(value), style)))
+        self.line(Text.assemble((f"{name:<17}", "bold"), (wording.printable(value), style)))
 
     def line(self, line: Text) -> None:
         self._bars.live.stop()
@@ -127,7 +126,7 @@ class Display:
         left = ""
         if event.done > task.first:
             seconds = (now - task.started) / (event.done - task.first) * (event.total - event.done)
-            left = f"{text.duration(seconds)} left"
+            left = f"{wording.duration(seconds)} left"
         self._bars.update(task.bar, completed=event.done, left=left)
         outermost = event.task == next(iter(self._tasks))
         if event.done == event.total:

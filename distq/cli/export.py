@@ -30,7 +30,7 @@ def read_settings(options: argparse.Namespace) -> ExportSettings:
 def run(settings: ExportSettings, cluster: "Cluster", display: "Display") -> int:
     if cluster.size > 1:
         raise UsageError("distq export runs on one machine. Start it without mpirun.")
-    from distq.generate.export import export
+    from distq.export.function import export
 
     file = export(settings)
     size = file.stat().st_size

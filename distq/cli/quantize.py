@@ -5,9 +5,9 @@ import dataclasses
 import time
 from typing import TYPE_CHECKING
 
-from distq.cli import text
 from distq.cli.flags import add_json, add_timeout, fill
 from distq.cli.job_flags import add_job_flags
+from distq.evaluate import wording
 from distq.settings import QuantizeSettings
 
 if TYPE_CHECKING:
@@ -27,26 +27,24 @@ def read_settings(options: argparse.Namespace) -> QuantizeSettings:
 
 def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> int:
     from distq.cli import results
-    from distq.evaluate.report import status_for
+    from distq.evaluate import page
     from distq.job import dry_run, quantize
-    from distq.stages.review import Reviewer
 
     if settings.dry_run:
         plan = dry_run(settings, cluster, display)
         display.document({"source": settings.model, **dataclasses.asdict(plan)})
         return 0
     started = time.monotonic()
-    reviewer = cluster.lead(lambda: Reviewer.prepare(settings))
-    report = quantize(settings, cluster, display)
-    review = cluster.lead(lambda: reviewer.review(report, display))
+    report, review = quantize(settings, cluster, display)
+    generation = review.generation if settings.asks_for_checks else None
     seconds = time.monotonic() - started
     rows = [
         ("Checkpoint", settings.mlx_path),
-        ("Size", text.stored_size(report.size_bytes, report.bits_per_weight)),
-        ("Time", text.duration(seconds)),
-        ("Held-out text", text.identity(report.held_out)),
+        ("Size", wording.stored_size(report.size_bytes, report.bits_per_weight)),
+        ("Time", wording.duration(seconds)),
+        ("Held-out text", wording.identity(report.held_out)),
         *results.quality_rows(report.quality, compared=True),
-        *(results.generation_rows(review.generation) if review.generation else ()),
+        *(results.generation_rows(generation) if generation else ()),
     ]
     document = {
         "checkpoint": settings.mlx_path,
@@ -54,11 +52,12 @@ def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> i
         "ranks": cluster.size,
         "seconds": round(seconds, 1),
         **dataclasses.asdict(report),
-        **dataclasses.asdict(review),
+        "failures": review.failures,
+        "generation": generation and dataclasses.asdict(generation),
     }
     try:
-        cluster.lead(lambda: reviewer.write_page(report, review, display))
+        cluster.lead(lambda: page.write(settings.report, [review], display, held_out=True))
     finally:  # a full disk must not cost the figures
         results.conclude(display, rows, report.quality, review.failures)
         display.document(document)
-    return status_for(review.failures)
+    return review.exit_status

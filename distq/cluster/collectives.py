@@ -36,6 +36,7 @@ class Cluster:
     activity = "the start"
     shares: tuple[int, ...] = (1,)  # of the work, by rank
     sent_bytes = 0
+    backend = "mpi"
 
     @functools.cached_property
     def members(self) -> list[Member]:
@@ -116,7 +117,10 @@ class Cluster:
         return tree
 
     def within(self, ranks: Sequence[int], work: Callable[["Cluster"], T]) -> T:
-        """Run `work` on these ranks, 0 among them. All get rank 0's result or its DistqError."""
+        """Run `work` on these ranks, 0 among them. All get rank 0's result or its DistqError.
+
+        Fewer than all start on MPI, since MLX's other transports cannot be split.
+        """
         return work(self)
 
     def use_backend(self, name: str) -> None:

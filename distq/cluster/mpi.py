@@ -34,6 +34,7 @@ class MpiCluster(Cluster):
             self._guard.expect_end()
             raise
         self._bind(group, self._world)
+        self._world_ranks = list(range(self.size))
         self._beats = self._world.Dup()
         self.members = self.all_gather(Member.here())
         self._watchdog = Watchdog(self._beats, timeout, self._lose)
@@ -46,11 +47,11 @@ class MpiCluster(Cluster):
         self._control, self._failures = communicator.Dup(), communicator.Dup()
 
     def use_backend(self, name: str) -> None:
-        self._group = self._mpi_group
-        if name != "mpi":
+        self._group, self.backend = self._mpi_group, name
+        if name != "mpi" and self.size > 1:
             self._guard.tell(guard.JOINING)  # MLX would wait for a neighbour for ever
             try:
-                self._group = transport.connect_other(name, self)
+                self._group = transport.connect_other(name, self, self._world_ranks)
             finally:
                 self._guard.tell(self.activity)
 
@@ -61,6 +62,7 @@ class MpiCluster(Cluster):
         _wait(self._control.Ibarrier())
         some = copy.copy(self)
         some._bind(self._mpi_group.split(inside, self.rank), self._control.Split(inside, self.rank))
+        some.backend, some._world_ranks = "mpi", [self._world_ranks[rank] for rank in ranks]
         some.members = [self.members[rank] for rank in ranks]
         some.shares = tuple(self.shares[rank] for rank in ranks)
         outcome: T | DistqError | None = None
@@ -97,14 +99,14 @@ class MpiCluster(Cluster):
     def lead_arrays(self, work: Callable[[], Arrays]) -> Arrays:
         arrays: Arrays = {}
 
-        def describe() -> wire.Layout:
+        def describe() -> wire.Kinds:
             arrays.update(work())
             mx.eval(arrays)
-            return wire.layout_of(arrays)
+            return wire.kinds_of(arrays)
 
-        layout = self.lead(describe)
-        for names in wire.bundles({name: wire.size_of(kind) for name, kind in layout.items()}):
-            part = {name: layout[name] for name in names}
+        kinds = self.lead(describe)
+        for names in wire.bundles({name: wire.size_of(kind) for name, kind in kinds.items()}):
+            part = {name: kinds[name] for name in names}
             mine = wire.join(arrays, part) if self.rank == 0 else wire.blank(part)
             # MLX has no broadcast; adding zeros to the words is one.
             received = self._exchange(mx.distributed.all_sum, mine)
@@ -114,8 +116,8 @@ class MpiCluster(Cluster):
 
     def _add_other_ranks(self, sums: dict[str, np.ndarray]) -> None:
         # A rank that had no window knows no shapes.
-        for kinds in self.all_gather({name: (a.shape, a.dtype) for name, a in sums.items()}):
-            sums |= {name: np.zeros(*kind) for name, kind in kinds.items() if name not in sums}
+        for theirs in self.all_gather({name: (a.shape, a.dtype) for name, a in sums.items()}):
+            sums |= {name: np.zeros(*kind) for name, kind in theirs.items() if name not in sums}
         for names in wire.bundles({name: sums[name].nbytes for name in sorted(sums)}):
             parts = [sums[name].reshape(-1) for name in names]
             flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -135,15 +137,15 @@ class MpiCluster(Cluster):
 
     def share(self, arrays: Arrays) -> Arrays:
         mx.eval(arrays)
-        layouts = self.all_gather(wire.layout_of(arrays))
-        longest = max(wire.blank(layout).size for layout in layouts)
-        mine = wire.join(arrays, layouts[self.rank])
+        by_rank = self.all_gather(wire.kinds_of(arrays))
+        longest = max(wire.blank(kinds).size for kinds in by_rank)
+        mine = wire.join(arrays, by_rank[self.rank])
         padded = mx.pad(mine, (0, longest - mine.size))
         parts = self._exchange(mx.distributed.all_gather, padded, self.size)
         shared: Arrays = {}
-        for rank, layout in enumerate(layouts):
+        for rank, kinds in enumerate(by_rank):
             theirs = mx.concatenate([part.reshape(self.size, -1)[rank] for part in parts])
-            shared |= arrays if rank == self.rank else wire.split(theirs, layout)
+            shared |= arrays if rank == self.rank else wire.split(theirs, kinds)
         return shared
 
     def carry(self, tree: Any, source: int, destination: int) -> Any:
@@ -153,17 +155,17 @@ class MpiCluster(Cluster):
         route: dict[str, Any] = {"group": self._mpi_group, "stream": mx.cpu}
         if self.rank == source:
             skeleton, arrays = wire.take_apart(tree)
-            layout = wire.layout_of(arrays)
-            words = wire.join(arrays, layout)
+            kinds = wire.kinds_of(arrays)
+            words = wire.join(arrays, kinds)
             mx.eval(words)
-            self._control.send((skeleton, layout), destination)
+            self._control.send((skeleton, kinds), destination)
             mx.eval(mx.distributed.send(words, destination, **route))
             self.sent_bytes += words.nbytes
             return None
-        skeleton, layout = self._control.recv(source=source)
-        words = mx.distributed.recv_like(wire.blank(layout), source, **route)
+        skeleton, kinds = self._control.recv(source=source)
+        words = mx.distributed.recv_like(wire.blank(kinds), source, **route)
         mx.eval(words)
-        return wire.put_together(skeleton, wire.split(words, layout))
+        return wire.put_together(skeleton, wire.split(words, kinds))
 
     def all_fail_too(self) -> bool:
         return _wait(self._failures.Ibarrier(), _FAILURE_GRACE_SECONDS)

@@ -15,6 +15,7 @@ from distq.cluster.collectives import Cluster
 from distq.errors import DistqError, first_line
 
 _MPI_SUBNETS = "OMPI_MCA_btl_tcp_if_include"
+_members: dict[str, list[int]] = {}
 
 
 def connect_mpi(launched: int) -> tuple[mx.distributed.Group, Any]:
@@ -42,8 +43,14 @@ def connect_mpi(launched: int) -> tuple[mx.distributed.Group, Any]:
     return group, world
 
 
-def connect_other(backend: str, cluster: Cluster) -> mx.distributed.Group:
-    """A ring or jaccl group of the cluster's ranks, in their order."""
+def connect_other(backend: str, cluster: Cluster, launched: list[int]) -> mx.distributed.Group:
+    """A ring or jaccl group of the cluster's ranks. launched: their numbers under mpirun."""
+    # MLX makes one group of a kind in a process, and hands that out again.
+    if _members.setdefault(backend, launched) != launched:
+        raise DistqError(
+            f"An earlier job of this program made a {backend} group of other ranks, and MLX "
+            "cannot make a second. Run this job in a program of its own, or with backend='mpi'."
+        )
     if backend == "jaccl":
         _require_jaccl(cluster)
     address = _address(cluster)

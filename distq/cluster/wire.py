@@ -16,10 +16,10 @@ MESSAGE_BYTES = 2**25
 _ALIGNMENT = 8
 
 Kind = tuple[tuple[int, ...], str]
-Layout = dict[str, Kind]
+Kinds = dict[str, Kind]
 
 
-def layout_of(arrays: Arrays) -> Layout:
+def kinds_of(arrays: Arrays) -> Kinds:
     return {name: (array.shape, dtype_name(array.dtype)) for name, array in arrays.items()}
 
 
@@ -27,22 +27,22 @@ def size_of(kind: Kind) -> int:
     return math.prod(kind[0]) * dtype_named(kind[1]).size
 
 
-def blank(layout: Layout) -> mx.array:
-    size = sum(_padded(size_of(kind)) for kind in layout.values())
+def blank(kinds: Kinds) -> mx.array:
+    size = sum(_padded(size_of(kind)) for kind in kinds.values())
     return mx.zeros(max(size, _ALIGNMENT) // 4, mx.int32)
 
 
-def join(arrays: Arrays, layout: Layout) -> mx.array:
+def join(arrays: Arrays, kinds: Kinds) -> mx.array:
     parts = []
-    for array in (arrays[name] for name in layout if arrays[name].size):
+    for array in (arrays[name] for name in kinds if arrays[name].size):
         gap = mx.zeros(_padded(array.nbytes) - array.nbytes, mx.uint8)
         parts += [array.reshape(-1).view(mx.uint8), gap]
-    return mx.concatenate(parts).view(mx.int32) if parts else blank(layout)
+    return mx.concatenate(parts).view(mx.int32) if parts else blank(kinds)
 
 
-def split(words: mx.array, layout: Layout) -> Arrays:
+def split(words: mx.array, kinds: Kinds) -> Arrays:
     arrays, start, flat = {}, 0, words.view(mx.uint8)
-    for name, (shape, dtype) in layout.items():
+    for name, (shape, dtype) in kinds.items():
         size = size_of((shape, dtype))
         if size:
             arrays[name] = flat[start : start + size].view(dtype_named(dtype)).reshape(shape)

@@ -9,8 +9,8 @@ import numpy as np
 
 from distq.cluster import Cluster
 from distq.evaluate.scores import logit_rows
-from distq.models.streams import Stream
-from distq.models.trees import hidden
+from distq.tracing.streams import Stream
+from distq.tracing.trees import hidden
 
 # Parts at one precision lie within a few times the median. Below the floor, nothing matters.
 _STANDS_OUT, _FLOOR = 8, 1e-3

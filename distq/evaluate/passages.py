@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from distq.evaluate.scores import Scores
-from distq.models.loading import Tokenizer
+from distq.sources.loading import Tokenizer
 
 _COUNT, _TOKENS, _LEAD_IN = 5, 24, 12
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
 @dataclass(frozen=True)
-class Piece:
+class Span:
     """A token, or the few that make up a character, with their greatest KL."""
 
     text: str
@@ -25,7 +25,7 @@ class Passage:
 
     window: int
     kl: float
-    pieces: list[Piece]
+    pieces: list[Span]
     worst: int
     source_choice: str
     choice: str
@@ -62,13 +62,13 @@ def _passage(window: int, scored: np.ndarray, tokenizer: Tokenizer) -> Passage:
         return str(tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
 
     kl = np.nan_to_num(scored["kl"], posinf=0)
-    pieces: list[Piece] = []
+    pieces: list[Span] = []
     shown, first = "", 0
     # Prefixes are decoded, not tokens: alone, a token may lose its space or be half a character.
     for stop in range(1, len(scored) + 1):
         text = decode(scored["token"][:stop]).strip(_PART_OF_A_CHARACTER)
         if len(text) > len(shown) or stop == len(scored):
-            pieces.append(Piece(text[len(shown) :], float(kl[first:stop].max())))
+            pieces.append(Span(text[len(shown) :], float(kl[first:stop].max())))
             shown, first = text, stop
     worst = max(range(len(pieces)), key=lambda index: pieces[index].kl)
     choices = (decode(scored[name][[kl.argmax()]]) for name in ("source_choice", "choice"))

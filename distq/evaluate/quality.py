@@ -8,7 +8,7 @@ import numpy as np
 
 from distq.cluster import Cluster
 from distq.evaluate.scores import Scores, score
-from distq.models.streams import Stream
+from distq.tracing.streams import Stream
 
 # (greatest mean KL in nats, verdict, what it means)
 VERDICTS = (
@@ -68,9 +68,11 @@ def verdict_line(quality: Quality, failures: list[str]) -> str:
     return f"{quality.verdict.upper()}: {meaning}"
 
 
-def measure(source: Stream, quantized: Stream, windows: np.ndarray, cluster: Cluster) -> Quality:
-    """Score two streams that have passed every block, on each token of `windows` but the first."""
-    return summarize(score(source, quantized, windows, cluster))
+def measure(
+    source: Stream, quantized: Stream, windows: np.ndarray, chosen: range, cluster: Cluster
+) -> Quality:
+    """Score two streams that have passed every block, on each chosen window's tokens."""
+    return summarize(score(source.only(chosen), quantized.only(chosen), windows, cluster))
 
 
 @np.errstate(all="ignore")

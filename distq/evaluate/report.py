@@ -1,6 +1,6 @@
 """All that is known of a checkpoint: the terminal, `--json` and the page are drawn from this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from distq.calibration.corpus import TextIdentity
 from distq.evaluate.parts import PartError, WorstPart
@@ -12,12 +12,11 @@ from distq.generate.trial import Trial
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyReport:
-    """source: None if there was nothing to compare with.
+class Findings:
+    """What was measured. source: None if there was nothing to compare with.
 
-    failures: the checks that it did not pass. problems: what some loader would refuse in its files.
     blocks: each stage's loss, as distq recorded them when it made the checkpoint.
-    passages, source_generation: found only for a page.
+    passages: found only for a page.
     """
 
     checkpoint: str
@@ -26,20 +25,22 @@ class VerifyReport:
     bits_per_weight: float
     text: TextIdentity
     quality: Quality
+    blocks: list[BlockDone]
+    layers: list[StoredLayer]
+    parts: list[PartError] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport(Findings):
+    """failures: the checks that it did not pass. problems: what some loader would refuse."""
+
     failures: list[str]
     problems: list[str]
     worst_part: WorstPart | None
-    parts: list[PartError]
-    blocks: list[BlockDone]
-    layers: list[StoredLayer]
-    passages: list[Passage]
     generation: Trial
     source_generation: Trial | None
 
     @property
     def exit_status(self) -> int:
-        return status_for(self.failures)
-
-
-def status_for(failures: list[str]) -> int:
-    return 3 if failures else 0
+        return 3 if self.failures else 0

@@ -8,7 +8,7 @@ import numpy as np
 
 from distq.cluster import Cluster
 from distq.events import Listener, Progress, ignore
-from distq.models.streams import Stream
+from distq.tracing.streams import Stream
 
 # Figures that need a source are NaN without one. A choice is a model's likeliest token, and
 # `ahead` counts the tokens that the checkpoint prefers to the source's choice.

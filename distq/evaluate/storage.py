@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from distq.cluster import Cluster
-from distq.methods.draft import Weights
-from distq.models.folder import ModelFolder
-from distq.models.headers import Tensor, read_header
-from distq.models.shared import SharedModel
+from distq.methods.weights import Weights
+from distq.sources.folder import ModelFolder
+from distq.sources.headers import Tensor, read_header
+from distq.tracing.model import TracedModel
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class StoredLayer:
 class Storage:
     """Filled in as a checkpoint's parts are read. size_bytes counts a vision tower too."""
 
-    def __init__(self, model: SharedModel, cluster: Cluster) -> None:
+    def __init__(self, model: TracedModel, cluster: Cluster) -> None:
         self._network = model.network
         self._tensors = cluster.lead(lambda: _tensors(model.folder))
         self._language_bytes = 0
@@ -53,6 +53,14 @@ class Storage:
     @property
     def bits_per_weight(self) -> float:
         return float(8 * self._language_bytes / self._network.weight_count)
+
+
+def stored_layers(folder: ModelFolder, trusted: bool) -> list[StoredLayer]:
+    checkpoint = TracedModel(folder, trusted, Cluster())
+    storage = Storage(checkpoint, Cluster())
+    for part in (None, *range(checkpoint.network.depth)):
+        storage.count(checkpoint.read(part))
+    return storage.layers
 
 
 def _tensors(folder: ModelFolder) -> dict[str, Tensor]:

@@ -3,12 +3,12 @@
 import base64
 from dataclasses import dataclass
 
-from distq.checkpoint.record import FILE_NAME, Record, read_record
+from distq.checkpoint.provenance import FILE_NAME, Provenance, read_provenance
 from distq.errors import DistqError, UsageError
 from distq.events import BlockDone, Listener, Notice
-from distq.models.folder import LOCAL, ModelFolder, locate
-from distq.models.loading import load_tokenizer
 from distq.settings import VerifySettings
+from distq.sources.folder import LOCAL, ModelFolder, locate
+from distq.sources.loading import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
     for name in (settings.checkpoint, *settings.others):
         folder = locate(name)
         blocks: list[BlockDone] = []
-        if record := read_record(folder.path):
+        if record := read_provenance(folder.path):
             blocks, its_marks = _recall(record, name)
             records[name], marks = record, marks + its_marks
         checkpoints.append(Subject(name, folder, blocks))
@@ -51,7 +51,7 @@ def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
     return subjects
 
 
-def _recall(record: Record, name: str) -> tuple[list[BlockDone], bytes]:
+def _recall(record: Provenance, name: str) -> tuple[list[BlockDone], bytes]:
     """Each block's losses, and the calibration marks."""
     try:
         if not isinstance(record.source, str) or not isinstance(record.job["model"], str):
@@ -73,7 +73,7 @@ def _recall(record: Record, name: str) -> tuple[list[BlockDone], bytes]:
 
 
 def _source(
-    settings: VerifySettings, records: dict[str, Record], report: Listener
+    settings: VerifySettings, records: dict[str, Provenance], report: Listener
 ) -> ModelFolder | None:
     if settings.source is not None:
         return locate(settings.source, settings.revision)
@@ -97,7 +97,9 @@ def _source(
         ) from error
 
 
-def _as_quantized(source: ModelFolder, records: dict[str, Record], report: Listener) -> ModelFolder:
+def _as_quantized(
+    source: ModelFolder, records: dict[str, Provenance], report: Listener
+) -> ModelFolder:
     """The source with the adapter, if any, that the checkpoints have merged in."""
     by_adapter = {record.job.get("adapter_path"): name for name, record in records.items()}
     one, *others = by_adapter.values()

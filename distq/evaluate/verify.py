@@ -4,23 +4,21 @@ import functools
 
 from distq.backend import kernels
 from distq.calibration.corpus import Corpus
-from distq.checkpoint.contract import violations
 from distq.cluster import Cluster
 from distq.errors import UsageError
-from distq.evaluate import gates, page
-from distq.evaluate.answers import Examiner
-from distq.evaluate.parts import worst_part
+from distq.evaluate import page
 from distq.evaluate.passages import Passage, most_changed
 from distq.evaluate.quality import summarize
-from distq.evaluate.report import VerifyReport
+from distq.evaluate.report import Findings, VerifyReport
+from distq.evaluate.review import Reviewer
+from distq.evaluate.scoring_text import read_scoring_text
 from distq.evaluate.subjects import find_subjects
-from distq.evaluate.text import read_scoring_text
 from distq.evaluate.walk import Measured, Walk
 from distq.events import Listener, Notice
-from distq.models.folder import ModelFolder
-from distq.models.loading import load_tokenizer
-from distq.models.shared import SharedModel
 from distq.settings import VerifySettings
+from distq.sources.folder import ModelFolder
+from distq.sources.loading import load_tokenizer
+from distq.tracing.model import TracedModel
 
 __all__ = ["VerifyReport", "compare", "verify"]
 
@@ -38,12 +36,11 @@ def verify(settings: VerifySettings, cluster: Cluster, report: Listener) -> Veri
 def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> list[VerifyReport]:
     """A report for each checkpoint, all on the same text. Writing the page is the caller's."""
     trusted = settings.trust_remote_code
-    cluster.lead(lambda: page.check_destination(settings.report))
     subjects = cluster.lead(lambda: find_subjects(settings, report))
     first, reference = subjects.checkpoints[0].folder, subjects.reference
-    examiner = cluster.lead(lambda: Examiner.prepare(settings, first, trusted))
-    models = [SharedModel(subject.folder, trusted, cluster) for subject in subjects.checkpoints]
-    source = None if subjects.source is None else SharedModel(subjects.source, trusted, cluster)
+    reviewer = cluster.lead(lambda: Reviewer.prepare(settings, first, trusted, asks=True))
+    models = [TracedModel(subject.folder, trusted, cluster) for subject in subjects.checkpoints]
+    source = None if subjects.source is None else TracedModel(subjects.source, trusted, cluster)
     for model in models:
         model.fetch()
     corpus = cluster.lead(
@@ -56,31 +53,24 @@ def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> lis
 
     # The walk ends, and frees its streams, before any model is loaded whole.
     measured = list(Walk(source, corpus.windows, cluster, report).through(models))
-    for_page = source is not None and settings.report is not None
-    original = cluster.lead(lambda: examiner.ask(reference, report)) if for_page else None
+    reviewer = cluster.lead(lambda: reviewer.beside(subjects.source, report))
     reports = []
     for subject, found in zip(subjects.checkpoints, measured, strict=True):
-        quality = summarize(found.scores)
-        trial = cluster.lead(functools.partial(examiner.ask, subject.folder, report))
         passages = functools.partial(_passages, found, corpus, reference, trusted)
+        findings = Findings(
+            checkpoint=subject.name,
+            source=None if source is None else reference.name,
+            size_bytes=found.storage.size_bytes,
+            bits_per_weight=found.storage.bits_per_weight,
+            text=corpus.identity(),
+            quality=summarize(found.scores),
+            blocks=subject.blocks,
+            layers=found.storage.layers,
+            parts=found.parts,
+            passages=cluster.lead(passages) if source and settings.report else [],
+        )
         reports.append(
-            VerifyReport(
-                checkpoint=subject.name,
-                source=None if source is None else reference.name,
-                size_bytes=found.storage.size_bytes,
-                bits_per_weight=found.storage.bits_per_weight,
-                text=corpus.identity(),
-                quality=quality,
-                failures=gates.failures(settings, quality, source is not None, trial),
-                problems=cluster.lead(functools.partial(violations, subject.folder.path)),
-                worst_part=worst_part(found.parts),
-                parts=found.parts,
-                blocks=subject.blocks,
-                layers=found.storage.layers,
-                passages=cluster.lead(passages) if for_page else [],
-                generation=trial,
-                source_generation=original,
-            )
+            cluster.lead(functools.partial(reviewer.review, findings, subject.folder, report))
         )
     return reports
 

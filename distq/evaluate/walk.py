@@ -10,8 +10,8 @@ from distq.evaluate.parts import Gauge, PartError
 from distq.evaluate.scores import Scores, score
 from distq.evaluate.storage import Storage
 from distq.events import Listener, Notice, Progress
-from distq.models.shared import SharedModel
-from distq.models.streams import Stream
+from distq.tracing.model import TracedModel
+from distq.tracing.streams import Stream
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,18 @@ class Walk:
     gauge's windows. So two streams are held, however many checkpoints there are.
     """
 
-    source: SharedModel | None
+    source: TracedModel | None
     windows: np.ndarray
     cluster: Cluster
     report: Listener
     _teacher: Stream | None = None
 
-    def through(self, checkpoints: list[SharedModel]) -> Iterator[Measured]:
+    def through(self, checkpoints: list[TracedModel]) -> Iterator[Measured]:
         for number, checkpoint in enumerate(checkpoints, 1):
             which = f"checkpoint {number}" if len(checkpoints) > 1 else "the checkpoint"
             yield self._measure(checkpoint, f"Running {which}")
 
-    def _measure(self, checkpoint: SharedModel, task: str) -> Measured:
+    def _measure(self, checkpoint: TracedModel, task: str) -> Measured:
         storage = Storage(checkpoint, self.cluster)
         parts: list[PartError] = []
         if self.source is not None and self.source.network.shapes == checkpoint.network.shapes:
@@ -54,7 +54,7 @@ class Walk:
         scores = score(self._teacher, stream, self.windows, self.cluster, self.report)
         return Measured(scores, parts, storage)
 
-    def _alone(self, model: SharedModel, storage: Storage, task: str) -> Stream:
+    def _alone(self, model: TracedModel, storage: Storage, task: str) -> Stream:
         network = model.network
         outer = storage.count(model.read(None))
         stream = Stream.begin(network, outer, self.windows[:, :-1], self.cluster)
@@ -65,7 +65,7 @@ class Walk:
         return stream
 
     def _beside(
-        self, source: SharedModel, checkpoint: SharedModel, storage: Storage, task: str
+        self, source: TracedModel, checkpoint: TracedModel, storage: Storage, task: str
     ) -> tuple[Stream, list[PartError]]:
         network, inputs = checkpoint.network, self.windows[:, :-1]
         gauge = Gauge.for_text(len(inputs), self.cluster)

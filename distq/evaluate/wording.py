@@ -31,6 +31,12 @@ def stored_size(count: int, bits_per_weight: float) -> str:
     return f"{amount(count)}, {bits_per_weight:.2f} bits per weight"
 
 
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}"
+
+
 def identity(text: "TextIdentity") -> str:
     return f"{text.name}, {text.tokens:,} tokens, sha256 {text.sha256[:12]}"
 

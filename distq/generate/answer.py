@@ -10,9 +10,9 @@ import numpy as np
 
 from distq.errors import DistqError
 from distq.generate.chunks import Candidate, Chunk, Ending, Reason, Token
-from distq.generate.decoding import Cancelled, Plan, Steps
-from distq.generate.text import TextStream
-from distq.models.loading import Tokenizer
+from distq.generate.decoding import Cancelled, Steps, Task
+from distq.generate.detokenizer import TextStream
+from distq.sources.loading import Tokenizer
 
 Chunks = Generator[Chunk, None, None]
 
@@ -37,9 +37,9 @@ class Watch:
 
 
 def answer(
-    steps: Steps, plan: Plan, tokenizer: Tokenizer, ends: Collection[int], watch: Watch
+    steps: Steps, task: Task, tokenizer: Tokenizer, ends: Collection[int], watch: Watch
 ) -> Chunks:
-    text = TextStream(tokenizer, plan.request.stop)
+    text = TextStream(tokenizer, task.request.stop)
     drafted: list[bool] = []
     last = Chunk("", ())
     reason: Reason = "length"
@@ -48,11 +48,11 @@ def answer(
         try:
             for chosen, logprobs, from_draft in steps:
                 times.append(time.perf_counter())
-                plan.progress(len(plan.prompt))
-                token = _describe(chosen, logprobs, from_draft, plan, tokenizer)
+                task.progress(len(task.prompt))
+                token = _describe(chosen, logprobs, from_draft, task, tokenizer)
                 drafted.append(from_draft)
                 chunk = Chunk("" if chosen in ends else text.add(chosen), (token,))
-                if chosen in ends or text.stopped_by or len(drafted) == plan.max_tokens:
+                if chosen in ends or text.stopped_by or len(drafted) == task.max_tokens:
                     last, reason = chunk, "end" if chosen in ends else "length"
                     break
                 yield chunk
@@ -65,27 +65,27 @@ def answer(
     ending = Ending(
         reason="stop" if text.stopped_by else reason,
         stop_string=text.stopped_by,
-        prompt_tokens=len(plan.prompt),
+        prompt_tokens=len(task.prompt),
         cached_tokens=watch.cached,
         prompt_tokens_per_second=(watch.done - watch.cached) / (first - times[0]),
         generated_tokens=len(drafted),
         # The first token is the prompt's doing.
         tokens_per_second=(len(drafted) - 1) / (times[-1] - first) if len(drafted) > 1 else 0.0,
         peak_memory_bytes=mx.get_peak_memory(),
-        draft_tokens=_proposed(drafted, plan),
+        draft_tokens=_proposed(drafted, task),
         accepted_draft_tokens=sum(drafted),
     )
     yield Chunk(last.text + rest, last.tokens, ending)
 
 
 def _describe(
-    chosen: int, logprobs: mx.array, from_draft: bool, plan: Plan, tokenizer: Tokenizer
+    chosen: int, logprobs: mx.array, from_draft: bool, task: Task, tokenizer: Tokenizer
 ) -> Token:
     # On the GPU's stream this would wait for the next token, which is already under way.
     values = np.asarray(logprobs.astype(mx.float32, stream=mx.cpu))
     if math.isnan(values[chosen]):
         raise DistqError("The model's output is not finite. Check its weights with distq verify.")
-    count = plan.request.top_logprobs
+    count = task.request.top_logprobs
     best = np.argpartition(-values, count)[:count].tolist() if count else []
     top = tuple(
         Candidate(other, tokenizer.decode([other]), float(values[other]))
@@ -95,11 +95,11 @@ def _describe(
     return Token(chosen, tokenizer.decode([chosen]), float(values[chosen]), from_draft, top)
 
 
-def _proposed(drafted: list[bool], plan: Plan) -> int:
+def _proposed(drafted: list[bool], task: Task) -> int:
     """Drafts that were judged. Each round ends with a token of the model's own."""
     total = start = 0
     for position, from_draft in enumerate(drafted):
         if not from_draft:
-            total += min(plan.request.num_draft_tokens, plan.max_tokens - start)
+            total += min(task.request.num_draft_tokens, task.max_tokens - start)
             start = position + 1
     return total + len(drafted) - start

@@ -12,8 +12,8 @@ from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 
 from distq.errors import DistqError, first_line
 from distq.generate.caches import UNKNOWN, Cache, form_of, length, probe
-from distq.models.folder import ModelFolder
 from distq.settings.generate import Request
+from distq.sources.folder import ModelFolder
 
 FORMAT_VERSION = 1
 _REMEDY = "Make it again with --save-prompt-cache."

@@ -17,14 +17,14 @@ Steps = Generator[tuple[int, mx.array, bool], None, None]
 
 
 class Cancelled(Exception):
-    """Raised by `Plan.progress`, to leave the prompt unfinished."""
+    """Raised by `Task.progress`, to leave the prompt unfinished."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class Task:
     """A request that has passed its checks.
 
-    processors: are given the known tokens of the prompt, followed by the answer so far.
+    processors: are given the prompt's known tokens, followed by the answer so far.
     progress: is told how many tokens of the prompt are done.
     """
 
@@ -36,40 +36,40 @@ class Plan:
     progress: Callable[[int], None]
 
 
-def known(tokens: list[int]) -> list[int]:
+def identified(tokens: list[int]) -> list[int]:
     return [token for token in tokens if token != UNKNOWN]
 
 
-def take_in(cache: Cache, tokens: list[int], plan: Plan, counts: bool = True) -> None:
+def take_in(cache: Cache, tokens: list[int], task: Task, counts: bool = True) -> None:
     """Here and not in mlx-lm's loops, as the one for drafts reports no progress."""
-    cache.keep_shared(tokens, plan.request)
-    plan.progress(len(cache.tokens) if counts else 0)
-    for held in cache.fill(tokens, plan.request):
-        plan.progress(held if counts else 0)
+    cache.keep_shared(tokens, task.request)
+    task.progress(len(cache.tokens) if counts else 0)
+    for held in cache.fill(tokens, task.request):
+        task.progress(held if counts else 0)
 
 
-def decode(plan: Plan, cache: Cache, draft: Cache | None) -> Steps:
+def decode(task: Task, cache: Cache, draft: Cache | None) -> Steps:
     """However this is left, short of an error, the caches know which tokens they hold."""
-    prompt, request = plan.prompt, plan.request
-    take_in(cache, prompt[:-1], plan)
-    earlier = mx.array(known(prompt[:-1]), mx.uint32)
+    prompt, request = task.prompt, task.request
+    take_in(cache, prompt[:-1], task)
+    earlier = mx.array(identified(prompt[:-1]), mx.uint32)
 
     def process(history: mx.array, logits: mx.array) -> mx.array:
         history = mx.concatenate([earlier, history])
-        for processor in plan.processors:
+        for processor in task.processors:
             logits = processor(history, logits)
         return logits
 
     last = mx.array(prompt[-1:], mx.uint32)
     options: dict[str, Any] = quantizing(request) | {
-        "max_tokens": plan.max_tokens,
-        "sampler": plan.sampler,
-        "logits_processors": [process] if plan.processors else None,
+        "max_tokens": task.max_tokens,
+        "sampler": task.sampler,
+        "logits_processors": [process] if task.processors else None,
     }
     if draft is None:
         steps = generate_step(last, cache.model, prompt_cache=cache.layers, **options)
     else:
-        take_in(draft, known(prompt[:-1]), plan, counts=False)
+        take_in(draft, identified(prompt[:-1]), task, counts=False)
         steps = speculative_generate_step(
             last,
             cache.model,
@@ -91,4 +91,4 @@ def decode(plan: Plan, cache: Cache, draft: Cache | None) -> Steps:
             # That loop quantizes into lists of its own, which leaves ours with rejected drafts.
             certain = (prompt + ([] if request.kv_bits else answer))[:-1]
             cache.cut_to(certain)
-            draft.cut_to(known(certain))
+            draft.cut_to(identified(certain))

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distq.errors import DistqError, UsageError, first_line
-from distq.models.loading import Tokenizer
 from distq.settings import flag
 from distq.settings.generate import Request
+from distq.sources.loading import Tokenizer
 
 PLACEHOLDER = "DISTQ-USER-TURN"
 _CHATML = (

@@ -11,8 +11,8 @@ from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters
 from distq.backend import device
 from distq.errors import DistqError, first_line
 from distq.events import Listener, Notice
-from distq.models.folder import ModelFolder
-from distq.models.loading import load_whole
+from distq.sources.folder import ModelFolder
+from distq.sources.loading import load_whole
 
 
 def load_for_generation(

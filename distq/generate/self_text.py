@@ -10,8 +10,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from distq.errors import DistqError
 from distq.events import Listener, Progress
 from distq.generate.runtime import load_for_generation
-from distq.models.folder import ModelFolder
-from distq.models.loading import Tokenizer
+from distq.sources.folder import ModelFolder
+from distq.sources.loading import Tokenizer
 
 _TOKENS_AT_ONCE = 2**15  # bounds the KV cache
 _MOST_ROWS = 64

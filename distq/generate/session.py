@@ -17,15 +17,15 @@ from distq.events import Listener, Notice
 from distq.generate import cache_files, caches, schema
 from distq.generate.answer import Chunks, Watch, answer
 from distq.generate.caches import Cache
-from distq.generate.decoding import Cancelled, Plan, Processor, Steps, decode, known, take_in
+from distq.generate.decoding import Cancelled, Processor, Steps, Task, decode, identified, take_in
 from distq.generate.prompts import prompt_tokens
 from distq.generate.runtime import laid_out_for_one_token, load_for_generation
 from distq.generate.vision import VisionModel
-from distq.models.folder import locate
-from distq.models.identity import identity
-from distq.models.loading import load_tokenizer
 from distq.settings import flag
 from distq.settings.generate import NO_LIMIT, Request
+from distq.sources.folder import locate
+from distq.sources.identity import identity
+from distq.sources.loading import load_tokenizer
 
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
@@ -94,20 +94,20 @@ class Session:
         if self._draft is None:
             request = dataclasses.replace(request, num_draft_tokens=0)
         if self._vision is None:
-            plan, steps = self._text_steps(request, watch)
+            task, steps = self._text_steps(request, watch)
         else:
             for field in ("max_kv_size", "prompt_cache_file", "save_prompt_cache"):
                 if getattr(request, field) is not None:
                     raise UsageError(f"A vision model runs without {flag(field)}. Drop it.")
             inputs = self._vision.inputs(request)
-            plan = self._plan(request, inputs["input_ids"][0].tolist(), watch)
-            steps = self._vision.decode(plan, inputs)
+            task = self._task(request, inputs["input_ids"][0].tolist(), watch)
+            steps = self._vision.decode(task, inputs)
         self.load_weights()
 
         def chunks() -> Chunks:
             mx.random.seed(request.seed)
             with wired_limit(self._model, [generation_stream]):
-                yield from answer(steps, plan, self._tokenizer, ends, watch)
+                yield from answer(steps, task, self._tokenizer, ends, watch)
 
         return chunks()
 
@@ -123,7 +123,7 @@ class Session:
             ends.add(found)
         return ends
 
-    def _plan(self, request: Request, prompt: list[int], watch: Watch) -> Plan:
+    def _task(self, request: Request, prompt: list[int], watch: Watch) -> Task:
         size = len(self._tokenizer)
         for field in ("top_k", "min_tokens_to_keep"):
             if getattr(request, field) >= size:
@@ -135,14 +135,14 @@ class Session:
         if (penalty := request.repetition_penalty) != 1:
             processors.append(make_repetition_penalty(penalty, request.repetition_context_size))
         if (wanted := request.read_schema()) is not None:
-            grammar, start = schema.grammar_of(wanted), len(known(prompt))
+            grammar, start = schema.grammar_of(wanted), len(identified(prompt))
             processors.append(schema.SchemaMask(grammar, self._grammar_vocabulary, start))
         sampler = make_sampler(
             request.temp, request.top_p, request.min_p, request.min_tokens_to_keep, request.top_k
         )
         progress = functools.partial(watch.advance, total=len(prompt))
         room = self._room(len(prompt), request.max_tokens)
-        return Plan(request, prompt, room, sampler, processors, progress)
+        return Task(request, prompt, room, sampler, processors, progress)
 
     def _room(self, used: int, wanted: int) -> int:
         context = self._folder.context_length or sys.maxsize
@@ -156,7 +156,7 @@ class Session:
             self._report(Notice(f"The model's context leaves room for only {room} new tokens."))
         return context - used if wanted == NO_LIMIT else min(wanted, context - used)
 
-    def _text_steps(self, request: Request, watch: Watch) -> tuple[Plan, Steps]:
+    def _text_steps(self, request: Request, watch: Watch) -> tuple[Task, Steps]:
         if request.image:
             raise UsageError("This model was loaded for text. Load it with vision=True.")
         layers, stored = None, list[int]()
@@ -165,8 +165,8 @@ class Session:
         new = prompt_tokens(self._tokenizer, request)
         if not new:
             raise DistqError("The prompt has no tokens for this model. Give some text.")
-        plan = self._plan(request, stored + new, watch)
-        save = self._saver(plan, stored)
+        task = self._task(request, stored + new, watch)
+        save = self._saver(task, stored)
 
         if layers is None:
             fresh = Cache.empty(self._model, request)
@@ -174,7 +174,7 @@ class Session:
             fresh = cache_files.fitted(layers, list(stored), self._model, request)
         draft = self._draft if request.num_draft_tokens else None
         drafts = None if draft is None else Cache.empty(draft._model, request)
-        total = len(plan.prompt) + plan.max_tokens
+        total = len(task.prompt) + task.max_tokens
         if request.kv_bits and total < request.quantized_kv_start:
             start = request.quantized_kv_start
             self._report(Notice(f"--kv-bits has no effect before --quantized-kv-start {start}."))
@@ -183,33 +183,33 @@ class Session:
                 caches.check_quantizable(cache, request)
             if draft is not None:
                 caches.check_draftable(cache, total + request.num_draft_tokens)
-        return plan, self._run(plan, fresh, drafts, save)
+        return task, self._run(task, fresh, drafts, save)
 
-    def _saver(self, plan: Plan, stored: list[int]) -> Callable[[Cache], None]:
-        request = plan.request
+    def _saver(self, task: Task, stored: list[int]) -> Callable[[Cache], None]:
+        request = task.request
         if request.save_prompt_cache is None:
             return lambda _: None
         path = cache_files.check_destination(request.save_prompt_cache, self._folder)
         tokens = stored + prompt_tokens(self._tokenizer, request, left_open=True)
 
         def save(cache: Cache) -> None:
-            take_in(cache, tokens, plan)
+            take_in(cache, tokens, task)
             cache_files.save(path, cache, self._owner)
 
         return save
 
     def _run(
-        self, plan: Plan, cache: Cache, drafts: Cache | None, save: Callable[[Cache], None]
+        self, task: Task, cache: Cache, drafts: Cache | None, save: Callable[[Cache], None]
     ) -> Steps:
         """The caches are ours alone meanwhile, and are not kept after an error."""
-        if plan.request.prompt_cache_file is None:
+        if task.request.prompt_cache_file is None:
             cache = self._take_cache(cache)
         if self._draft is not None and drafts is not None:
             drafts = self._draft._take_cache(drafts)
         try:
             save(cache)
-            if plan.max_tokens:
-                yield from decode(plan, cache, drafts)
+            if task.max_tokens:
+                yield from decode(task, cache, drafts)
         except (GeneratorExit, Cancelled):
             self._keep(cache, drafts)
             raise

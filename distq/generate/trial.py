@@ -12,8 +12,8 @@ from mlx_lm.generate import generate_step
 
 from distq.errors import DistqError, UsageError, first_line
 from distq.generate.runtime import evaluated
-from distq.models.folder import ModelFolder
-from distq.models.loading import Tokenizer, load_tokenizer, load_whole
+from distq.sources.folder import ModelFolder
+from distq.sources.loading import Tokenizer, load_tokenizer, load_whole
 
 _QUESTION, _OPENING = "Why is the sky blue?", "The sky is blue because"
 

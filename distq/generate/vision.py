@@ -9,11 +9,11 @@ from distq.errors import DistqError, first_line
 from distq.events import Listener
 from distq.generate import prompts
 from distq.generate.caches import quantizing
-from distq.generate.decoding import Plan, Steps
+from distq.generate.decoding import Steps, Task
 from distq.generate.runtime import made_ready, require_extra
-from distq.models.folder import ModelFolder
-from distq.models.loading import custom_code, plainly_named
 from distq.settings.generate import Request
+from distq.sources.folder import ModelFolder
+from distq.sources.loading import custom_code, plainly_named
 
 
 class VisionModel:
@@ -78,23 +78,23 @@ class VisionModel:
             ) from error
         return inputs
 
-    def decode(self, plan: Plan, inputs: dict[str, Any]) -> Steps:
+    def decode(self, task: Task, inputs: dict[str, Any]) -> Steps:
         from mlx_vlm.generate import generate_step
 
-        plan.progress(0)
-        step, rest = plan.request.prefill_step_size, dict(inputs)
+        task.progress(0)
+        step, rest = task.request.prefill_step_size, dict(inputs)
         steps = generate_step(
             rest.pop("input_ids"),
             self.model,
             rest.pop("pixel_values", None),
             rest.pop("attention_mask", None),
-            max_tokens=plan.max_tokens,
-            sampler=plan.sampler,
-            logits_processors=plan.processors,
+            max_tokens=task.max_tokens,
+            sampler=task.sampler,
+            logits_processors=task.processors,
             prefill_step_size=step,
-            prompt_cache_checkpoint=lambda done, _: plan.progress(done),
-            prompt_cache_checkpoint_lengths=list(range(step, len(plan.prompt), step)),
-            **quantizing(plan.request),
+            prompt_cache_checkpoint=lambda done, _: task.progress(done),
+            prompt_cache_checkpoint_lengths=list(range(step, len(task.prompt), step)),
+            **quantizing(task.request),
             **rest,
         )
         with contextlib.closing(steps):

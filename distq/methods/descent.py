@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from distq.cluster import Cluster
-from distq.methods.draft import Draft, Weights
 from distq.methods.grid import Grid
+from distq.methods.weights import Unpacked, Weights
 
 # (weights, window) -> the loss summed over the window's tokens, and how many tokens that is.
 WindowLoss = Callable[[Weights, int], tuple[mx.array, int]]
@@ -116,21 +116,21 @@ def check_is_due(step: int, steps: int, checks: int) -> bool:
     return (step + 1) * checks // steps > step * checks // steps
 
 
-def grid_variables(draft: Draft) -> Weights:
+def grid_variables(unpacked: Unpacked) -> Weights:
     """Zeroed changes to each grid and each norm, in units that let one rate suit all layers."""
     variables = {
         f"{kind}:{path}": mx.zeros_like(rounded.grid.scales)
-        for path, rounded in draft.rounded.items()
+        for path, rounded in unpacked.rounded.items()
         for kind in ("stretch", "shift")
     }
-    gains = [name for name, p in draft.plain.items() if p.ndim == 1 and name.endswith(".weight")]
-    return variables | {f"gain:{name}": mx.zeros_like(draft.plain[name]) for name in gains}
+    gains = [name for name, p in unpacked.plain.items() if p.ndim == 1 and name.endswith(".weight")]
+    return variables | {f"gain:{name}": mx.zeros_like(unpacked.plain[name]) for name in gains}
 
 
-def moved(draft: Draft, variables: Weights) -> Draft:
+def moved(unpacked: Unpacked, variables: Weights) -> Unpacked:
     """Grids stretch about their middle, and shift. A unit of either moves the ends by one code."""
     rounded = {}
-    for path, start in draft.rounded.items():
+    for path, start in unpacked.rounded.items():
         grid = start.grid
         stretch = variables[f"stretch:{path}"] * grid.scales
         shift = variables[f"shift:{path}"] * grid.scales
@@ -138,6 +138,6 @@ def moved(draft: Draft, variables: Weights) -> Draft:
         rounded[path] = replace(start, grid=Grid(scales, biases, grid.bits))
     plain = {
         name: p * (1 + variables[f"gain:{name}"]) if f"gain:{name}" in variables else p
-        for name, p in draft.plain.items()
+        for name, p in unpacked.plain.items()
     }
-    return Draft(rounded, plain)
+    return Unpacked(rounded, plain)

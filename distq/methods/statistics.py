@@ -14,8 +14,8 @@ import mlx.core as mx
 import numpy as np
 
 from distq.cluster import Cluster
-from distq.methods.draft import Weights
 from distq.methods.factors import damping
+from distq.methods.weights import Weights
 
 _TILE = 192
 

@@ -18,8 +18,8 @@ import numpy as np
 
 from distq.cluster import Cluster
 from distq.methods import descent
-from distq.methods.draft import Draft, Weights
 from distq.methods.grid import Rounded, group_sums
+from distq.methods.weights import Unpacked, Weights
 
 SOFT_SHARES = (
     *(0.8, 0.65, 0.5, 0.43, 0.38, 0.34, 0.3, 0.27, 0.24, 0.21),
@@ -33,20 +33,20 @@ _QUANTILE_SAMPLE = 8191
 
 @dataclass
 class Rounding:
-    """The tunable form of a draft. By layer path:
+    """The tunable form of a part's weights. By layer path:
 
     codes: (weights,) uint8, final where hardened, and the floor where still soft.
     places: (soft,), the weights that the variables "lean:path" belong to.
     """
 
-    start: Draft
+    start: Unpacked
     soft: bool
     codes: Weights
     places: Weights
     variables: Weights
 
     @staticmethod
-    def begin(start: Draft, soft: bool) -> "Rounding":
+    def begin(start: Unpacked, soft: bool) -> "Rounding":
         """A form that hardens to exactly `start`."""
         rounding = Rounding(start, soft, {}, {}, descent.grid_variables(start))
         for path, rounded in start.rounded.items():
@@ -61,9 +61,9 @@ class Rounding:
         return rounding
 
     def expand(self, variables: Weights) -> Weights:
-        draft = descent.moved(self.start, variables)
-        weights = dict(draft.plain)
-        for path, rounded in draft.rounded.items():
+        unpacked = descent.moved(self.start, variables)
+        weights = dict(unpacked.plain)
+        for path, rounded in unpacked.rounded.items():
             lean = variables[f"lean:{path}"]
             up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1) if self.soft else _step(lean)
             grid, codes = rounded.grid, self.codes[path].reshape(rounded.codes.shape)
@@ -91,14 +91,14 @@ class Rounding:
             adam.keep(name, kept)
             mx.eval(self.codes[path], self.places[path], self.variables[name])
 
-    def finish(self) -> Draft:
+    def finish(self) -> Unpacked:
         """Round whatever is still soft."""
-        draft = descent.moved(self.start, self.variables)
-        for path, rounded in draft.rounded.items():
+        unpacked = descent.moved(self.start, self.variables)
+        for path, rounded in unpacked.rounded.items():
             ups = (self.variables[f"lean:{path}"] > 0).astype(mx.uint8)
             codes = _raised(self.codes[path], self.places[path], ups).reshape(rounded.codes.shape)
-            draft.rounded[path] = Rounded(rounded.grid, codes, mx.zeros(codes.shape, mx.float16))
-        return draft
+            unpacked.rounded[path] = Rounded(rounded.grid, codes, mx.zeros(codes.shape, mx.float16))
+        return unpacked
 
 
 def _raised(codes: mx.array, places: mx.array, ups: mx.array) -> mx.array:
@@ -142,14 +142,14 @@ def _least_decided(lean: mx.array, count: float) -> mx.array:
 
 
 def tune(
-    start: Draft,
+    start: Unpacked,
     loss: descent.WindowLoss,
     batches: Iterator[range],
     steps: int,
     soft: bool,
     cluster: Cluster,
-) -> Iterator[Draft | None]:
-    """Yields after each step: now and then a finished draft to score, otherwise None."""
+) -> Iterator[Unpacked | None]:
+    """Yields after each step: now and then finished weights to score, otherwise None."""
     rounding, adam = Rounding.begin(start, soft), descent.Adam()
     stage = -1
     for step in range(steps):

@@ -56,6 +56,10 @@ class DataSettings:
         return [_parse(entry) for entry in entries]
 
     @property
+    def samples_the_model(self) -> bool:
+        return any(source.name == "self" for source in self.sources)
+
+    @property
     def follows_the_papers(self) -> bool:
         """Whether `verify` was asked for WikiText, and nothing else."""
         return [source.name for source in self.sources] == ["wikitext"]

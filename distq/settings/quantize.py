@@ -14,6 +14,7 @@ GROUP_SIZES = (32, 64, 128)
 PARALLEL_MODES = ("auto", "data", "blocks")
 BACKENDS = ("mpi", "ring", "jaccl")
 DTYPES = ("bfloat16", "float16", "float32")
+LENGTH_WITH_TESSERAQ = 2048
 # By the blocks' bits: about where a further bit buys as much in the tables as in the blocks.
 _EMBED_BITS = {2: 4, 3: 4, 4: 5, 5: 6, 6: 6, 8: 8}
 
@@ -163,7 +164,7 @@ class QuantizeSettings(DataSettings, GateSettings):
 
     @property
     def default_sequence_length(self) -> int:
-        return 2048 if self.recipe.tesseraq_steps else 512
+        return LENGTH_WITH_TESSERAQ if self.recipe.tesseraq_steps else 512
 
     @property
     def block_precision(self) -> Precision:

@@ -1,1 +1,1 @@
-"""Apply the methods to a traced model: a block, or the layers around the blocks."""
+"""A file for each step of `job.py` that does maths on a model, and what those steps share."""

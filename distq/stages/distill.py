@@ -8,16 +8,20 @@ import itertools
 import time
 from dataclasses import dataclass, field, replace
 
-from distq.checkpoint.journal import Entry
+import numpy as np
+
 from distq.cluster import Cluster
 from distq.cluster.collectives import owner_of
 from distq.evaluate.quality import Quality, measure
-from distq.events import Info, Notice, Progress
+from distq.events import Info, Listener, Notice, Progress
 from distq.methods import descent
-from distq.methods.draft import Weights
-from distq.models.streams import Stream
-from distq.stages.context import Context
+from distq.methods.weights import Weights
+from distq.plan.planning import Plan
+from distq.run.entries import Entry
+from distq.run.journal import Journal
+from distq.run.timing import timed
 from distq.stages.student import Student
+from distq.tracing.streams import Stream
 
 _ENTRY = "distillation"
 _HELD_OUT_CHECKS = 2
@@ -49,85 +53,93 @@ class Course:
         return Course(entry.facts["least"], variables, best, adam)
 
 
+@timed("distillation")
 def distill(
-    context: Context, parts: list[str], teacher: Stream, ends: Stream
+    journal: Journal,
+    parts: list[str],
+    teacher: Stream,
+    outer: Weights,
+    windows: np.ndarray,
+    before: Quality,
+    plan: Plan,
+    cluster: Cluster,
+    report: Listener,
 ) -> tuple[list[str], Quality]:
-    """Takes the journal's entries that hold the model, and both streams at the head.
+    """Takes the journal's entries that hold the model, and the source's stream at the head.
 
     Returns those of the model that is best on held-out windows, and its quality on them.
     """
-    cluster, ranks = context.cluster, context.layout.distilling
-    with context.timed("head"):
-        quality = _measure(context, teacher, ends)
-    if not context.recipe.distill_steps:
-        return parts, quality
-    outer, shares = ends.outer, tuple(cluster.shares[rank] for rank in ranks)
-    del ends
+    ranks, network = plan.sharing.distilling, teacher.network
     if len(ranks) < cluster.size:
-        windows = range(len(context.corpus.windows))
-        teacher = teacher.moved({w: ranks[owner_of(w, shares)] for w in windows}, cluster)
+        if len(ranks) > 1 and cluster.backend != "mpi":
+            report(
+                Notice(f"Distillation runs over MPI: ranks cannot leave a {cluster.backend} group.")
+            )
+        shares = tuple(cluster.shares[rank] for rank in ranks)
+        teacher = teacher.moved(
+            {w: ranks[owner_of(w, shares)] for w in range(len(windows))}, cluster
+        )
 
-    def work(some: Cluster) -> tuple[list[str], Quality]:
-        return _distill(context.on(some), parts, teacher, outer, quality)
+    def on_those_that_fit(some: Cluster) -> tuple[list[str], Quality]:
+        notes = journal.on(some)
+        blocks = [notes.load(name).arrays for name in parts[:-1]]
+        student = Student.begin(network, plan.of(None, network), blocks, outer)
+        start = Stream.begin(network, outer, windows, some, teacher.budget)
+        best = _train(student, start, teacher, windows, before.kl, notes, some, report)
+        if best is None:
+            report(Notice("Distillation did not lower the held-out KL, and is dropped."))
+            return parts, before
+        for index, name in enumerate(parts):
+            stored = outer | best.packed(index) if name == parts[-1] else best.packed(index)
+            notes.write_note(f"distilled-{name}", Entry(stored), notes.tip)
+        ends = best.run(start.only(plan.held_out))
+        return [f"distilled-{n}" for n in parts], measure(
+            teacher, ends, windows, plan.held_out, some
+        )
 
-    with context.timed("distillation"):
-        return cluster.within(ranks, work)
-
-
-def _distill(
-    context: Context, parts: list[str], teacher: Stream, outer: Weights, before: Quality
-) -> tuple[list[str], Quality]:
-    ledger = context.ledger
-    start, student = context.begin(outer), Student.begin(context, parts[:-1], outer)
-    saved = ledger.recall(_ENTRY, ledger.tip)
-    if saved is None:
-        course = Course(before.kl, student.variables)
-        context.report(Info(f"Distillation starts from a held-out KL of {course.least:.4f}."))
-    else:
-        course = Course.from_entry(saved)
-        context.report(Info(f"Distillation carries on after step {course.adam.steps}."))
-    _train(context, course, student, start, teacher)
-    if not course.best:
-        context.report(Notice("Distillation did not lower the held-out KL, and is dropped."))
-        return parts, before
-
-    best = replace(student, variables=course.best)
-    for index, name in enumerate(parts):
-        stored = outer | best.packed(index) if name == parts[-1] else best.packed(index)
-        ledger.record(f"distilled-{name}", Entry(stored), ledger.tip)
-    quality = _measure(context, teacher, best.run(start.only(context.held_out)))
-    return [f"distilled-{name}" for name in parts], quality
+    return cluster.within(ranks, on_those_that_fit)
 
 
 def _train(
-    context: Context, course: Course, student: Student, start: Stream, teacher: Stream
-) -> None:
-    settings, steps = context.settings, context.recipe.distill_steps
-    order = descent.batches(len(context.train), settings.batch_size, (settings.seed, _BATCH_DRAW))
+    student: Student,
+    start: Stream,
+    teacher: Stream,
+    windows: np.ndarray,
+    kl: float,
+    journal: Journal,
+    cluster: Cluster,
+    report: Listener,
+) -> Student | None:
+    """The student with the least held-out KL, if that is below `kl`."""
+    plan, steps = student.plan, student.plan.recipe.distill_steps
+    if saved := journal.read_note(_ENTRY, journal.tip):
+        course = Course.from_entry(saved)
+        report(Info(f"Distillation carries on after step {course.adam.steps}."))
+    else:
+        course = Course(kl, student.variables)
+        report(Info(f"Distillation starts from a held-out KL of {course.least:.4f}."))
+    order = descent.batches(len(plan.train), plan.batch, (plan.seed, _BATCH_DRAW))
     saved_at = time.monotonic()
     for step, batch in itertools.islice(enumerate(order), course.adam.steps, steps):
         if not course.best and step * _HELD_OUT_CHECKS >= steps:
             break  # most of a gain comes by the first check, so none by then is not worth the rest
-        context.report(Progress("Distilling", step, steps))
-        gradients = replace(student, variables=course.variables).gradients(start, teacher, batch)
+        report(Progress("Distilling", step, steps))
+        student = replace(student, variables=course.variables)
+        gradients = student.gradients(start, teacher, batch, cluster)
         course.variables = course.adam.step(course.variables, gradients, _rates(step, steps))
         check = descent.check_is_due(step, steps, _HELD_OUT_CHECKS)
         if check:
-            ends = replace(student, variables=course.variables).run(start.only(context.held_out))
-            kl = _measure(context, teacher, ends).kl
-            context.report(Info(f"Distillation step {step + 1}: held-out KL {kl:.4f}"))
+            ends = replace(student, variables=course.variables).run(start.only(plan.held_out))
+            kl = measure(teacher, ends, windows, plan.held_out, cluster).kl
+            report(Info(f"Distillation step {step + 1}: held-out KL {kl:.4f}"))
             if kl < course.least:  # never true of NaN
                 course.best, course.least = course.variables, kl
-        unsaved_for = context.cluster.all_gather(time.monotonic() - saved_at)[0]
+        unsaved_for = cluster.all_gather(time.monotonic() - saved_at)[0]
         if check or unsaved_for > _SECONDS_BETWEEN_SAVES:
-            context.ledger.record(_ENTRY, course.entry(), context.ledger.tip)
+            journal.write_note(_ENTRY, course.entry(), journal.tip)
             saved_at = time.monotonic()
-    context.report(Progress("Distilling", steps, steps))
-
-
-def _measure(context: Context, teacher: Stream, ends: Stream) -> Quality:
-    held_out = teacher.only(context.held_out), ends.only(context.held_out)
-    return measure(*held_out, context.corpus.windows, context.cluster)
+    report(Progress("Distilling", steps, steps))
+    return replace(student, variables=course.best) if course.best else None
 
 
 def _rates(step: int, steps: int) -> dict[str, float]:

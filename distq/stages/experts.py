@@ -5,50 +5,50 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from distq.checkpoint.packing import unpack_layer
-from distq.events import BlockDone, Info, Listener, Notice
+from distq.cluster import Cluster
+from distq.events import BlockDone, Info, Listener, Notice, ignore
 from distq.methods import statistics
+from distq.methods.affine import LEAVES, unpack_layer
 from distq.methods.descent import in_groups
-from distq.methods.draft import Draft, Weights
 from distq.methods.grid import Rounded
 from distq.methods.rounding import Linear
 from distq.methods.statistics import Observation
-from distq.models.experts import Experts, expert_path
-from distq.settings import Recipe
-from distq.stages.context import Context
+from distq.methods.weights import Unpacked, Weights
+from distq.plan.planning import PartPlan
+from distq.run.timing import timed
+from distq.stages.rounding import falling_back, pack, round_the_rest, rounder_for
+from distq.tracing.experts import Experts, expert_path
+from distq.tracing.network import Network
 
-_KEYS = ("weight", "scales", "biases")
 _FEW_TOKENS = 32
 
 Stacks = dict[str, Experts]  # by path
 
 
-def round_blind(context: Context, stacks: Stacks, recipe: Recipe) -> Weights:
+def round_blind(stacks: Stacks, plan: PartPlan, cluster: Cluster) -> Weights:
     """Packed layers, from their weights alone."""
-    alone = context.alone()
     packed: Weights = {}
     for path, stack in stacks.items():
         mine: Weights = {}
-        for expert in filter(context.cluster.owns, range(stack.shape[0])):
-            name = expert_path(path, expert)
-            draft = Draft({}, {f"{name}.weight": stack.matrix(expert)})
-            mine |= alone.pack(
-                alone.round_the_rest(draft, {name: context.plan.precisions[path]}, recipe)
-            )
-        packed |= _stacked(context.cluster.share(mine), {path: stack})
+        for expert in filter(cluster.owns, range(stack.shape[0])):
+            mine |= _round_one({path: stack}, expert, None, plan, ignore)
+        packed |= _stacked(cluster.share(mine), {path: stack})
     return packed
 
 
 def round_routed(
-    context: Context, stacks: Stacks, watch: Callable[[range], Iterable[tuple[int, Observation]]]
+    stacks: Stacks,
+    watch: Callable[[range], Iterable[tuple[int, Observation]]],
+    plan: PartPlan,
+    cluster: Cluster,
+    report: Listener,
 ) -> tuple[Weights, list[int]]:
     """Packed layers that share their input, and how many tokens each expert had."""
-    cluster = context.cluster
     count, _, inputs = next(iter(stacks.values())).shape
     singles: Weights = {}
     tokens = []
-    for group in in_groups(count, context.layout.experts_measured):
-        with context.timed("statistics"):
+    for group in in_groups(count, plan.experts_measured):
+        with timed("statistics"):
             sums = cluster.all_sum(
                 {f"{expert} {key}": term for key, term in statistics.products(seen).items()}
                 for expert, seen in watch(group)
@@ -60,32 +60,38 @@ def round_routed(
             }
             tokens.append(int(own.get("tokens", 0)))
             if cluster.owns(expert):
-                with context.timed("rounding"):
+                with timed("rounding"):
                     train = statistics.from_sums(own, inputs)
-                    mine |= _round_one(context.alone(), stacks, expert, train)
+                    mine |= _round_one(stacks, expert, train, plan, report)
         singles |= cluster.share(mine)
     return _stacked(singles, stacks), tokens
 
 
 def _round_one(
-    alone: Context, stacks: Stacks, expert: int, train: statistics.Statistics
+    stacks: Stacks,
+    expert: int,
+    train: statistics.Statistics | None,
+    plan: PartPlan,
+    report: Listener,
 ) -> Weights:
-    precisions = {expert_path(path, expert): alone.plan.precisions[path] for path in stacks}
-    weights = [stack.matrix(expert) for stack in stacks.values()]
-    draft = Draft({}, {f"{name}.weight": w for name, w in zip(precisions, weights, strict=True)})
-    first = next(iter(precisions))
-    with alone.falling_back(first):
-        linears = [Linear(*pair) for pair in zip(weights, precisions.values(), strict=True)]
-        results, _ = alone.rounder(first).round_linears(linears, train, None, None)
-        draft = Draft(dict(zip(precisions, results, strict=True)), {})
-    return alone.pack(alone.round_the_rest(draft, precisions, alone.recipe))
+    """On this rank alone."""
+    layers = {expert_path(path, expert): plan.layers[path] for path in stacks}
+    weights, first = [stack.matrix(expert) for stack in stacks.values()], next(iter(layers))
+    done = Unpacked({}, {f"{name}.weight": w for name, w in zip(layers, weights, strict=True)})
+    if train is not None:
+        with falling_back(first, report):
+            linears = [Linear(*pair) for pair in zip(weights, layers.values(), strict=True)]
+            rounder = rounder_for(first, plan, Cluster(), report)
+            results, _ = rounder.round_linears(linears, train, None, None)
+            done = Unpacked(dict(zip(layers, results, strict=True)), {})
+    return pack(round_the_rest(done, replace(plan, layers=layers), Cluster()), plan)
 
 
 def _stacked(singles: Weights, stacks: Stacks) -> Weights:
     """Uses up `singles`."""
     packed = {}
     for path, stack in stacks.items():
-        for key in _KEYS:
+        for key in LEAVES:
             names = (f"{expert_path(path, expert)}.{key}" for expert in range(stack.shape[0]))
             packed[f"{path}.{key}"] = mx.stack([singles.pop(name) for name in names])
             mx.eval(packed[f"{path}.{key}"])
@@ -93,14 +99,14 @@ def _stacked(singles: Weights, stacks: Stacks) -> Weights:
 
 
 def opened(
-    context: Context, packed: Weights, experts: Sequence[int], source: Stacks | None
+    network: Network, packed: Weights, experts: Sequence[int], source: Stacks | None
 ) -> dict[str, Rounded]:
     """Some experts of each layer, to be tuned. With a source, their rounding can be tuned too."""
     rounded = {}
-    for path, precision in context.network.precisions_in(packed).items():
-        for expert in (e for e in experts if e < context.network.layers[path].shape[0]):
-            codes, scales, biases = (packed[f"{path}.{key}"][expert] for key in _KEYS)
-            one = unpack_layer(codes, scales, biases, precision)
+    for path, precision in network.precisions_in(packed).items():
+        for expert in (e for e in experts if e < network.layers[path].shape[0]):
+            codes, scales, biases = (packed[f"{path}.{key}"][expert] for key in LEAVES)
+            one = unpack_layer(codes, scales, biases, precision.bits)
             if source is not None:
                 offsets = one.grid.positions(source[path].matrix(expert)) - one.codes
                 one = replace(one, offsets=mx.clip(offsets, -0.5, 0.5))
@@ -108,17 +114,17 @@ def opened(
     return rounded
 
 
-def closed(context: Context, packed: Weights, draft: Draft) -> tuple[Weights, Draft]:
-    """The packed layers with a draft's single experts put back, and the rest of that draft."""
+def closed(packed: Weights, tuned: Unpacked, plan: PartPlan) -> tuple[Weights, Unpacked]:
+    """The packed layers with tuned single experts put back, and the rest of what was tuned."""
     packed = {name: mx.array(array) for name, array in packed.items()}
-    rest = {p: r for p, r in draft.rounded.items() if p in context.network.layers}
-    for name in draft.rounded.keys() - rest.keys():
+    rest = {p: r for p, r in tuned.rounded.items() if p in plan.layers}
+    for name in tuned.rounded.keys() - rest.keys():
         path, _, expert = name.rpartition(".")
-        single = context.pack(Draft({name: draft.rounded[name]}, {}))
-        for key in _KEYS:
+        single = pack(Unpacked({name: tuned.rounded[name]}, {}), plan)
+        for key in LEAVES:
             packed[f"{path}.{key}"][int(expert)] = single[f"{name}.{key}"]
         mx.eval(packed)
-    return packed, Draft(rest, draft.plain)
+    return packed, Unpacked(rest, tuned.plain)
 
 
 def report_coverage(blocks: list[BlockDone], report: Listener) -> None:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 import mlx.core as mx
 
 from distq.methods.statistics import Observation
-from distq.models.anatomy import InputSet
-from distq.models.call import Steer, Trace
-from distq.models.experts import Loaded, by_expert
-from distq.models.shelf import Shelf
-from distq.models.streams import Stream
-from distq.models.trees import hidden
-from distq.stages.context import Context
 from distq.stages.targets import Targets, by_token, residual, token_weights
+from distq.tracing.anatomy import InputSet
+from distq.tracing.call import Steer, Trace
+from distq.tracing.experts import Loaded, by_expert
+from distq.tracing.spill import SpillMap
+from distq.tracing.streams import Stream
+from distq.tracing.trees import hidden
 
 _FIRST_TOKEN_WEIGHT = 32
 
@@ -20,21 +19,21 @@ _FIRST_TOKEN_WEIGHT = 32
 class BlockObserver:
     """Each pass takes up where the last one stopped, so together they cost one forward pass."""
 
-    def __init__(self, context: Context, targets: Targets, quantized: Stream) -> None:
-        self._context, self._targets, self._quantized = context, targets, quantized
-        self._memo = Shelf(context.memos)
+    def __init__(self, targets: Targets, quantized: Stream, corrects: bool) -> None:
+        self._targets, self._quantized, self._corrects = targets, quantized, corrects
+        self._cache = SpillMap(targets.landmarks.budget)
 
-    def known(self, window: int) -> Steer:
+    def cached(self, window: int) -> Steer:
         """What holds for as long as the sets seen so far keep their weights."""
-        inputs, outputs = self._memo.get(window, ({}, {}))
+        inputs, outputs = self._cache.get(window, ({}, {}))
         return Steer(inputs=inputs, outputs=outputs)
 
     def forget_input(self, one: InputSet) -> None:
         """Its producer has absorbed a scale."""
         assert one.fold is not None
-        for window, (_, outputs) in list(self._memo.items()):
+        for window, (_, outputs) in list(self._cache.items()):
             kept = {path: output for path, output in outputs.items() if path != one.fold.producer}
-            self._memo.offer(window, ({}, kept))
+            self._cache.offer(window, ({}, kept))
 
     def watch(
         self, one: InputSet, load: Callable[[], Loaded], windows: range
@@ -43,11 +42,11 @@ class BlockObserver:
         targets, path = self._targets, one.linears[0]
         weights, source = load(), targets.block.load()
         earlier = targets.sets[: targets.sets.index(one)]
-        for window in filter(self._context.cluster.owns, windows):
+        for window in self._quantized.only(windows).tokens:
             trace = self._trace(one, weights, window)
             inputs, wanted = trace.inputs[path], None
             self._remember(window, trace, earlier, dict.fromkeys(one.linears, inputs))
-            if self._context.recipe.correction:
+            if self._corrects:
                 wanted = targets.landmark(source, window, one)
                 if one.writes_residual:
                     # It should also make up for what the residual has lost so far.
@@ -60,12 +59,12 @@ class BlockObserver:
             yield Observation(inputs, wanted, counts, one.writes_residual)
 
     def watch_experts(
-        self, one: InputSet, weights: Loaded, experts: range
+        self, one: InputSet, weights: Loaded, windows: range, experts: range
     ) -> Iterator[tuple[int, Observation]]:
         """The tokens that reach some experts. The source routes otherwise, so none is corrected."""
         path = one.linears[0]
         earlier = self._targets.sets[: self._targets.sets.index(one)]
-        for window in filter(self._context.cluster.owns, self._context.train):
+        for window in self._quantized.only(windows).tokens:
             trace = self._trace(one, weights, window, experts)
             # With some experts left out, only what comes before all experts is complete.
             first = next(i for i, s in enumerate([*earlier, one]) if s.routed)
@@ -77,8 +76,8 @@ class BlockObserver:
     def _trace(
         self, one: InputSet, weights: Loaded, window: int, experts: range | None = None
     ) -> Trace:
-        known, path = self.known(window), one.linears[0]
-        steer = Steer(inputs=known.inputs, outputs=known.outputs, until=path, experts=experts)
+        cached, path = self.cached(window), one.linears[0]
+        steer = Steer(inputs=cached.inputs, outputs=cached.outputs, until=path, experts=experts)
         return self._quantized.trace(weights, window, steer)
 
     def _remember(
@@ -88,7 +87,7 @@ class BlockObserver:
         width = hidden(self._targets.after.states[window]).shape[-1]
         lone = (one.linears[0] for one in earlier if len(one.linears) == 1 and not one.routed)
         outputs = {p: trace.outputs[p] for p in lone if trace.outputs[p].shape[-1] == width}
-        if self._memo.offer(window, (inputs, outputs)):
+        if self._cache.offer(window, (inputs, outputs)):
             mx.eval(inputs, outputs)
 
     def _token_weights(self, one: InputSet, window: int, rows: int) -> mx.array:

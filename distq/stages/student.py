@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 
 from distq.checkpoint.packing import unpack
+from distq.cluster import Cluster
 from distq.methods import descent
-from distq.methods.draft import Draft, Weights, cast_floats
-from distq.models.backward import pull_through
-from distq.models.streams import Stream
-from distq.stages.context import Context
+from distq.methods.weights import Unpacked, Weights, cast_floats
+from distq.plan.planning import PartPlan
+from distq.stages.rounding import pack
+from distq.tracing.backward import pull_through
+from distq.tracing.network import Network
+from distq.tracing.streams import Stream
 
 
 @dataclass(frozen=True)
@@ -21,40 +24,40 @@ class Student:
     variables: the changes made so far. names: by part, which of them are its own.
     """
 
-    context: Context
+    network: Network
+    plan: PartPlan
     parts: list[Weights]
     names: list[list[str]]
     variables: Weights
 
     @staticmethod
-    def begin(context: Context, blocks: list[str], outer: Weights) -> "Student":
+    def begin(network: Network, plan: PartPlan, blocks: list[Weights], outer: Weights) -> "Student":
         norms = {name: array for name, array in outer.items() if array.ndim == 1}
-        parts = [*(context.ledger.load(name).arrays for name in blocks), norms]
-        student = Student(context, parts, [], {})
-        for index in range(len(parts)):
+        student = Student(network, plan, [*blocks, norms], [], {})
+        for index in range(len(student.parts)):
             variables = descent.grid_variables(student._unpacked(index))
             student.names.append(list(variables))
             student.variables.update(variables)
         return student
 
     def packed(self, index: int) -> Weights:
-        return self.parts[index] | self.context.pack(self._stored(index))
+        return self.parts[index] | pack(self._stored(index), self.plan)
 
     def run(self, start: Stream) -> Stream:
         """A stream at the head, through the model as it would be stored."""
-        depth = self.context.network.depth
+        depth = self.network.depth
         norms = self._stored(depth).plain
         stream = start.with_outer(
-            start.outer | {n: cast_floats(a, self.context.dtype) for n, a in norms.items()}
+            start.outer | {n: cast_floats(a, self.plan.dtype) for n, a in norms.items()}
         )
         for index in range(depth):
             stream = stream.advanced(self._precise(index) | self._stored(index).expand())
         return stream
 
-    def gradients(self, start: Stream, teacher: Stream, batch: range) -> Weights:
+    def gradients(self, start: Stream, teacher: Stream, batch: range, cluster: Cluster) -> Weights:
         """Of the mean KL over all ranks' tokens in a batch."""
         streams = [start.only(batch)]
-        for index in range(self.context.network.depth):
+        for index in range(self.network.depth):
             weights = descent.moved(self._unpacked(index), self._own(index)).expand()
             streams.append(streams[-1].advanced(self._precise(index) | weights))
         depth = len(streams) - 1
@@ -65,7 +68,7 @@ class Student:
         means: Weights = {}
         while streams:
             terms = self._pull_back(streams.pop(), teacher, pulls)
-            means |= descent.average(terms, len(batch), self.context.cluster)
+            means |= descent.average(terms, len(batch), cluster)
         return means
 
     def _pull_back(
@@ -104,13 +107,13 @@ class Student:
         return {name: self.variables[name] for name in self.names[index]}
 
     def _precise(self, index: int) -> Weights:
-        return self.context.split_precise(self.parts[index])[1]
+        return self.plan.split_precise(self.parts[index])[1]
 
-    def _unpacked(self, index: int) -> Draft:
-        return unpack(self.context.split_precise(self.parts[index])[0], self.context.network)
+    def _unpacked(self, index: int) -> Unpacked:
+        return unpack(self.plan.split_precise(self.parts[index])[0], self.network)
 
-    def _stored(self, index: int) -> Draft:
-        return descent.moved(self._unpacked(index), self._own(index)).through(self.context.dtype)
+    def _stored(self, index: int) -> Unpacked:
+        return descent.moved(self._unpacked(index), self._own(index)).through(self.plan.dtype)
 
 
 def _total(arrays: Sequence[mx.array]) -> mx.array:

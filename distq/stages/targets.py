@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from distq.methods.draft import Weights
 from distq.methods.sensitivity import weigh
-from distq.models.anatomy import Anatomist, InputSet
-from distq.models.call import PLAINLY, Steer, Trace
-from distq.models.experts import Loaded
-from distq.models.shared import StoredBlock
-from distq.models.shelf import Shelf
-from distq.models.streams import Stream
-from distq.models.trees import arrays_of, hidden
-from distq.stages.context import Context
+from distq.methods.weights import Weights
+from distq.run.timing import timed
+from distq.settings import Recipe
+from distq.tracing.anatomy import Anatomist, InputSet
+from distq.tracing.call import PLAINLY, Steer, Trace
+from distq.tracing.experts import Loaded
+from distq.tracing.model import StoredBlock, TracedModel
+from distq.tracing.spill import Budget, SpillMap
+from distq.tracing.streams import Cached, Stream
+from distq.tracing.trees import arrays_of, hidden
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Targets:
     sets: list[InputSet]
     before: Stream
     after: Stream
-    landmarks: Shelf
+    landmarks: SpillMap
 
     def landmark(self, weights: Loaded, window: int, of: InputSet) -> mx.array:
         """The source's input to a set, or its residual once the set has written to it."""
@@ -41,36 +42,22 @@ class Targets:
         return _landmark(self.before.trace(weights, window, steer), self.sets, of)
 
 
-class SourceWalk:
-    """Takes the source stream through the blocks in turn."""
-
-    def __init__(self, context: Context, start: Stream) -> None:
-        self._context, self.stream = context, start
-        window = context.corpus.windows[0]
-        self._anatomist = Anatomist(
-            context.network, start.outer, window, context.recipe, context.cluster
-        )
-
-    def next_targets(self) -> Targets:
-        context, before = self._context, self.stream
-        with context.timed("source"):
-            block = context.source.read_block(before.index, context.store)
-            weights = block.load()
-            sets = self._anatomist.next_block(weights)
-            marked = [one for one in sets if context.recipe.correction and not one.routed]
-            states, landmarks = Shelf(context.store), Shelf(context.memos)
-            for window in before.tokens:
-                trace = before.trace(weights, window)
-                marks = {one.linears[0]: _landmark(trace, sets, one) for one in marked}
-                mx.eval(arrays_of(trace.result), marks if landmarks.offer(window, marks) else [])
-                states.put(window, trace.result)
-        self.stream = before.arrived(states)
-        return Targets(block, sets, before, self.stream, landmarks)
-
-    def catch_up(self, index: int) -> None:
-        """Pass the blocks before `index` that nobody asked for, as the journal had them."""
-        while self.stream.index < index:
-            self.next_targets()
+@timed("source")
+def run_source(
+    source: TracedModel, before: Stream, anatomist: Anatomist, recipe: Recipe, caches: Budget
+) -> Targets:
+    """Read the next block, find how it is wired, and take the source's stream through it."""
+    block = source.read_block(before.index, before.budget)
+    weights = block.load()
+    sets = anatomist.next_block(weights)
+    marked = [one for one in sets if recipe.correction and not one.routed]
+    states, landmarks = SpillMap(before.budget), SpillMap(caches)
+    for window in before.tokens:
+        trace = before.trace(weights, window)
+        marks = {one.linears[0]: _landmark(trace, sets, one) for one in marked}
+        mx.eval(arrays_of(trace.result), marks if landmarks.offer(window, marks) else [])
+        states.put(window, trace.result)
+    return Targets(block, sets, before, before.arrived(states), landmarks)
 
 
 @dataclass(frozen=True)
@@ -85,17 +72,17 @@ class Objective:
     gram: mx.array | None
 
     def loss(
-        self, frozen: Loaded, known: Callable[[int], Steer] | None = None
+        self, frozen: Loaded, cached: Cached | None = None
     ) -> Callable[[Weights, int], tuple[mx.array, int]]:
-        """frozen: the weights that a draft does not hold."""
-        return functools.partial(self._loss, frozen, known)
+        """frozen: the weights that are not being tuned or scored."""
+        return functools.partial(self._loss, frozen, cached)
 
     def _loss(
-        self, frozen: Loaded, known: Callable[[int], Steer] | None, weights: Weights, window: int
+        self, frozen: Loaded, cached: Cached | None, weights: Weights, window: int
     ) -> tuple[mx.array, int]:
         """The relative squared error of the output, summed over tokens, and their count."""
         trace = self.entering.trace(
-            {**frozen, **weights}, window, known(window) if known else PLAINLY
+            {**frozen, **weights}, window, cached(window) if cached else PLAINLY
         )
         target = hidden(self.wanted.states[window])
         return relative_error(hidden(trace.result), target, self.gram), len(by_token(target))

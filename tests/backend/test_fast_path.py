@@ -48,6 +48,15 @@ def test_a_trace_made_by_stock_mlx_does_not_serve_a_job():
         assert mx.array_equal(used(x), fresh(x)) and not mx.array_equal(used(x), stock)
 
 
+def test_contexts_that_overlap_restore_mlx_when_the_last_one_ends():
+    stock, first, second = mx.sigmoid, fast_kernels(), fast_kernels()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert mx.sigmoid is not stock
+    second.__exit__(None, None, None)
+    assert mx.sigmoid is stock
+
+
 def values_and_gradients(function, *arguments):
     mix = mx.random.normal(function(*arguments).shape, key=mx.random.key(9))
     positions = list(range(len(arguments)))

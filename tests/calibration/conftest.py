@@ -4,7 +4,7 @@ import pytest
 
 from distq.calibration.corpus import Reader
 from distq.events import Info, Notice
-from distq.models.folder import locate
+from distq.sources.folder import locate
 
 
 class Listening(Reader):

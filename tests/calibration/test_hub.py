@@ -12,8 +12,8 @@ import pytest
 from distq.calibration import hub, sampling, wikitext
 from distq.calibration.corpus import scoring_length
 from distq.errors import DistqError
-from distq.models.folder import locate
 from distq.settings.data import DataSettings
+from distq.sources.folder import locate
 from tests import tiny
 
 

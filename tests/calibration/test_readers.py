@@ -80,7 +80,7 @@ def as_table(texts, name, chance):
 def test_records_as_people_save_them_read_back(tmp_path, monkeypatch, suffix, write):
     for seed in range(100):
         chance = random.Random(seed)
-        monkeypatch.setattr(files, "_CHUNK_BYTES", chance.choice([7, 61, 2**16]))
+        monkeypatch.setattr(files, "_LONGEST_PIECE", chance.choice([7, 61, 2**16]))
         texts = some_texts(chance)
         saved = write(texts, chance.choice(["text", "Text", "TEXT"]), chance)
         saved = saved.replace("\n", chance.choice(["\n", "\r\n", "\r"]))
@@ -129,7 +129,10 @@ def test_parquet_is_read_past_its_first_row_group(tmp_path, packed):
         ("a.jsonl", '{"messages": [{"who": "a"}]}', 'line 1: a message lacks "role"'),
         ("a.jsonl", '{"text": "a"}\n7', 'line 2: a record is "7"'),
         ("a.json", '[\n{"text": "a"},\n{"text":\n oops}]', "a.json, line 4: not valid JSON"),
-        ("a.json", '[{"text": "a"}\n{"text": "b"}]', "line 2: .*comma"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: the array does not end"),
+        ("a.csv", "kind,body\ntext,first doc\ncode,x\n", 'line 1: no "text".*--text-field body'),
+        ("a.csv", ",kind,body\n0,code,x\n1,text,y\n", "line 1: no .*If line 3 is the header"),
+        ("a.csv", 'kind,body\ncode,"a\ntext\nb"\n', 'line 1: no "text"'),
         ("a.csv", 'id,text\n1,"a\nb"\n2,one, two\n', "a.csv, line 4: 3 cells"),
         ("a.csv", "id,text\n1,one\nline two\n", "line 3: 1 cells"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2: a cell opens with a quote"),
@@ -143,6 +146,20 @@ def test_broken_files_name_the_line_and_the_cause(tmp_path, name, content, said)
     (tmp_path / name).write_text(content)
     with pytest.raises(DistqError, match=said):
         read(tmp_path / name)
+
+
+def test_a_row_that_says_text_is_a_row_and_a_title_is_a_title(tmp_path):
+    (path := tmp_path / "a.csv").write_text("kind,body\ntext,first doc\n")
+    assert read(path, ",field=body") == ["first doc"]
+    for title in ("Sales, March\n", "Export,2024-01-01\n", "Author,Jane\n\n", "Notes\n"):
+        path.write_text(f"{title}id,text\n1,a\n")
+        assert read(path) == ["a"]
+
+
+def test_json_as_python_writes_it_and_a_name_that_promises_compression(tmp_path):
+    rows = [{"text": "a", "score": float("nan"), "id": 2**70}]
+    (path := tmp_path / "a.json.gz").write_text(json.dumps(rows))
+    assert read(path) == ["a"]
 
 
 def test_a_table_whose_quotes_are_text_needs_saying_so(tmp_path):
@@ -172,7 +189,7 @@ def test_a_record_over_the_limit_is_refused_before_its_end(
     tmp_path, monkeypatch, name, opening, more
 ):
     monkeypatch.setattr(records, "MOST_CHARACTERS", 1000)
-    monkeypatch.setattr(files, "_CHUNK_BYTES", 100)
-    (tmp_path / name).write_bytes((opening + more * 5000).encode() + b"\xff")
+    monkeypatch.setattr(files, "_LONGEST_PIECE", 100)
+    (tmp_path / name).write_bytes((opening + more * 50_000).encode() + b"\xff")
     with pytest.raises(DistqError, match=r"line 2: .*limit of 1,000 characters"):
         read(tmp_path / name)

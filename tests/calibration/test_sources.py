@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from distq.calibration.sources import data_identity
+from distq.calibration.locating import data_identity
 from distq.errors import DistqError, UsageError
 from distq.settings import QuantizeSettings
 from distq.settings.data import DataSettings, Source

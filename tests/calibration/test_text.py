@@ -7,7 +7,7 @@ from distq.calibration import files, overlap, windows
 from distq.calibration.corpus import Reader
 from distq.errors import DistqError
 from distq.events import ignore
-from distq.models.folder import locate
+from distq.sources.folder import locate
 
 NUMBERS = " ".join(map(str, range(1, 20_001)))
 
@@ -64,7 +64,7 @@ def test_self_text_is_seeded_opens_user_turns_and_differs_for_scoring(make_model
 def test_marks_cover_every_calibration_token_and_little_else(length):
     drawn = windows.draw([NUMBERS], numbers, 0, 10, length, seed=length)
     tokens = np.arange(1, 20_001)
-    seen = overlap.Known(overlap.mark(drawn)).seen(tokens)
+    seen = overlap.Marks(overlap.mark(drawn)).seen(tokens)
     assert seen[np.isin(tokens, drawn)].all()
     assert seen.sum() < 10 * (length + 200)
 
@@ -81,7 +81,7 @@ def test_marks_cover_every_calibration_token_and_little_else(length):
     ],
 )
 def test_files_as_people_save_them_read_alike(tmp_path, monkeypatch, mark, encoding, ending):
-    monkeypatch.setattr(files, "_CHUNK_BYTES", 7)  # so that chunks split characters and endings
+    monkeypatch.setattr(files, "_LONGEST_PIECE", 7)  # so that chunks split characters and endings
     text = "café 日本語 🙂\n\nsecond line\n" * 3
     (tmp_path / "t.txt").write_bytes(mark + text.replace("\n", ending).encode(encoding))
     assert "".join(files.read_text(tmp_path / "t.txt")) == text

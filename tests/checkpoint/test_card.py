@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from distq.checkpoint import contract
-from distq.checkpoint.record import read_record
+from distq.checkpoint.provenance import read_provenance
 from tests import tiny
 
 FRONT = "---\nlicense: other\nlicense_name: tiny-1\nlanguage: [en]\ntags: [fp8]\n---\nSecret plans."
@@ -60,7 +60,7 @@ def test_the_folder_holds_a_card_and_nothing_private(quantize, distq, source, te
 def test_a_local_source_is_found_through_the_run_log(quantize, distq, source, tmp_path):
     out, _ = quantize(source, "--preset", "nearest")
     out = out.rename(tmp_path / "renamed")
-    assert read_record(out).source == str(source)
+    assert read_provenance(out).source == str(source)
 
     (tmp_path / "out.distq.jsonl").unlink()
     status, _, err = distq("verify", out)
@@ -70,7 +70,7 @@ def test_a_local_source_is_found_through_the_run_log(quantize, distq, source, tm
     del document["adapter"]
     first_version = document | {"format_version": 1, "source": str(source)}
     (out / "distq.json").write_text(json.dumps(first_version))
-    assert (read_record(out).source, read_record(out).adapter) == (str(source), None)
+    assert (read_provenance(out).source, read_provenance(out).adapter) == (str(source), None)
 
 
 def test_custom_code_runs_only_if_trusted_and_goes_along(quantize, distq, source, text_file):

@@ -3,12 +3,12 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
+from distq.backend.unpacking import dequantize
+from distq.stages.context import Context
 from safetensors import safe_open
 
-from distq.backend.unpacking import dequantize
 from distq.checkpoint.packing import pack_codes
 from distq.settings import BITS, GROUP_SIZES
-from distq.stages.context import Context
 from tests import stock
 
 

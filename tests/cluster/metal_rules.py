@@ -8,6 +8,7 @@ FACTORISATIONS = [
     name for name in dir(mx.linalg) if not name.startswith("_") and name not in ("norm", "cross")
 ]
 COLLECTIVES = ["all_sum", "all_max", "all_min", "all_gather", "send", "sum_scatter"]
+_NOT_OPERATIONS = ("__init__", "__new__", "eval")
 
 
 class BrokenRule(AssertionError):
@@ -22,7 +23,7 @@ def is_evaluated(array):
 
 def enforce(replace=setattr):
     """Returns the list to which each checked call is added."""
-    calls, evaluate = [], mx.eval
+    calls = []
 
     def checked(owner, name):
         original = getattr(owner, name)
@@ -33,9 +34,7 @@ def enforce(replace=setattr):
             if not is_evaluated(array):
                 raise BrokenRule(f"{name} was issued on unevaluated input")
             calls.append(name)
-            result = original(array, *args, **kwargs)
-            evaluate(result)  # so that a float64 result is known to come from the CPU
-            return result
+            return original(array, *args, **kwargs)
 
         replace(owner, name, call)
 
@@ -44,23 +43,22 @@ def enforce(replace=setattr):
     for name in COLLECTIVES:
         checked(mx.distributed, name)
 
-    def evaluate_without_float64(*trees):
-        if any(leaf.dtype == mx.float64 and not is_evaluated(leaf) for leaf in _arrays(trees)):
-            raise BrokenRule("float64 was computed")
-        evaluate(*trees)
-
-    replace(mx, "eval", evaluate_without_float64)
+    for owner in (mx, mx.fast, mx.random, mx.array):
+        for name, member in list(vars(owner).items()):
+            if type(member).__name__ in ("nb_func", "nb_method") and name not in _NOT_OPERATIONS:
+                replace(owner, name, _refusing_float64(name, member))
     return calls
 
 
-def float64_lines(source):
-    """Lines that use MLX's float64 without naming the CPU stream."""
-    return [line for line in source.splitlines() if "mx.float64" in line and "mx.cpu" not in line]
+def _refusing_float64(name, operation):
+    """Every operation is watched, since a float64 step may end in a float32 result."""
 
+    def call(*args, **kwargs):
+        result = operation(*args, **kwargs)
+        if kwargs.get("stream") is not mx.cpu:
+            for array in result if isinstance(result, list | tuple) else [result]:
+                if isinstance(array, mx.array) and array.dtype == mx.float64:
+                    raise BrokenRule(f"{name} computes float64 off the CPU stream")
+        return result
 
-def _arrays(tree):
-    if isinstance(tree, mx.array):
-        yield tree
-    elif isinstance(tree, dict | list | tuple):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from _arrays(branch)
+    return call

@@ -18,19 +18,15 @@ def test_a_whole_job_obeys_the_rules(make_model, text_file, tmp_path):
     assert {"all_sum", "all_gather", "cholesky", "tri_inv"} <= set(result.stdout.split())
 
 
-def test_no_source_uses_float64_off_the_cpu():
-    for file in (ranks.ROOT / "distq").rglob("*.py"):
-        assert not metal_rules.float64_lines(file.read_text()), file
-    assert metal_rules.float64_lines("y = x.astype(mx.float64)")
-
-
 @pytest.mark.parametrize(
     "breach",
     [
         lambda ready: mx.distributed.all_sum(ready),
         lambda ready: mx.distributed.all_sum(ready + 1, stream=mx.cpu),
         lambda ready: mx.linalg.cholesky(ready),
-        lambda ready: mx.eval({"x": ready.astype(mx.float64, stream=mx.cpu)}),
+        lambda ready: ready.astype(getattr(mx, "float" + "64")).astype(mx.float32),
+        lambda ready: ready.astype(mx.float64, stream=mx.cpu) + 1,
+        lambda ready: mx.zeros(2, mx.float64),
     ],
 )
 def test_each_breach_is_caught(monkeypatch, breach):

@@ -98,7 +98,7 @@ def test_blocks_tuned_at_once_resume_on_one_rank_to_the_same_bytes(
     assert all("tesseraq" in block["losses"] for block in json.loads(whole.stdout)["blocks"])
 
     job = [*tiny.job(model, tmp_path / "out", text_file), *flags]
-    fault = ["-m", "tests.resume.faulty_job", "raise", 0, "after _commit#5"]
+    fault = ["-m", "tests.run.faulty_job", "raise", 0, "after _commit#5"]
     assert ranks.run(2, *fault, *job, "--parallel", "blocks", "--shares", "1,1").returncode
     status, _, err = distq(*job)
     assert (status, err.count("from the journal"), "2 at a time" in err) == (0, 1, True)
@@ -106,16 +106,20 @@ def test_blocks_tuned_at_once_resume_on_one_rank_to_the_same_bytes(
 
 
 def test_small_ranks_sit_out_the_job_or_its_distillation(quantize, llama, text_file, tmp_path):
-    flags = ["--distill-steps", 2, "--bits", 2]
+    flags = ["--distill-steps", 2, "--bits", 2, "--backend", "ring"]
     code = (
         "import os, sys, dataclasses, distq.backend, distq.cli; distq.backend.prepare()\n"
-        "from distq.forecast import memory; needs = memory.needs\n"
+        "from distq.plan import memory; needs = memory.needs\n"
         "memory.needs = lambda work: dataclasses.replace(needs(work), distilling=4 * 10**9)\n"
+        "from distq.cluster import transport; connect = transport.connect_other\n"
+        "def told(*given): group = connect(*given); print('ring of', group.size()); return group\n"
+        "transport.connect_other = told\n"
         "limit = ['8GB', '50MB', '2GB', '8GB'][int(os.environ['OMPI_COMM_WORLD_RANK'])]\n"
         "sys.exit(distq.cli.main([*sys.argv[1:], '--max-memory', limit]))"
     )
     result = ranks.run(4, "-c", code, *tiny.job(llama, tmp_path / "some", text_file), *flags)
     assert result.returncode == 0, result.stderr
     assert re.search("Rank 1 on .* sits this job out", result.stderr)
+    assert result.stdout.count("ring of 3") == 3 and "Distillation runs over MPI" in result.stderr
     assert re.search("Rank 2 on .* sits distillation out", result.stderr)
     assert tiny.contents(tmp_path / "some") == tiny.contents(quantize(llama, *flags)[0])

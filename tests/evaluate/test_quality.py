@@ -9,8 +9,8 @@ from distq.cluster import Cluster
 from distq.evaluate.passages import most_changed
 from distq.evaluate.quality import measure
 from distq.evaluate.scores import score
-from distq.models.folder import locate
-from distq.models.loading import load_tokenizer
+from distq.sources.folder import locate
+from distq.sources.loading import load_tokenizer
 from tests import tiny
 
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 from mlx_lm import convert
 
-from distq.checkpoint.record import read_record
+from distq.checkpoint.provenance import read_provenance
 from distq.cluster import Cluster
 from distq.evaluate import verify as library
+from distq.evaluate.scoring_text import read_scoring_text
 from distq.evaluate.subjects import find_subjects
-from distq.evaluate.text import read_scoring_text
 from distq.events import ignore
-from distq.models.folder import locate
+from distq.run.windows import read_corpus
 from distq.settings import QuantizeSettings, VerifySettings
-from distq.stages.text import read_corpus
+from distq.sources.folder import locate
 from tests import ranks, stock, tiny
 
 
@@ -167,7 +167,7 @@ def test_no_checkpoint_s_calibration_text_is_scored(quantize, llama, text_file):
     both = find_subjects(VerifySettings(checkpoint=str(one), others=(str(two),)), ignore).marks
     clear_of_one, clear_of_both = (
         runs(scored_windows(llama, text_file, marks, 900, 48))
-        for marks in (read_record(one).calibration_marks, both)
+        for marks in (read_provenance(one).calibration_marks, both)
     )
     assert calibration(2) & clear_of_one
     assert not calibration(1) & clear_of_one

@@ -6,7 +6,7 @@ from mlx_lm import tokenizer_utils
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from distq.generate.text import TextStream
+from distq.generate.detokenizer import TextStream
 
 ALPHABET = "ab\né日本🙂"
 

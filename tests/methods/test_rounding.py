@@ -7,11 +7,11 @@ import pytest
 from distq.cluster import Cluster
 from distq.methods import annealing, awq, compensation, factors, grid, statistics
 from distq.methods.correction import corrected
-from distq.methods.draft import Draft
 from distq.methods.rounding import Absorber, Linear, Rounder
 from distq.methods.statistics import Observation
-from distq.models.folds import Fold
+from distq.methods.weights import Unpacked
 from distq.settings import BITS, PRESETS, Precision, Recipe
+from distq.tracing.folds import Fold
 
 THREE_BITS = Precision(3, 32)
 
@@ -233,7 +233,7 @@ def test_awq_leaves_a_fine_grid_that_absorbs_its_scales_exact(bits):
     rounder = Rounder(Recipe(awq=True), mx.bfloat16, Cluster(), pytest.fail)
     absorber = Absorber(mx.arange(96), lambda scales: scales, producer.grid)
     _, scales = rounder.round_linears([Linear(weight, THREE_BITS)], collect(x), None, absorber)
-    folded = Fold("p", np.arange(96)).apply(Draft({"p": producer}, {}), scales)
+    folded = Fold("p", np.arange(96)).apply(Unpacked({"p": producer}, {}), scales)
     stored = folded.through(mx.bfloat16).expand()["p.weight"]
     assert mx.any(scales != 1)
     assert mx.array_equal(stored * scales[:, None], producer.expand())

@@ -6,12 +6,12 @@ import pytest
 
 from distq.cluster import Cluster
 from distq.methods import compensation, descent, grid, tesseraq
-from distq.methods.draft import Draft
+from distq.methods.weights import Unpacked
 from tests.methods.test_rounding import THREE_BITS, collect, factorised, problem, round_to_nearest
 
 
 def nearest_draft(weight, dtype=mx.float32):
-    return Draft({"w": round_to_nearest(weight, THREE_BITS, dtype)}, {})
+    return Unpacked({"w": round_to_nearest(weight, THREE_BITS, dtype)}, {})
 
 
 @pytest.mark.parametrize("soft", [False, True])
@@ -20,7 +20,7 @@ def test_tuning_starts_exactly_from_the_compensated_and_refitted_result(soft):
     factors = factorised(collect(x).gram)
     layout = grid.search_range(weight, factors.importance, THREE_BITS)
     rounded = compensation.round_with_compensation(weight, factors, layout)
-    start = Draft({"w": compensation.refit(weight, factors.gram, rounded, mx.float32)}, {})
+    start = Unpacked({"w": compensation.refit(weight, factors.gram, rounded, mx.float32)}, {})
     rounding, expected = tesseraq.Rounding.begin(start, soft), start.expand()["w.weight"]
     rounding.harden(0.5, descent.Adam(), Cluster())
     assert mx.array_equal(rounding.finish().expand()["w.weight"], expected)

@@ -48,7 +48,7 @@ def test_a_head_in_several_runs_reports_bad_statistics_once(
         return dataclasses.replace(found, gram=found.gram * mx.nan)
 
     monkeypatch.setattr(statistics, "collect", spoilt)
-    monkeypatch.setattr("distq.stages.outer.WEIGHTS_AT_ONCE", 2**12)
+    monkeypatch.setattr("distq.stages.head.WEIGHTS_AT_ONCE", 2**12)
     status, _, err = distq(*tiny.job(make_model("gpt_neox"), tmp_path / "out", text_file))
     assert status == 0
     assert err.count("embed_out: its input statistics are not finite") == 1, err

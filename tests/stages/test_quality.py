@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mlx_lm import load
 
-from distq.models.folder import locate
+from distq.sources.folder import locate
 from tests import stock, tiny
 
 

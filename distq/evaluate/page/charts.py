@@ -41,7 +41,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Heatmap:
     """A column for each block, and rows by name."""
 
     columns: list[int]
@@ -79,7 +79,7 @@ def kl_distribution(report: VerifyReport) -> Chart:
     return Chart(bars, [f"{top:g}%", f"{top / 2:g}%", "0"])
 
 
-def stage_losses(report: VerifyReport) -> Grid:
+def stage_losses(report: VerifyReport) -> Heatmap:
     """Shades compare the stages of one block, since blocks' losses differ in scale."""
     stages = dict.fromkeys(stage for block in report.blocks for stage in block.losses)
     rows: dict[str, list[Cell]] = {stage: [] for stage in stages}
@@ -90,17 +90,17 @@ def stage_losses(report: VerifyReport) -> Grid:
         shade = loss / top if math.isfinite(loss) else 0
         note = f"block {block.index}, {stage}"
         rows[stage].append(Cell(figure(loss, ".2e"), shade, note, stage == block.kept))
-    return Grid([block.index for block in report.blocks], rows)
+    return Heatmap([block.index for block in report.blocks], rows)
 
 
-def layer_bits(report: VerifyReport) -> Grid:
+def layer_bits(report: VerifyReport) -> Heatmap:
     found = {(x.name, x.block): x for x in report.layers if x.block is not None}
     blocks = sorted({block for _, block in found})
     rows = {
         name: [_bits(found.get((name, block))) for block in blocks]
         for name in dict.fromkeys(name for name, _ in found)
     }
-    return Grid(blocks, rows)
+    return Heatmap(blocks, rows)
 
 
 def precision(layer: StoredLayer) -> str:

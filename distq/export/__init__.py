@@ -1,0 +1,1 @@
+"""A checkpoint as one MLX function, for the C++ runner."""

@@ -1,1 +1,0 @@
-"""Start a job under `mpirun`. Nothing here imports MLX."""

@@ -1,0 +1,35 @@
+"""A part's weights by name, and the form in which the methods work on them."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from distq.methods.grid import Rounded
+
+Weights = dict[str, mx.array]
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """rounded: by layer path. plain: every other parameter by name, in float32."""
+
+    rounded: dict[str, Rounded]
+    plain: Weights
+
+    def expand(self) -> Weights:
+        return self.plain | {f"{path}.weight": r.expand() for path, r in self.rounded.items()}
+
+    def through(self, dtype: mx.Dtype) -> "Unpacked":
+        """The weights as a checkpoint of this dtype will hold them."""
+        return Unpacked(
+            {path: r.through(dtype) for path, r in self.rounded.items()},
+            {name: to_float32(cast_floats(p, dtype)) for name, p in self.plain.items()},
+        )
+
+
+def cast_floats(array: mx.array, dtype: mx.Dtype) -> mx.array:
+    return array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array
+
+
+def to_float32(array: mx.array) -> mx.array:
+    return cast_floats(array, mx.float32)

@@ -1,1 +1,0 @@
-"""The only code that knows how mlx-lm builds its models."""

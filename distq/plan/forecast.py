@@ -1,0 +1,174 @@
+"""The plan that every job starts with, and that `--dry-run` stops at."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from distq.errors import DistqError
+from distq.events import Info, Notice, amount
+from distq.plan import cost, memory, sharing
+from distq.plan.machines import Machine, Volume, slowest_link
+from distq.plan.sharing import Sharing
+from distq.plan.work import Work
+from distq.settings import Precision
+
+_WORTH_SAYING_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """share: 0 if the rank sits the job out."""
+
+    host: str
+    share: int
+    max_memory_bytes: int
+    peak_bytes: int
+    spilled_bytes: int
+    distills: bool
+
+
+@dataclass(frozen=True)
+class DiskPlan:
+    host: str
+    path: str
+    needed_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """layers_estimated: a size target has yet to choose. sent_bytes: from each rank.
+
+    seconds_alone: on rank 0 by itself.
+    """
+
+    layers: dict[str, Precision]
+    layers_estimated: bool
+    size_bytes: int
+    bits_per_weight: float
+    seconds: float
+    seconds_alone: float
+    seconds_by_stage: dict[str, float]
+    sent_bytes: int
+    blocks_at_once: int
+    ranks: list[RankPlan]
+    disks: list[DiskPlan]
+
+    def require_disk_space(self) -> None:
+        for disk in self.disks:
+            if disk.needed_bytes > disk.free_bytes:
+                raise DistqError(
+                    f"This job needs {amount(disk.needed_bytes)} at {disk.path} on {disk.host}, "
+                    f"where {amount(disk.free_bytes)} is free. Free some space, or move "
+                    "--mlx-path, --work-dir or HF_HOME to another volume."
+                )
+
+
+def forecast(
+    work: Work,
+    chosen: Sharing,
+    machines: list[Machine],
+    layers: dict[str, Precision],
+    written: list[tuple[Volume, int]],
+) -> Forecast:
+    """written: what rank 0 stores, besides what it spills."""
+    if not chosen.distilling:
+        work = replace(work, recipe=replace(work.recipe, distill_steps=0))
+    working = [machines[rank] for rank in chosen.ranks]
+    speeds, link = [machine.speed for machine in working], slowest_link(working)
+    seconds = sharing.seconds(work, speeds, link, chosen.blocks_at_once)
+    whole = sum(cost.stages(work, chosen.blocks_at_once).values(), cost.Cost())
+    ranks = [_rank_plan(work, chosen, rank, machine) for rank, machine in enumerate(machines)]
+    spilled = [(m.spills_to, rank.spilled_bytes) for m, rank in zip(machines, ranks, strict=True)]
+    volumes: dict[tuple[str, int], list[tuple[Volume, int]]] = defaultdict(list)
+    for volume, size in written + spilled:
+        if size > 0:
+            volumes[volume.host, volume.device].append((volume, size))
+    return Forecast(
+        layers=layers,
+        layers_estimated=work.allocates,
+        size_bytes=work.stored_bytes,
+        bits_per_weight=8 * work.stored_bytes / work.weights,
+        seconds=round(sum(seconds.values()), 1),
+        seconds_alone=round(sum(sharing.seconds(work, speeds[:1], None, 1).values()), 1),
+        seconds_by_stage={stage: round(time, 1) for stage, time in seconds.items()},
+        sent_bytes=int(whole.sent(len(working))),
+        blocks_at_once=chosen.blocks_at_once,
+        ranks=ranks,
+        disks=[
+            DiskPlan(first.host, first.path, sum(size for _, size in uses), first.free_bytes)
+            for uses in volumes.values()
+            for first, _ in uses[:1]
+        ],
+    )
+
+
+def journal_bytes(work: Work) -> int:
+    """The journal, and the checkpoint that is put together beside it."""
+    rows = sum(count * one.rows for b, count in work.blocks.items() for one in b if not one.experts)
+    grams = 4 * rows * min(work.state, 1024) * work.recipe.sensitivity
+    distilled = work.stored_bytes + 64 * work.block_weights // work.group_size
+    kept = work.outer_stored_bytes + grams + distilled * bool(work.recipe.distill_steps)
+    return 2 * work.stored_bytes + kept
+
+
+def _rank_plan(work: Work, chosen: Sharing, rank: int, machine: Machine) -> RankPlan:
+    host = machine.spills_to.host
+    if rank not in chosen.ranks:
+        return RankPlan(host, 0, machine.memory, machine.resident, 0, False)
+    place, needs = chosen.ranks.index(rank), memory.needs(work)
+    share, room = chosen.shares[place] / sum(chosen.shares), chosen.rooms[place]
+    streams = memory.streams(work, share, chosen.blocks_at_once)
+    working = needs.least + max(
+        (chosen.experts_measured - 1) * needs.measured_expert,
+        (chosen.experts_tuned - 1) * needs.tuned_expert,
+    )
+    peak = working + min(room, streams + memory.caches(work, share))
+    if distills := place in chosen.distilling:
+        peak = max(peak, needs.distilling + min(room, streams))
+    surveyed = int(work.depth * work.surveyed * share * work.window_bytes)
+    spilled = max(surveyed, (streams - room) * 4 // 3)
+    peak += sharing.overhead(machine)
+    return RankPlan(host, chosen.shares[place], machine.memory, peak, spilled, distills)
+
+
+def in_words(plan: Forecast, chosen: Sharing, wants_distilling: bool) -> Iterator[Info | Notice]:
+    counts = sorted(Counter(plan.layers.values()).items())
+    layers = ", ".join(f"{n} at {p.bits} bits in groups of {p.group_size}" for p, n in counts)
+    yield Info(f"Layers{' (an estimate)' * plan.layers_estimated}: {layers}.")
+    yield Info(f"Output: {amount(plan.size_bytes)}, {plan.bits_per_weight:.2f} bits a weight.")
+    for number, rank in enumerate(plan.ranks):
+        who, limit = f"Rank {number} on {rank.host}", amount(rank.max_memory_bytes)
+        if not rank.share:
+            yield Notice(f"{who} sits this job out: {limit} of memory is too little.")
+            continue
+        part = f", {rank.share / sum(chosen.shares):.0%} of the work" * (len(plan.ranks) > 1)
+        yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
+        if chosen.distilling and not rank.distills:
+            yield Notice(f"{who} sits distillation out: the model does not fit in {limit}.")
+    if wants_distilling and not chosen.distilling:
+        limit = amount(plan.ranks[0].max_memory_bytes)
+        yield Notice(
+            f"Distillation is left out: the quantized model does not fit in rank 0's {limit}. "
+            "The other stages run as usual."
+        )
+    for disk in plan.disks:
+        needed, free = amount(disk.needed_bytes), amount(disk.free_bytes)
+        yield Info(f"Disk: {needed} at {disk.path} on {disk.host}, of {free} free.")
+    if chosen.reason:
+        mode = "data" if chosen.blocks_at_once == 1 else f"blocks, {chosen.blocks_at_once} at once"
+        yield Info(f"Parallel: {mode}; {chosen.reason}.")
+    if plan.sent_bytes:
+        yield Info(f"Traffic: about {amount(plan.sent_bytes)} from each rank.")
+    yield Info(
+        f"Time: about {_duration(plan.seconds)} from the start, not counting downloads or sampling."
+    )
+    if plan.seconds_alone < plan.seconds - _WORTH_SAYING_SECONDS:
+        yield Notice(
+            f"The link is too slow for this job: rank 0 alone would take about "
+            f"{_duration(plan.seconds_alone)}. Use Thunderbolt, or run it without the other hosts."
+        )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} h" if seconds > 5400 else f"{seconds / 60:.1f} min"

@@ -1,0 +1,185 @@
+"""What a job will store: each layer's precision, and the size that results."""
+
+import fnmatch
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from distq.errors import DistqError, UsageError
+from distq.methods.affine import layer_bytes
+from distq.methods.allocation import Option, allocate
+from distq.settings import BITS, GROUP_SIZES, Precision, QuantizeSettings
+from distq.sources.advice import Advice
+from distq.tracing.network import Layer, Network
+
+_SIDE_LAYER_BITS = 8  # position tables, routers and the like: small, and much depends on them
+
+
+@dataclass(frozen=True)
+class Precisions:
+    """layers: by path, for the layers to quantize. notes: where they deviate, and why.
+
+    choices: by path, what a size target may still choose from.
+    precise: parameters that the model wants kept in float32.
+    carried_bytes: of weights that are copied whole, such as a vision tower's.
+    twice: layers that are stored a second time, under another name.
+    """
+
+    layers: dict[str, Precision]
+    head: str | None
+    dtype: str
+    notes: dict[str, str]
+    choices: dict[str, list[Precision]]
+    precise: frozenset[str] = frozenset()
+    carried_bytes: int = 0
+    twice: frozenset[str] = frozenset()
+
+    def stored_bytes(self, network: Network) -> int:
+        return self.carried_bytes + sum(self.bytes_of(name, network) for name in network.shapes)
+
+    def bytes_of(self, name: str, network: Network, precision: Precision | None = None) -> int:
+        dtype = "float32" if name in self.precise else self.dtype
+        precision = precision or self.layers.get(_layer(name))
+        size = layer_bytes(math.prod(network.shapes[name]), precision, dtype)
+        return 2 * size if _layer(name) in self.twice else size
+
+    def calibrates_head(self, network: Network) -> bool:
+        """A tied table needs a further pass through the source, which at 8 bits does not pay."""
+        if self.head not in self.layers:
+            return False
+        return network.layers[self.head].kind == "linear" or self.layers[self.head].bits < 8
+
+    def guessed(self, target: int | None, network: Network) -> "Precisions":
+        """What a size target would choose if every weight mattered equally."""
+        if target is None:
+            return self
+        costs = {
+            path: {
+                p: math.prod(network.layers[path].shape) * p.group_size**0.4 / 4**p.bits
+                for p in precisions
+            }
+            for path, precisions in self.choices.items()
+        }
+        return replace(self, layers=self.layers | self.choose(target, costs, network))
+
+    @property
+    def commonest(self) -> Precision:
+        return Counter(self.layers.values()).most_common(1)[0][0]
+
+    def check_reaches(self, target: int, network: Network) -> None:
+        smallest = {path: min(options, key=_smallness) for path, options in self.choices.items()}
+        least = replace(self, layers=self.layers | smallest).stored_bytes(network)
+        if least > target:
+            bits = math.ceil(8000 * least / network.weight_count) / 1000
+            raise UsageError(
+                f"That target cannot be reached: with the layers that are pinned, the least is "
+                f"--target-bits {bits}, or --target-size {math.ceil(least / 1e3) / 1e3}MB."
+            )
+
+    def choose(
+        self, target: int, costs: dict[str, dict[Precision, float]], network: Network
+    ) -> dict[str, Precision]:
+        """Make every choice. costs: by path, the expected KL at each precision."""
+
+        def size(path: str, precision: Precision) -> int:
+            return self.bytes_of(f"{path}.weight", network, precision)
+
+        options = {
+            # A layer that no token reached has no cost, and takes the least.
+            path: [Option(size(path, p), costs.get(path, {}).get(p, 0), p) for p in precisions]
+            for path, precisions in self.choices.items()
+        }
+        fixed = self.stored_bytes(network) - sum(size(p, self.layers[p]) for p in options)
+        return allocate(options, target - fixed)
+
+
+def choose_precisions(network: Network, settings: QuantizeSettings, dtype: str) -> Precisions:
+    advice = Advice(network.model)
+    head, pins = network.dataflow.head, _pinned_bits(network, settings)
+    has_target = settings.target_bytes(network.weight_count) is not None
+    precisions, notes, choices = {}, {}, {}
+    for path, layer in network.layers.items():
+        (wanted, free), width = _wanted(network, path, head, settings), layer.shape[-1]
+        sizes = [size for size in GROUP_SIZES if width % size == 0]
+        if not sizes:
+            notes[path] = f"not quantized: no group size divides its width of {width}"
+            continue
+        if path in network.dataflow.exposed:
+            notes[path] = "not quantized: the model reads its weight directly"
+            continue
+        if (asked := advice.bits(path)) == 0 and path not in pins:
+            notes[path] = "not quantized, as the model asks"
+            continue
+        if asked:
+            wanted, free = replace(wanted, bits=max(asked, wanted.bits)), False
+        fit = max(size for size in sizes if size <= wanted.group_size)
+        precisions[path] = Precision(pins.get(path, wanted.bits), fit)
+        if has_target and free and path not in pins:
+            choices[path] = [Precision(bits, size) for bits in BITS for size in sizes]
+        elif fit != wanted.group_size:
+            notes[path] = f"groups of {fit}: {wanted.group_size} does not divide {width}"
+    if not precisions:
+        raise DistqError(
+            f"No layer of {settings.model} has a width that 32 divides, so MLX can quantize "
+            "none of it. Give another model."
+        )
+    precise = (n for n in network.shapes if _layer(n) not in precisions and advice.is_precise(n))
+    return Precisions(precisions, head, dtype, notes, choices, frozenset(precise))
+
+
+def _pinned_bits(network: Network, settings: QuantizeSettings) -> dict[str, int]:
+    """Where patterns overlap, the last one holds."""
+    pinned: dict[str, int] = {}
+    for pattern, bits in settings.pins:
+        paths = [path for path in network.layers if fnmatch.fnmatchcase(path, pattern)]
+        if not paths:
+            names = ", ".join(p for p, layer in network.layers.items() if layer.part in (None, 0))
+            raise UsageError(f"--layer-bits {pattern} matches no layer. Layers are named: {names}")
+        pinned |= dict.fromkeys(paths, bits)
+    return pinned
+
+
+def _wanted(
+    network: Network, path: str, head: str | None, settings: QuantizeSettings
+) -> tuple[Precision, bool]:
+    """A layer's precision by the flags, and whether a size target may choose another."""
+    layer = network.layers[path]
+    embed_free = (settings.embed_bits or settings.embed_group_size) is None
+    head_free = embed_free and (settings.head_bits or settings.head_group_size) is None
+    if layer.part is not None and not _is_router(network, layer):
+        return settings.block_precision, layer.kind in ("linear", "experts")
+    if path == head:
+        return _tied(settings) if layer.kind == "table" else settings.head_precision, head_free
+    if layer.kind == "table" and (head is None or layer.shape[0] >= network.layers[head].shape[0]):
+        return settings.embed_precision, embed_free
+    return Precision(_SIDE_LAYER_BITS, settings.group_size), False
+
+
+def _is_router(network: Network, layer: Layer) -> bool:
+    """A linear with one output for each of its block's experts."""
+    return layer.kind == "linear" and any(
+        (other.kind, other.part, other.shape[0]) == ("experts", layer.part, layer.shape[0])
+        for other in network.layers.values()
+    )
+
+
+def _smallness(precision: Precision) -> tuple[int, int]:
+    return precision.bits, -precision.group_size
+
+
+def _tied(settings: QuantizeSettings) -> Precision:
+    """One table is both embeddings and head, so either pair of flags sets it."""
+    for name, given in (
+        ("bits", {settings.embed_bits, settings.head_bits}),
+        ("group-size", {settings.embed_group_size, settings.head_group_size}),
+    ):
+        if len(given - {None}) > 1:
+            raise UsageError(
+                f"{settings.model} uses one table for embeddings and head, so --embed-{name} "
+                f"and --head-{name} cannot differ. Give only one of them."
+            )
+    return settings.head_precision
+
+
+def _layer(name: str) -> str:
+    return name.removesuffix(".weight")

@@ -1,0 +1,128 @@
+"""A job in numbers: all that its cost depends on, known without the weights."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from distq.plan.precisions import Precisions
+from distq.settings import QuantizeSettings, Recipe
+from distq.tracing.network import Network
+
+_SURVEYED_TOKENS, _LEAST_SURVEYED_WINDOWS = 8192, 8
+
+
+def surveyed_windows(length: int) -> int:
+    return max(_LEAST_SURVEYED_WINDOWS, _SURVEYED_TOKENS // length)
+
+
+@dataclass(frozen=True)
+class SetShape:
+    """Layers that share an input. rows: of them all, for one expert.
+
+    uses: input rows per token. experts: 0 for plain linears.
+    """
+
+    inputs: int
+    rows: int
+    layers: int
+    uses: float
+    experts: int
+
+    @property
+    def matrix(self) -> int:
+        return self.inputs * self.rows
+
+    @property
+    def weights(self) -> int:
+        return self.matrix * max(self.experts, 1)
+
+
+BlockShape = tuple[SetShape, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """blocks: how many there are of each shape. state: floats per token between two blocks.
+
+    head: its rows and inputs, if it is a layer. calibrates_head: whether it gets statistics.
+    outer_*: of what lies outside the blocks. float_bytes: of a source weight.
+    """
+
+    blocks: Counter[BlockShape]
+    state: int
+    head: tuple[int, int]
+    calibrates_head: bool
+    weights: int
+    outer_weights: int
+    outer_stored_bytes: int
+    stored_bytes: int
+    float_bytes: int
+    group_size: int
+    recipe: Recipe
+    allocates: bool
+    train: int
+    held_out: int
+    length: int
+    batch: int
+
+    @property
+    def depth(self) -> int:
+        return self.blocks.total()
+
+    @property
+    def windows(self) -> int:
+        return self.train + self.held_out
+
+    @property
+    def surveyed(self) -> int:
+        """Windows that go through the source and back."""
+        wanted = self.recipe.sensitivity or self.allocates
+        return min(self.train, surveyed_windows(self.length)) * wanted
+
+    @property
+    def window_bytes(self) -> int:
+        return 4 * self.length * self.state
+
+    @property
+    def block_weights(self) -> int:
+        return sum(count * one.weights for block, count in self.blocks.items() for one in block)
+
+
+def describe(
+    network: Network,
+    precisions: Precisions,
+    settings: QuantizeSettings,
+    length: int,
+    float_bytes: int,
+) -> Work:
+    sets: dict[tuple[int | None, int], list[str]] = defaultdict(list)
+    for path, (source, _) in network.dataflow.reads.items():
+        sets[network.layers[path].part, source].append(path)
+    blocks: list[list[SetShape]] = [[] for _ in range(network.depth)]
+    for (part, _), paths in sets.items():
+        if part is not None:
+            first = network.layers[paths[0]]
+            rows = sum(network.layers[path].shape[-2] for path in paths)
+            experts = first.shape[0] * (first.kind == "experts")
+            uses = network.dataflow.reads[paths[0]][1]
+            blocks[part].append(SetShape(first.shape[-1], rows, len(paths), uses, experts))
+    outer = [name for name in network.shapes if network.part_of(name) is None]
+    head = (1, 1) if precisions.head is None else network.layers[precisions.head].shape
+    return Work(
+        blocks=Counter(map(tuple, blocks)),
+        state=network.dataflow.state_floats,
+        head=(head[0], head[1]),
+        calibrates_head=settings.recipe.needs_statistics and precisions.calibrates_head(network),
+        weights=network.weight_count,
+        outer_weights=sum(math.prod(network.shapes[name]) for name in outer),
+        outer_stored_bytes=sum(precisions.bytes_of(name, network) for name in outer),
+        stored_bytes=precisions.stored_bytes(network),
+        float_bytes=float_bytes,
+        group_size=precisions.commonest.group_size,
+        recipe=settings.recipe,
+        allocates=bool(precisions.choices),
+        train=settings.num_samples if settings.needs_calibration else 0,
+        held_out=settings.held_out_samples,
+        length=length,
+        batch=min(settings.batch_size, settings.num_samples),
+    )

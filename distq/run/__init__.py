@@ -1,0 +1,1 @@
+"""What a job needs besides the maths: checks at the start, the journal, the log, the output."""

@@ -1,0 +1,112 @@
+"""All that shapes a job's result: the model's revision, the data, and the settings.
+
+It holds the values in effect. Those that the user left to distq are listed under "derived", and
+a job that has begun keeps them, whatever a later release would choose.
+"""
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+from distq.calibration.corpus import window_length
+from distq.calibration.locating import data_identity
+from distq.errors import DistqError
+from distq.events import Info, Listener
+from distq.settings import QuantizeSettings, flag
+from distq.settings.gates import GateSettings
+from distq.sources.folder import ModelFolder
+from distq.sources.identity import identity
+
+Fingerprint = dict[str, Any]
+
+_NO_EFFECT = (
+    *("mlx_path", "overwrite", "restart", "trust_remote_code", "revision", "dry_run"),
+    *("max_memory", "work_dir", "backend", "shares"),
+    *(field.name for field in dataclasses.fields(GateSettings)),
+)
+# The first format held only what was given, and each preset's stages. These are those of its
+# releases, by the stage; any other value came from a flag.
+_FIRST_PRESETS = {
+    **dict.fromkeys(("awq", "range_search", "compensation", "correction"), ({0}, {1}, {1}, {1})),
+    "sensitivity": ({0}, {0}, {1}, {1}),
+    "anneal_steps": ({0}, {0}, {0}, {0, 24}),
+    "tesseraq_steps": ({0}, {0}, {16, 32}, {16, 64}),
+    "distill_steps": ({0}, {0}, {0}, {24, 48}),
+}
+_FIRST_UNSET = ("embed_bits", "embed_group_size", "head_bits", "head_group_size", "sequence_length")
+
+
+def fingerprint(settings: QuantizeSettings, folder: ModelFolder) -> Fingerprint:
+    """Contents stand in for paths, so files may move between two runs of a job."""
+    job = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _NO_EFFECT}
+    effective = _effective(settings, folder)
+    derived = [name for name in effective if job[name] is None]
+    derived += ["parallel"] * (settings.parallel == "auto")
+    job |= effective | {"data": data_identity(settings), "derived": derived}
+    try:
+        job |= identity(folder)
+    except OSError as error:
+        raise DistqError(
+            f"Cannot read {error.filename}: {error.strerror}. Check that it exists, and its "
+            "permissions."
+        ) from error
+    return dict(json.loads(json.dumps({k: v for k, v in job.items() if v not in (None, ())})))
+
+
+def _effective(settings: QuantizeSettings, folder: ModelFolder) -> dict[str, Any]:
+    """The settings that distq may derive. A size target leaves the tables' precisions open."""
+    length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
+    found = dataclasses.asdict(settings.recipe) | {"sequence_length": length}
+    for table, precision in (
+        ("embed", settings.embed_precision),
+        ("head", settings.head_precision),
+    ):
+        for key, value in dataclasses.asdict(precision).items():
+            follows_head = folder.ties_head and getattr(settings, f"head_{key}")
+            if settings.target_bytes(1) is None and not (table == "embed" and follows_head):
+                found[f"{table}_{key}"] = value
+    return found
+
+
+def upgraded(job: Fingerprint, embed_bits: int | None = None) -> Fingerprint:
+    """A fingerprint of any release, in today's form. embed_bits: that release's default."""
+    if "derived" in job:
+        return job
+    preset = ("nearest", "fast", "balanced", "best").index(job["preset"])
+    stages = {stage: job.get(stage, 0 if "steps" in stage else False) for stage in _FIRST_PRESETS}
+    derived = [stage for stage, on in stages.items() if on in _FIRST_PRESETS[stage][preset]]
+    derived += [name for name in (*_FIRST_UNSET, "parallel") if name not in job]
+    bits = job.get("embed_bits", embed_bits)
+    tables = {"embed_bits": bits, "head_bits": bits} if bits else {}
+    return tables | stages | job | {"derived": derived}
+
+
+def digest(job: Fingerprint) -> str:
+    return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+
+
+def difference(stored: Fingerprint, now: Fingerprint) -> str | None:
+    """The first setting that differs, in words. One that a release lacked was off."""
+    for name in now | stored:
+        left_open = name in now["derived"] and (name in stored["derived"] or name not in stored)
+        was, wanted = (job.get(name) or "off or unset" for job in (stored, now))
+        if was != wanted and not left_open and name not in ("derived", "parallel"):
+            return f"{flag(name)} was {was}, and is now {wanted}"
+    return None
+
+
+def as_begun(
+    settings: QuantizeSettings, job: Fingerprint, folder: ModelFolder, report: Listener
+) -> QuantizeSettings:
+    """The settings, with what distq derived when the job began where that has changed since."""
+    kept = {}
+    for name, value in _effective(settings, folder).items():
+        # A stage that the job does not name came with a later release.
+        was = job.get(name, type(value)() if hasattr(settings.recipe, name) else value)
+        if was != value:
+            kept[name] = was
+            report(
+                Info(f"{flag(name)} stays {was}, as this job began; the default is now {value}.")
+            )
+    return dataclasses.replace(settings, **kept)

@@ -1,0 +1,142 @@
+"""The journal as all ranks see it: the steps that are done, and what the job began with."""
+
+import copy
+import hashlib
+from collections.abc import Callable
+from dataclasses import astuple, replace
+
+from distq.cluster import Cluster
+from distq.errors import DistqError
+from distq.events import Info, Listener, Notice
+from distq.plan.planning import Plan
+from distq.run.entries import Damaged, Entries, Entry, Header
+from distq.run.fingerprint import Fingerprint
+from distq.run.workspace import Workspace
+from distq.settings import Precision, QuantizeSettings
+
+
+class Journal:
+    """Steps form a chain, so one that is redone differently takes its successors with it.
+
+    root, tip: digests of the job, and of it with all steps so far. A note hangs on either, and
+    nothing is built on it.
+    """
+
+    def __init__(self, workspace: Workspace, root: str, cluster: Cluster, report: Listener) -> None:
+        self.workspace, self._entries = workspace, Entries(workspace)
+        self._cluster, self._report = cluster, report
+        self.root = self.tip = root
+        self._built_on: dict[str, str] = {}
+
+    def on(self, cluster: Cluster) -> "Journal":
+        """For some of the ranks, with the same rank 0."""
+        moved = copy.copy(self)
+        moved._cluster = cluster
+        return moved
+
+    def begin(
+        self, job: Fingerprint, plan: Plan, settings: QuantizeSettings
+    ) -> tuple[Plan, Fingerprint]:
+        """Note the plan's choices that shape the result, or take up those of an earlier run."""
+        if settings.restart:
+            self._cluster.lead(self.workspace.clear)
+        sharing, precisions = plan.sharing, plan.precisions
+        if earlier := self.read_note("layout", self.root):
+            at_once = earlier.facts["blocks_at_once"]
+            if settings.parallel != "auto" and (settings.parallel == "blocks") != (at_once > 1):
+                at_once = sharing.blocks_at_once
+            if at_once != sharing.blocks_at_once:
+                self._report(Info(f"Blocks are tuned {at_once} at a time, as this job began."))
+            tuned = min(earlier.facts["experts_tuned"], sharing.experts_tuned)  # memory comes first
+            sharing = replace(sharing, blocks_at_once=at_once, experts_tuned=tuned)
+            if layers := earlier.facts.get("layers"):
+                layers = {path: Precision(*pair) for path, pair in layers.items()}
+                precisions = replace(precisions, layers=layers, dtype=earlier.facts["dtype"])
+        job = job | {"parallel": "blocks" if sharing.blocks_at_once > 1 else "data"}
+        self._cluster.lead(lambda: self._entries.write_header(Header(job, self.root)))
+        facts = {
+            "blocks_at_once": sharing.blocks_at_once,
+            "experts_tuned": sharing.experts_tuned,
+            "layers": {path: astuple(precision) for path, precision in precisions.layers.items()},
+            "dtype": precisions.dtype,
+        }
+        self.write_note("layout", Entry(facts=facts), self.root)
+        return replace(plan, sharing=sharing, precisions=precisions), job
+
+    def resume(self, name: str) -> Entry | None:
+        """The next step's result, if an earlier run recorded it."""
+        entry = self.read_note(name, self.tip)
+        return entry and self._passed(entry)
+
+    def record(self, name: str, entry: Entry) -> Entry:
+        """Keep the next step's result. Returns it, or rank 0's if that differs."""
+        entry = self._agreed(name, entry)
+        self.write_note(name, entry, self.tip)
+        return self._passed(entry)
+
+    def read_note(self, name: str, after: str) -> Entry | None:
+        self._built_on[name] = after
+        return self._shared(lambda: self._read(name, after))
+
+    def has_note(self, name: str, after: str) -> bool:
+        self._built_on[name] = after
+        return self._cluster.lead(lambda: self._read(name, after) is not None)
+
+    def write_note(self, name: str, entry: Entry, after: str) -> None:
+        self._built_on[name] = after
+        self._cluster.lead(lambda: self._entries.write(name, entry, after))
+
+    def _passed(self, entry: Entry) -> Entry:
+        self.tip = hashlib.sha256(f"{self.tip} {entry.checksum}".encode()).hexdigest()
+        return entry
+
+    def load(self, name: str) -> Entry:
+        """A step of this run, on every rank."""
+        entry = self._shared(lambda: self.load_here(name))
+        assert entry is not None
+        return entry
+
+    def load_here(self, name: str) -> Entry:
+        """A step of this run, on rank 0 alone."""
+        entry = self._read(name, self._built_on[name])
+        if entry is None:
+            raise DistqError(
+                f"The journal lost its entry for {name} during this run. "
+                "Check the disk, then repeat the command to redo it."
+            )
+        return entry
+
+    def _read(self, name: str, after: str) -> Entry | None:
+        try:
+            return self._entries.read(name, after)
+        except Damaged:
+            self._report(Notice(f"The journal's entry for {name} is damaged, and is discarded."))
+            return None
+
+    def _shared(self, produce: Callable[[], Entry | None]) -> Entry | None:
+        """Rank 0's entry on every rank."""
+        held: list[Entry] = []
+
+        def facts() -> dict[str, object] | None:
+            held.extend(filter(None, [produce()]))
+            return held[0].facts if held else None
+
+        shared = self._cluster.lead(facts)
+        if shared is None:
+            return None
+        return Entry(self._cluster.lead_arrays(lambda: held[0].arrays), shared)
+
+    def _agreed(self, name: str, entry: Entry) -> Entry:
+        """Unlike chips may round differently. Carrying on from two results would mix them."""
+        checksums = self._cluster.all_gather(entry.checksum)
+        strays = [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]
+        if not strays:
+            return entry
+        who = ", ".join(self._cluster.name_of(rank) for rank in strays)
+        self._report(
+            Notice(
+                f"{who} got another result for {name} than rank 0, whose result all now use. "
+                "If the hosts are alike, suspect that one's hardware."
+            )
+        )
+        return self._shared(lambda: entry) or entry

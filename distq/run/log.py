@@ -1,0 +1,70 @@
+"""A JSON Lines log beside the output. Each run of a job appends to it."""
+
+import contextlib
+import json
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from distq.backend.device import peak_bytes
+from distq.checkpoint.places import log_file
+from distq.cluster import Cluster
+from distq.events import BlockDone, Event, Info, Listener, Notice, finite
+from distq.plan.forecast import Forecast
+from distq.run import timing
+from distq.run.report import QuantizeReport
+from distq.settings import QuantizeSettings
+
+FORMAT_VERSION = 1
+_KINDS = {BlockDone: "block", Info: "info", Notice: "notice"}
+
+
+class RunLog(contextlib.AbstractContextManager["RunLog"]):
+    """Passes events on to a listener, and logs them on rank 0 once the job has started."""
+
+    def __init__(self, output: Path, listener: Listener) -> None:
+        self.path, self._listener = log_file(output), listener
+        self._started = False
+        self._early: list[Event] = []
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Info | Notice) and not self._started:
+            self._early.append(event)
+        elif type(event) in _KINDS:
+            self._write(_KINDS[type(event)], **asdict(event))
+        self._listener(event)
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            self._write("error", text=str(error) or type(error).__name__)
+
+    def start(self, settings: QuantizeSettings, forecast: Forecast, cluster: Cluster) -> None:
+        self._started, ranks = cluster.rank == 0, list(map(asdict, cluster.members))
+        self._write("start", format_version=FORMAT_VERSION, settings=asdict(settings), ranks=ranks)
+        for event in self._early:
+            self._write(_KINDS[type(event)], **asdict(event))
+        self._write("plan", **asdict(forecast) | {"layers": len(forecast.layers)})
+
+    def end(self, made: QuantizeReport, cluster: Cluster) -> None:
+        sent, peaks = zip(*cluster.all_gather((cluster.sent_bytes, peak_bytes())), strict=True)
+        self._write("usage", seconds=timing.take(), sent_bytes=sent, peak_bytes=peaks)
+        self._write("end", **asdict(made) | {"blocks": len(made.blocks)})
+
+    def _write(self, event: str, **facts: Any) -> None:
+        if self._started:
+            _append(self.path, event, facts)
+
+
+def note_paths(output: Path, paths: dict[str, str]) -> None:
+    """Keep what the output must not publish. paths: by what a fingerprint calls their contents."""
+    if paths:
+        _append(log_file(output), "info", {"text": "The inputs' folders.", "paths": paths})
+
+
+def _append(log: Path, event: str, facts: dict[str, Any]) -> None:
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    line = json.dumps(finite({"event": event, "time": time, **facts}))
+    # A full disk is reported by the next journal write; the log must not hide that cause.
+    with contextlib.suppress(OSError), log.open("a") as file:
+        file.write(line + "\n")

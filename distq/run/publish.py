@@ -1,0 +1,111 @@
+"""Put the finished parts together as a checkpoint, with an account of the job. On rank 0."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from distq.calibration.corpus import Corpus
+from distq.checkpoint import contract, shards, writer
+from distq.checkpoint.card import write_card
+from distq.checkpoint.provenance import Provenance, shard_sizes
+from distq.errors import DistqError
+from distq.evaluate.report import Findings
+from distq.evaluate.storage import stored_layers
+from distq.methods.affine import LEAVES
+from distq.methods.weights import Weights
+from distq.plan.planning import Plan
+from distq.plan.precisions import Precisions
+from distq.run import log
+from distq.run.fingerprint import Fingerprint
+from distq.run.journal import Journal
+from distq.run.report import QuantizeReport
+from distq.run.timing import timed
+from distq.settings import QuantizeSettings
+from distq.sources.folder import LOCAL, Config, locate
+from distq.sources.weights import WeightFiles
+from distq.tracing.model import TracedModel
+
+
+@timed("files")
+def publish(
+    journal: Journal,
+    parts: list[str],
+    source: TracedModel,
+    plan: Plan,
+    corpus: Corpus,
+    made: QuantizeReport,
+    job: Fingerprint,
+    settings: QuantizeSettings,
+) -> QuantizeReport:
+    """parts: the journal's entries that hold the model. Returns `made` with its sizes."""
+    folder, files, language = source.folder, source.files, list[int]()
+    with journal.workspace.publishing(settings.overwrite) as staged:
+        arrays = _arrays(journal, parts, files, plan.precisions.dtype, language)
+        size = shards.write_weights(staged, arrays)
+        writer.write_small_files(staged, folder, _config(files, plan.precisions))
+        bits = 8 * sum(language) / source.network.weight_count
+        made = dataclasses.replace(made, size_bytes=size, bits_per_weight=bits)
+        provenance = Provenance(
+            source=folder.public_name,
+            revision=folder.revision,
+            job=job,
+            shards=shard_sizes(staged),
+            report=dataclasses.asdict(made),
+            # Held-out windows chose between stages, so they count as calibration text too.
+            calibration_marks=corpus.marks() if plan.train else "",
+            adapter=LOCAL + folder.adapter.file.parent.name if folder.adapter else None,
+        )
+        provenance.write(staged)
+        write_card(staged, folder, settings, provenance, bool(files.tower))
+        if broken := contract.violations(staged):
+            raise DistqError(
+                f"The new checkpoint was not put in place, as loaders would refuse it: {broken[0]} "
+                "This is a fault in distq; the finished blocks are kept."
+            )
+        paths = {} if folder.revision else {job["model"]: folder.name}
+        if folder.adapter:
+            paths[folder.adapter.digest] = str(folder.adapter.file.parent)
+        log.note_paths(journal.workspace.output, paths)
+    return made
+
+
+def findings_of(made: QuantizeReport, settings: QuantizeSettings) -> Findings:
+    """A job's own figures, for its review. Only a page needs the layers."""
+    trusted = settings.trust_remote_code
+    return Findings(
+        checkpoint=settings.mlx_path,
+        source=settings.model,
+        size_bytes=made.size_bytes,
+        bits_per_weight=made.bits_per_weight,
+        text=made.held_out,
+        quality=made.quality,
+        blocks=made.blocks,
+        layers=stored_layers(locate(settings.mlx_path), trusted) if settings.report else [],
+    )
+
+
+def _arrays(
+    journal: Journal, parts: list[str], files: WeightFiles, dtype: str, sizes: list[int]
+) -> Iterator[Weights]:
+    """All that is stored. `sizes` gains the bytes of each of the language model's parts."""
+    for part in parts:
+        arrays = journal.load_here(part).arrays
+        sizes.append(sum(array.nbytes for array in arrays.values()))
+        yield arrays | {
+            f"{copy}.{leaf}": arrays[f"{path}.{leaf}"]
+            for copy, path in files.copies.items()
+            for leaf in LEAVES
+            if f"{path}.{leaf}" in arrays
+        }
+    with mx.stream(mx.cpu):  # no GPU work may wait on the disk
+        carried = files.carried(dtype)
+    yield carried
+
+
+def _config(files: WeightFiles, precisions: Precisions) -> Config:
+    layers, aliases = precisions.layers, files.tower.aliases if files.tower else {}
+    layers = layers | {alias: layers[path] for alias, path in aliases.items() if path in layers}
+    return writer.quantized_config(
+        files.folder.config, precisions.commonest, layers, precisions.dtype, bool(files.tower)
+    )

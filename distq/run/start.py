@@ -1,0 +1,89 @@
+"""The start of a job: check the paths, take the output, and see how far an earlier run came."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from distq.backend import device
+from distq.calibration.locating import find_files
+from distq.checkpoint.provenance import read_provenance
+from distq.cluster import Cluster
+from distq.errors import DistqError
+from distq.events import Info
+from distq.plan.planning import Plan
+from distq.run import destination
+from distq.run.entries import Entries, unresumable
+from distq.run.fingerprint import Fingerprint, difference, digest, fingerprint, upgraded
+from distq.run.log import RunLog
+from distq.run.report import QuantizeReport
+from distq.run.workspace import Workspace
+from distq.settings import QuantizeSettings
+from distq.sources.folder import ModelFolder, hub_cache, locate_source
+from distq.tracing.spill import Budget
+
+
+@dataclass(frozen=True)
+class Start:
+    """job, root: as the job began. finished: its report, if the output already holds its result."""
+
+    folder: ModelFolder
+    job: Fingerprint
+    root: str
+    finished: QuantizeReport | None
+
+
+def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Start:
+    """On rank 0."""
+    _check_paths(settings, [workspace.output, workspace.folder, log.path])
+    folder = locate_source(settings)
+    job = fingerprint(settings, folder)
+    finished = None if settings.restart else _finished(workspace.output, job)
+    if finished is None:
+        destination.check_replaceable(workspace.output, settings.overwrite)
+    workspace.open()
+    earlier = None if settings.restart else Entries(workspace).header()
+    conflict = earlier and difference(earlier.job, job)
+    if finished is not None:
+        log(Info(f"{settings.mlx_path} already holds the result of this job."))
+        if not conflict:  # another job's work stays
+            workspace.clear()
+    elif conflict:
+        raise unresumable(workspace, conflict)
+    if earlier:
+        return Start(folder, earlier.job, earlier.root, finished)
+    return Start(folder, job, digest(job | {"derived": None, "parallel": None}), finished)
+
+
+def take_up(plan: Plan, settings: QuantizeSettings, cluster: Cluster) -> tuple[Budget, Budget]:
+    """Set this rank up for its share. Returns its memory for streams, and for caches."""
+    cluster.use_backend(settings.backend)
+    cluster.shares = plan.sharing.shares
+    device.keep_freed_buffers(settings.memory_bytes)
+    room, for_streams = plan.sharing.rooms[cluster.rank], plan.sharing.for_streams[cluster.rank]
+    folder = settings.work_dir and str(Path(settings.work_dir).expanduser())
+    return Budget(for_streams, folder), Budget(room - for_streams)
+
+
+def _check_paths(settings: QuantizeSettings, written: list[Path]) -> None:
+    protected = {"the hub's cache": hub_cache()}
+    if (source := Path(settings.model).expanduser()).exists():
+        protected["the source"] = source
+    if settings.adapter_path and (adapter := Path(settings.adapter_path).expanduser()).exists():
+        protected["the adapter"] = adapter
+    found = filter(None, map(find_files, settings.sources))
+    data = [path for local in found for path in ([local.root] if local.root else local.files)]
+    for path in written:
+        destination.check_clear_of(path, protected)
+        for read in data:
+            destination.check_clear_of(path, {"the data": read})
+
+
+def _finished(output: Path, job: Fingerprint) -> QuantizeReport | None:
+    try:
+        made = read_provenance(output) if output.is_dir() else None
+        if made is None or difference(upgraded(made.job), job) or not made.is_whole(output):
+            return None
+        if (made.job.get("parallel"), job["parallel"]) == ("blocks", "data"):
+            return None  # the same job, but the user now asks for the exact way
+        return QuantizeReport.from_json(made.report)
+    except (DistqError, KeyError, TypeError, ValueError):
+        return None  # not provably ours, so it is treated like any other model

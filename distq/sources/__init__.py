@@ -1,0 +1,1 @@
+"""From a hub id or a folder to a config and named arrays."""

@@ -1,0 +1,213 @@
+"""Find a model, on disk or on the hub, and refuse it early if it cannot be used."""
+
+import contextlib
+import glob
+import importlib.util
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from distq.errors import DistqError
+from distq.settings import QuantizeSettings
+from distq.settings.quantize import DTYPES
+from distq.sources import hub, shards
+from distq.sources.adapter import Adapter, read_adapter
+from distq.sources.headers import INDEX_NAME, read_header, read_index
+from distq.sources.minifloats import is_minifloat_release
+
+Config = dict[str, Any]
+
+LOCAL = "local:"  # stands before a folder's name, where its path must not be published
+LICENCE_FILES = ("LICEN[CS]E*", "licen[cs]e*", "*_LICENSE*", "NOTICE*", "Notice*", "USE_POLICY*")
+TEMPLATE_FILES = ("*.jinja", "additional_chat_templates/*.jinja")
+_SMALL_FILES = (
+    *("*.json", "*.model", "*.tiktoken", "*.txt", "*.py", "tokenizer*", "README.md"),
+    *TEMPLATE_FILES,
+    *LICENCE_FILES,
+)
+_OTHER_SUB_FOLDERS = ("*/*.json", "*/*.model", "*/*.tiktoken", "*/*.txt", "*/*.py")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
+_ENCODER_TASKS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForMultipleChoice")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """name: a hub id or an absolute path. revision: the hub's commit, or None for a folder.
+
+    stores_head: whether there is an lm_head among the weights, if that shows before a download.
+    keeps_vision: whether a vision tower is to be carried over.
+    remarks: what rank 0 has found out that the user should know.
+    """
+
+    name: str
+    revision: str | None
+    path: Path
+    config: Config
+    stores_head: bool | None = None
+    adapter: Adapter | None = None
+    keeps_vision: bool = False
+    remarks: list[str] = field(default_factory=list, compare=False)
+
+    @property
+    def public_name(self) -> str:
+        return self.name if self.revision else LOCAL + self.path.name
+
+    @property
+    def quantization(self) -> Config:
+        """MLX's entry in the config, or else that of transformers. Empty for neither."""
+        keys = ("quantization", "quantization_config")
+        found = (config.get(key) for key in keys for config in self._configs)
+        return next((entry for entry in found if entry and isinstance(entry, dict)), {})
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization)
+
+    @property
+    def declared_dtype(self) -> str:
+        found = (config.get(key) for config in self._configs for key in ("dtype", "torch_dtype"))
+        return next((str(dtype) for dtype in found if dtype in DTYPES), "bfloat16")
+
+    @property
+    def context_length(self) -> int | None:
+        found = (config.get(key) for config in self._configs for key in _CONTEXT_KEYS)
+        return next((value for value in found if isinstance(value, int) and value > 0), None)
+
+    @property
+    def ties_head(self) -> bool:
+        """For the models that mlx-lm ties when their weights hold no head."""
+        if self.stores_head is not None:
+            return not self.stores_head
+        return all(config.get("tie_word_embeddings", True) for config in self._configs)
+
+    @property
+    def _configs(self) -> list[Config]:
+        return [self.config.get("text_config") or {}, self.config]
+
+    def weight_files(self) -> list[Path]:
+        names = shards.choose(self.name, self.path, shards.files_in(self.path))
+        return [self.path / name for name in names]
+
+    def bytes_to_download(self) -> int:
+        return sum(self._absent_weights().values())
+
+    def fetch_weights(self) -> None:
+        if absent := self._absent_weights():
+            hub.download(self.name, self.revision, map(glob.escape, absent))
+
+    def _absent_weights(self) -> dict[str, int]:
+        """Sizes by name. The hub is asked only if the cache is not plainly complete."""
+        if self.revision is None:
+            return {}
+        cached: list[Path] = []
+        with contextlib.suppress(DistqError):
+            cached = self.weight_files()
+        if cached and cached[0].name.startswith(("model.", "model-")):
+            return {}
+        try:
+            sizes = hub.file_sizes(self.name, self.revision)
+        except hub.Unreachable as error:
+            if cached:
+                return {}
+            raise DistqError(
+                f"The weights of {self.name} are not all in the hub's cache, and the hub does "
+                "not answer. Check the network, and that HF_HUB_OFFLINE is not set."
+            ) from error
+        wanted = shards.choose(self.name, self.path, sizes)
+        return {name: sizes[name] for name in wanted if not (self.path / name).exists()}
+
+
+def locate(name: str, revision: str | None = None) -> ModelFolder:
+    """Get everything but the weights, so that checks come before the long download."""
+    local = Path(name).expanduser()
+    if local.is_file():
+        raise DistqError(
+            f"{name} is a file. Give the folder that holds config.json and safetensors weights; "
+            "distq reads no GGUF."
+        )
+    if local.is_dir():
+        if revision is not None:
+            raise DistqError(f"{name} is a folder, which has no revisions. Drop --revision.")
+        path, commit = local.resolve(), None
+    elif name.startswith(LOCAL):
+        raise DistqError(
+            f"The source is a folder named {name.removeprefix(LOCAL)}. Its path is kept only in "
+            "the run log, which is not beside the checkpoint."
+        )
+    else:
+        path = hub.download(name, revision, _SMALL_FILES, _OTHER_SUB_FOLDERS)
+        commit = path.name
+    config = _read_config(path, name, commit)
+    return ModelFolder(
+        name if commit else str(path), commit, path, config, _stores_head(path, commit)
+    )
+
+
+def locate_source(settings: QuantizeSettings) -> ModelFolder:
+    """Refuses all that shows without building the model or downloading its weights."""
+    adapter = read_adapter(settings.adapter_path) if settings.adapter_path else None
+    folder = locate(settings.model, settings.revision)
+    _check_decoder(folder)
+    if folder.is_quantized and not is_minifloat_release(folder.quantization):
+        raise DistqError(
+            f"{settings.model} is already quantized, and a second rounding would add to its "
+            "loss. Give the original model: 16 or 32-bit, FP8 or MXFP4."
+        )
+    sees = bool(folder.config.get("vision_config"))
+    if sees and importlib.util.find_spec("mlx_vlm") is None:
+        raise DistqError(
+            f"{settings.model} takes images, and carrying its vision tower over needs mlx-vlm. "
+            "Install it on this host: pip install mlx-vlm"
+        )
+    if not folder.bytes_to_download():
+        for file in folder.weight_files():
+            read_header(file)
+    return replace(folder, adapter=adapter, keeps_vision=sees)
+
+
+def hub_cache() -> Path:
+    return Path(huggingface_hub.constants.HF_HUB_CACHE)
+
+
+def _check_decoder(folder: ModelFolder) -> None:
+    classes = folder.config.get("architectures") or []
+    if folder.config.get("is_encoder_decoder") or any(
+        str(name).endswith(_ENCODER_TASKS) for name in classes
+    ):
+        raise DistqError(
+            f"{folder.name} (model type {folder.config['model_type']}) is an encoder, an "
+            "encoder-decoder or a classifier. Give a causal language model."
+        )
+
+
+def _stores_head(path: Path, commit: str | None) -> bool | None:
+    """Never from cached shards: a job must build the same model before and after its download."""
+    try:
+        if commit is None:
+            files = shards.choose(str(path), path, shards.files_in(path))
+            names = [name for file in files for name in read_header(path / file).tensors]
+        elif (path / INDEX_NAME).exists():
+            names = list(read_index(path) or ())
+        else:
+            return None
+    except DistqError:
+        return None  # whoever reads the weights reports this
+    return any(name.endswith("lm_head.weight") for name in names)
+
+
+def _read_config(folder: Path, name: str, commit: str | None) -> Config:
+    remedy = "Give a Hugging Face model with config.json and safetensors weights."
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except FileNotFoundError as error:
+        files = hub.file_sizes(name, commit) if commit else shards.files_in(folder)
+        absent = DistqError(f"{name} has no config.json. {remedy}")
+        raise shards.refusal(name, files) or absent from error
+    except (OSError, ValueError) as error:
+        raise DistqError(f"{name}: config.json is unreadable: {error}. {remedy}") from error
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise DistqError(f'{name}: config.json has no "model_type". {remedy}')
+    return config

@@ -1,0 +1,148 @@
+"""From a release's files to lazy arrays under the names that mlx-lm gives them."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from distq.errors import DistqError, first_line
+from distq.methods.weights import Weights
+from distq.sources import minifloats
+from distq.sources.folder import ModelFolder
+from distq.sources.headers import Tensor, read_header
+
+Shapes = dict[str, tuple[int, ...]]
+Transform = Callable[[Weights], Weights]
+
+# Constants that older releases of transformers saved among the weights.
+_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq", ".position_ids")
+_UNREADABLE = {"F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F64"}
+# Prefixes to replace. Releases of one model differ by these, and a `sanitize` may know only one.
+_LAYOUTS: tuple[dict[str, str], ...] = (
+    {},
+    {"transformer.": ""},
+    {
+        "model.language_model.": "language_model.model.",
+        "model.": "",
+        "lm_head.": "language_model.lm_head.",
+    },
+)
+
+
+def released(folder: ModelFolder) -> Weights:
+    """Under the release's own names, after the source's transforms."""
+    arrays: Weights = {}
+    tensors: dict[str, Tensor] = {}
+    for file in folder.weight_files():
+        held = read_header(file).tensors
+        if twice := held.keys() & tensors.keys():
+            raise DistqError(
+                f"{folder.name} holds {min(twice)} both in {file.name} and in another shard. "
+                "Remove the stale shards."
+            )
+        if odd := _UNREADABLE & {tensor.dtype for tensor in held.values()}:
+            raise DistqError(f"{file} holds {min(odd)}, which MLX lacks. Give a 16-bit release.")
+        tensors |= held
+        try:
+            arrays.update(mx.load(str(file)))  # type: ignore[arg-type]
+        except (RuntimeError, ValueError) as error:
+            raise DistqError(
+                f"MLX cannot read {file}: {first_line(error)}. "
+                "Download it again, or give a 16-bit release."
+            ) from error
+    for transform in _transforms(folder, tensors):
+        arrays = transform(arrays)
+    return arrays
+
+
+def _transforms(folder: ModelFolder, tensors: dict[str, Tensor]) -> Iterator[Transform]:
+    """In order. Each is lazy, and works on arrays under the release's own names."""
+    yield functools.partial(
+        minifloats.expand,
+        folder.name,
+        tensors,
+        folder.quantization,
+        getattr(mx, folder.declared_dtype),
+    )
+    if folder.adapter:
+        yield folder.adapter.before_sanitize
+
+
+def sanitized(folder: ModelFolder, sanitize: Transform, wanted: Collection[str]) -> Weights:
+    """The release after `sanitize`, in the layout that gives the most of the wanted names."""
+    best: tuple[int, Weights] | None = None
+    failures = []
+    for arrays in _layouts(released(folder)):
+        try:
+            found = sanitize(arrays)
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            failures.append(error)
+            continue
+        missing = sum(name not in found for name in wanted)
+        if not missing:
+            return found
+        if best is None or missing < best[0]:
+            best = missing, found
+    if best is None or (failures and best[0] == len(wanted)):
+        raise mismatch(folder, f"missing or misshapen weights ({failures[0]!r})")
+    return best[1]
+
+
+def language_weights(folder: ModelFolder, model: nn.Module, shapes: Shapes) -> Weights:
+    found = sanitized(folder, getattr(model, "sanitize", dict), shapes)
+    found = {name: a for name, a in found.items() if name in shapes or not name.endswith(_BUFFERS)}
+    return folder.adapter.after_sanitize(found, model) if folder.adapter else found
+
+
+def spare_head(weights: Weights, shapes: Shapes) -> set[str]:
+    """The arrays of a head that is stored although the model ties it to the embeddings."""
+    paths = [
+        name.removesuffix("weight")
+        for name in weights.keys() - shapes
+        if name.endswith("lm_head.weight")
+    ]
+    return {name for name in weights if name.startswith(tuple(paths))}
+
+
+def drop_spare_head(weights: Weights, shapes: Shapes) -> None:
+    """Only if it repeats a table; otherwise it stays, and counts as surplus."""
+    spare = {name: name.rpartition(".")[2] for name in spare_head(weights, shapes)}
+    for path in {name.rpartition(".")[0] for name in shapes} if spare else ():
+        twins = {name: weights.get(f"{path}.{leaf}") for name, leaf in spare.items()}
+        if all(
+            a is not None and mx.array_equal(a, weights[name], stream=mx.cpu)
+            for name, a in twins.items()
+        ):
+            for name in spare:
+                del weights[name]
+            return
+
+
+def check(folder: ModelFolder, found: Shapes, expected: Shapes, what: str = "weights") -> None:
+    for problem, names in (
+        ("missing", expected.keys() - found.keys()),
+        ("surplus", found.keys() - expected.keys()),
+        ("misshapen", {name for name in found if found[name] != expected.get(name)}),
+    ):
+        if names:
+            raise mismatch(folder, f"{len(names)} {problem} {what}, such as {min(names)}")
+
+
+def mismatch(folder: ModelFolder, cause: str) -> DistqError:
+    return DistqError(
+        f"{folder.name} does not match its config.json: {cause}. Download it again, or check "
+        "that mlx_lm.generate can run it."
+    )
+
+
+def _layouts(arrays: Weights) -> Iterator[Weights]:
+    for prefixes in _LAYOUTS:
+        if not prefixes or any(name.startswith(next(iter(prefixes))) for name in arrays):
+            # New handles, because a `sanitize` may update arrays in place.
+            yield {_renamed(name, prefixes): array[...] for name, array in arrays.items()}
+
+
+def _renamed(name: str, prefixes: dict[str, str]) -> str:
+    old = next((prefix for prefix in prefixes if name.startswith(prefix)), "")
+    return prefixes.get(old, "") + name.removeprefix(old)

@@ -1,0 +1,93 @@
+"""A model's weight files, as arrays under the names that mlx-lm gives them."""
+
+from collections.abc import Set
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from distq.errors import DistqError
+from distq.methods.affine import rows_of
+from distq.methods.weights import Weights, cast_floats
+from distq.sources import reading
+from distq.sources.folder import ModelFolder
+from distq.sources.vision import NoTower, Tower, find_tower
+
+
+class WeightFiles:
+    """On rank 0. shapes: of the model's parameters. layers: those that MLX can pack."""
+
+    def __init__(
+        self, folder: ModelFolder, model: nn.Module, shapes: reading.Shapes, layers: Set[str]
+    ) -> None:
+        self.folder, self._model, self._shapes, self._layers = folder, model, shapes, layers
+        self._tower: Tower | None = None
+        self._tower_unknown = folder.keeps_vision
+
+    def fetch(self) -> str:
+        """Download the weights and check their names and shapes. Returns their main dtype."""
+        self.folder.fetch_weights()
+        stored = self._with_spare_head()
+        reading.drop_spare_head(stored, self._shapes)
+        packed = {name.removesuffix(".scales") for name in stored if name.endswith(".scales")}
+        found = {name: a.shape for name, a in stored.items()}
+        for path in packed & self._layers:
+            if not {f"{path}.weight", f"{path}.biases"} <= stored.keys():
+                raise reading.mismatch(self.folder, f"{path} lacks its weight or its biases")
+            del found[f"{path}.scales"], found[f"{path}.biases"]
+            found[f"{path}.weight"] = rows_of(
+                stored, path, self._shapes[f"{path}.weight"][-1], None
+            ).shape
+        reading.check(self.folder, found, self._shapes)
+        for path in self._layers - packed:
+            if not mx.issubdtype(stored[f"{path}.weight"].dtype, mx.floating):
+                raise DistqError(
+                    f"{self.folder.name} is already quantized: {path} holds integers. "
+                    "Give the original model."
+                )
+        try:
+            self.carried(self.folder.declared_dtype)
+        except NoTower as reason:
+            self._do_without_tower(reason)
+        floats = [a for a in stored.values() if mx.issubdtype(a.dtype, mx.floating)]
+        return str(max(floats, key=lambda a: a.size).dtype).split(".")[-1]
+
+    def open(self) -> Weights:
+        """Lazy arrays: floats, or MLX's affine format. Opened anew, so none outlives its use."""
+        stored = self._with_spare_head()
+        spare = reading.spare_head(stored, self._shapes)
+        return {name: array for name, array in stored.items() if name not in spare}
+
+    @property
+    def tower(self) -> Tower | None:
+        """Known before `fetch`, which may still find that the files hold none."""
+        if self._tower_unknown:
+            self._tower_unknown = False
+            try:
+                self._tower = find_tower(self.folder.config, self._model, self._shapes)
+            except NoTower as reason:
+                self._do_without_tower(reason)
+        return self._tower
+
+    @property
+    def copies(self) -> dict[str, str]:
+        """By path, the layer that the output must store again under it, for mlx-vlm."""
+        return self.tower.copies if self.tower else {}
+
+    def carried(self, dtype: str) -> Weights:
+        """What the output holds besides the language model. Lazy."""
+        arrays = self.tower.open(self.folder) if self.tower else {}
+        return {name: cast_floats(array, getattr(mx, dtype)) for name, array in arrays.items()}
+
+    def carried_bytes(self, dtype: str | None = None) -> int:
+        """The size of `carried`, which leaves out `copies`. Needs no download."""
+        stored_as = getattr(mx, dtype or self.folder.declared_dtype)
+        return self.tower.stored_bytes(stored_as) if self.tower else 0
+
+    def _with_spare_head(self) -> Weights:
+        return reading.language_weights(self.folder, self._model, self._shapes)
+
+    def _do_without_tower(self, reason: NoTower) -> None:
+        self._tower = None
+        self.folder.remarks.append(
+            f"Only the language model is kept, and the result takes no images: {reason}."
+        )

@@ -1,0 +1,146 @@
+"""Learn how a block is wired by probing it, so that no table of architectures is needed."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from distq.cluster import Cluster
+from distq.errors import DistqError
+from distq.methods.weights import Unpacked, Weights
+from distq.settings import Recipe
+from distq.tracing.call import Steer, Trace
+from distq.tracing.experts import Loaded
+from distq.tracing.folds import Fold, possible_folds
+from distq.tracing.network import Network
+from distq.tracing.streams import Stream
+from distq.tracing.trees import arrays_of, hidden
+
+_PROBE_TOKENS = 8
+_TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True, eq=False)
+class InputSet:
+    """Linears that read one array.
+
+    writes_residual: the set is one linear, whose output is added unchanged to the block's.
+    routed: they are layers of experts.
+    """
+
+    linears: tuple[str, ...]
+    fold: Fold | None
+    writes_residual: bool
+    routed: bool = False
+
+
+class Anatomist:
+    """Follows the source through the model with one short window, on rank 0."""
+
+    def __init__(
+        self, network: Network, outer: Weights, window: np.ndarray, recipe: Recipe, cluster: Cluster
+    ) -> None:
+        probe = window[None, :_PROBE_TOKENS][: cluster.rank == 0]
+        self._probe = Stream.begin(network, outer, probe, Cluster())
+        self._recipe, self._cluster = recipe, cluster
+        self._found: dict[str, int] = {}  # which of its possible folds a like layer last had
+
+    def next_block(self, weights: Loaded) -> list[InputSet]:
+        """The sets of the next block's layers, in forward order. Steps past that block."""
+        passed = self._probe.advanced(weights)
+        self._cluster.lead(lambda: _require_finite(passed, weights))
+        wanted = self._recipe.needs_statistics
+        sets = self._cluster.lead(lambda: self._dissect(weights)) if wanted else []
+        self._probe = passed
+        return sets
+
+    def _dissect(self, weights: Loaded) -> list[InputSet]:
+        trace = self._probe.trace(weights, 0)
+        sets: dict[tuple[int, bool], list[str]] = {}
+        for path, x in trace.inputs.items():
+            if f"{path}.weight" in weights and path not in trace.repeated:
+                sets.setdefault((id(x), path in trace.routes), []).append(path)
+        lone = [paths[0] for (_, routed), paths in sets.items() if len(paths) == 1 and not routed]
+        writers = _residual_writers(self._probe, weights, trace, lone)
+        found = []
+        for (_, routed), paths in sets.items():
+            fold = self._fold(paths, weights, trace) if self._recipe.awq and not routed else None
+            found.append(InputSet(tuple(paths), fold, paths[0] in writers, routed))
+        return found
+
+    def _fold(self, linears: list[str], weights: Loaded, trace: Trace) -> Fold | None:
+        layers = self._probe.network.layers
+        width = layers[linears[0]].shape[-1]
+        idle = (path for path in layers if f"{path}.weight" in weights and path not in trace.inputs)
+        if any(layers[p].kind == "linear" and layers[p].shape[-1] == width for p in idle):
+            return None  # on longer text that layer may run, and read the scaled input
+        dense = {name: w for name, w in weights.items() if isinstance(w, mx.array)}
+        folds = list(possible_folds(dense, trace, linears[0]))
+        kind = self._probe.network.local_name(linears[0])
+        for index in sorted(range(len(folds)), key=lambda i: i != self._found.get(kind)):
+            if _holds(folds[index], linears, self._probe, weights, dense, trace):
+                self._found[kind] = index
+                return folds[index]
+        return None
+
+
+def _require_finite(probe: Stream, weights: Loaded) -> None:
+    for name, weight in weights.items():
+        if isinstance(weight, mx.array) and weight.size and not mx.isfinite(mx.abs(weight).max()):
+            raise DistqError(f"The source's {name} is not finite. Download the model again.")
+    if not mx.all(mx.isfinite(hidden(probe.states[0]))):
+        raise DistqError(
+            f"Block {probe.index - 1} of the source gives values that are not finite. Either its "
+            "weights are damaged (download the model again), or it reads from other blocks in a "
+            "way that distq cannot trace (use mlx_lm.convert)."
+        )
+
+
+def _residual_writers(probe: Stream, weights: Loaded, trace: Trace, lone: list[str]) -> list[str]:
+    """The linears whose outputs, with the block's input, add up to its output. All or none."""
+    result = hidden(trace.result)
+    if trace.entry is None or trace.entry.shape != result.shape:
+        return []
+    writers = []
+    for path in lone:
+        if trace.outputs[path].shape == result.shape:
+            # Other linears keep their outputs, so only a direct path can carry the nudge.
+            nudge = mx.abs(result).max(-1, keepdims=True) * _noise(result.shape)
+            outputs = trace.outputs | {path: trace.outputs[path] + nudge}
+            nudged = probe.trace(weights, 0, Steer(outputs=outputs))
+            if _close(hidden(nudged.result), result + nudge):
+                writers.append(path)
+    total = sum((trace.outputs[path] for path in writers), trace.entry)
+    return writers if _close(total, result) else []
+
+
+def _holds(
+    fold: Fold, linears: list[str], probe: Stream, weights: Loaded, dense: Weights, trace: Trace
+) -> bool:
+    """Whether folding random scales leaves the consumers' and the block's outputs unchanged."""
+    scales = mx.exp(_noise((int(fold.channels.max()) + 1,)))[mx.array(fold.channels)]
+    scaled = {f"{path}.weight": dense[f"{path}.weight"] * scales for path in linears}
+    changed = {**weights, **fold.apply(Unpacked({}, dense | scaled), scales).plain}
+    arriving = probe.trace(changed, 0, Steer(until=linears[0])).inputs[linears[0]]
+    if not _close(arriving * scales, trace.inputs[linears[0]]):
+        return False
+    folded = probe.trace(changed, 0)
+    others = [path for path in trace.outputs if path != fold.producer]
+    return (
+        folded.outputs.keys() == trace.outputs.keys()
+        and all(_close(folded.outputs[path], trace.outputs[path]) for path in others)
+        and all(map(_close, arrays_of(folded.result), arrays_of(trace.result)))
+    )
+
+
+def _close(found: mx.array, expected: mx.array) -> bool:
+    """Token by token, since one huge token would hide the others."""
+    if found.shape != expected.shape:
+        return False
+    found, expected = found[None], expected[None]
+    miss, size = mx.square(found - expected).sum(-1), mx.square(expected).sum(-1)
+    return bool(mx.all(miss <= _TOLERANCE**2 * size))
+
+
+def _noise(shape: tuple[int, ...]) -> mx.array:
+    return mx.random.uniform(-1, 1, shape, key=mx.random.key(0))

@@ -1,0 +1,154 @@
+"""One run of one part: stand-ins for the other blocks, and a record of what the layers saw."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from distq.methods.affine import rows_of
+from distq.methods.weights import Weights
+from distq.tracing.dataflow import Dataflow
+from distq.tracing.experts import Experts, Loaded, expert_path, run_experts
+from distq.tracing.linear import linear
+from distq.tracing.trees import State, arrays_of, hidden, map_arrays, poisoned
+
+
+@dataclass
+class Trace:
+    """What one call saw, mostly unevaluated. Layers are listed by path, in forward order.
+
+    result: the logits, or (what the block returned, what is carried past it for later blocks).
+    routes: the experts that each row of a layer's input went to.
+    """
+
+    entry: mx.array | None = None
+    result: State = None
+    inputs: Weights = field(default_factory=dict)
+    outputs: Weights = field(default_factory=dict)
+    routes: Weights = field(default_factory=dict)
+    lookups: Weights = field(default_factory=dict)
+    repeated: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steer:
+    """Changes to a run. `inputs` and `outputs` replace those of the layers that they name.
+
+    nudges: added to outputs. until: the layer whose input ends the run.
+    experts: the only ones to compute. positions: the only ones to make logits for.
+    """
+
+    inputs: Mapping[str, mx.array] = field(default_factory=dict)
+    outputs: Mapping[str, mx.array] = field(default_factory=dict)
+    nudges: Mapping[str, mx.array] = field(default_factory=dict)
+    until: str | None = None
+    experts: range | None = None
+    positions: slice | None = None
+
+
+PLAINLY = Steer()
+_NOTHING: Mapping[str, State] = {}
+
+
+class Finished(Exception):
+    """The rest of the forward pass is not wanted."""
+
+
+@dataclass(frozen=True)
+class Call:
+    index: int
+    weights: Loaded
+    outer: Weights
+    state: State
+    steer: Steer
+    dataflow: Dataflow
+    caches: list[Any]
+    trace: Trace
+
+    def block(self, index: int, forward: Callable[..., State], *args: Any, **kw: Any) -> State:
+        last, carried = (None, _NOTHING) if self.state is None else self.state
+        cache = next((a for a in (*args, *kw.values()) if any(a is c for c in self.caches)), None)
+        if index < self.index:
+            if cache is not None and f"cache {index}" in carried:
+                cache.update_and_fetch(*carried[f"cache {index}"])
+            if index == self.index - 1:
+                # A copy, because models update their hidden state in place.
+                return map_arrays(lambda array: array[...], last)
+            if f"result {index}" in carried:
+                return (poisoned(hidden(last)), *carried[f"result {index}"])
+            return map_arrays(poisoned, last)
+
+        self.trace.entry = hidden((args, kw))[...]
+        result = forward(*args, **kw)
+        kept = {
+            f"{kind} {maker}": carried[f"{kind} {maker}"]
+            for kind, readers in (
+                ("result", self.dataflow.results),
+                ("cache", self.dataflow.caches),
+            )
+            for maker, reader in readers.items()
+            if maker < index < reader
+        }
+        if index in self.dataflow.results:
+            kept[f"result {index}"] = tuple(result[1:])
+        if cache is not None and index in self.dataflow.caches:
+            kept[f"cache {index}"] = tuple(arrays_of(cache.keys_and_values()))
+        self.trace.result = result, kept
+        raise Finished
+
+    def linear(self, path: str, forward: Callable[..., mx.array], x: mx.array) -> mx.array:
+        if path == self.dataflow.head and self.steer.positions is not None:
+            x = x[:, self.steer.positions]
+        if getattr(forward, "__func__", None) is nn.Linear.__call__:
+            forward = functools.partial(_linear, forward.__self__)  # type: ignore[attr-defined]
+        return self._layer(path, forward, x)
+
+    def experts(
+        self, path: str, forward: Callable[..., mx.array], x: mx.array, routes: mx.array, **kw: Any
+    ) -> mx.array:
+        self.trace.routes[path] = routes
+        stack = self.weights.get(f"{path}.weight")
+        if not isinstance(stack, Experts):
+            return self._layer(path, lambda x: forward(x, routes, **kw), x)
+
+        def tuned(expert: int) -> Any:
+            return self.weights.get(f"{expert_path(path, expert)}.weight")
+
+        def one_at_a_time(x: mx.array) -> mx.array:
+            output = run_experts(stack, tuned, x, routes, self.steer.experts)
+            bias = self.weights.get(f"{path}.bias")
+            return output + bias[routes][..., None, :] if isinstance(bias, mx.array) else output
+
+        return self._layer(path, one_at_a_time, x)
+
+    def lookup(
+        self, path: str, width: int, forward: Callable[..., mx.array], ids: mx.array
+    ) -> mx.array:
+        stored = f"{path}.weight" in self.outer
+        rows = rows_of(self.outer, path, width, ids) if stored else forward(ids)
+        self.trace.lookups[path] = rows
+        nudge = self.steer.nudges.get(lookup_of(path))
+        return rows[...] if nudge is None else rows + nudge
+
+    def _layer(self, path: str, forward: Callable[..., mx.array], x: mx.array) -> mx.array:
+        trace, steer = self.trace, self.steer
+        if path in trace.inputs:
+            trace.repeated.add(path)
+        trace.inputs[path] = x = steer.inputs.get(path, x)
+        if path == steer.until:
+            raise Finished
+        output = trace.outputs[path] = steer.outputs[path] if path in steer.outputs else forward(x)
+        return output + steer.nudges[path] if path in steer.nudges else output[...]
+
+
+def lookup_of(table: str) -> str:
+    """Names a table's lookups apart from its use as a head."""
+    return f"{table}[]"
+
+
+def _linear(module: nn.Linear, x: mx.array) -> mx.array:
+    output = linear(x, module["weight"])
+    return output + module["bias"] if "bias" in module else output

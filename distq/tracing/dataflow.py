@@ -1,0 +1,97 @@
+"""What one forward pass without weights shows of a model. MLX is lazy, so nothing is computed."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from distq.tracing.trees import State, arrays_of, leaves_of
+
+TOKENS = 8
+
+
+class Untraceable(Exception):
+    """The model cannot be run a block at a time. The text says why."""
+
+
+@dataclass
+class Dataflow:
+    """reads: by path, a number that layers with one input share, and its rows per token.
+
+    results, caches: by block, the last block that reads its return value or its cache.
+    exposed: layers whose weight the model reads itself, which packing would break.
+    head: the layer that makes the logits; a table, if the embeddings are tied.
+    state_floats: per token, the most that lies between two blocks.
+    """
+
+    reads: dict[str, tuple[int, float]] = field(default_factory=dict)
+    results: dict[int, int] = field(default_factory=dict)
+    caches: dict[int, int] = field(default_factory=dict)
+    exposed: set[str] = field(default_factory=set)
+    state_floats: int = 0
+    head: str | None = None
+
+
+class DataflowProbe:
+    """Watches a whole forward pass, and notes its dataflow."""
+
+    def __init__(self, caches: list[Any] | None) -> None:
+        self.dataflow = Dataflow()
+        self._inside: str | None = None
+        self._caches = {id(cache) for cache in caches or ()}
+        self._calls = 0
+        self._held: list[Any] = []  # keeps ids unique
+        self._made_by: dict[int, int] = {}
+        self._first_seen_by: dict[int, int] = {}
+        self._floats: dict[int, int] = defaultdict(int)
+
+    def block(self, index: int, forward: Callable[..., State], *args: Any, **kw: Any) -> State:
+        if index != self._calls:
+            raise Untraceable("it does not run each of its blocks once, in order")
+        self._calls += 1
+        for argument in (*args, *kw.values()):
+            first = self._first_seen_by.setdefault(id(argument), index)
+            if first < index and id(argument) in self._caches:
+                self.dataflow.caches[first] = index
+            elif first < index and type(argument) is dict:
+                raise Untraceable("its blocks pass state to one another through a dictionary")
+        for array in arrays_of((args, kw)):
+            if self._made_by.get(id(array), index) < index - 1:
+                self.dataflow.results[self._made_by[id(array)]] = index
+        result = forward(*args, **kw)
+        if not all(isinstance(x, mx.array | int | float | None) for x in leaves_of(result)):
+            raise Untraceable("its blocks return objects that are not arrays")
+        for array in arrays_of(result)[1:]:
+            self._made_by[id(array)] = index
+        self._floats[index] = sum(array.size for array in arrays_of(result)) // TOKENS
+        self._held += [args, kw, result]
+        self.dataflow.head = None
+        return result
+
+    def layer(
+        self, role: str, path: str, forward: Callable[..., Any], *args: Any, **kw: Any
+    ) -> Any:
+        if role in ("linear", "experts"):
+            x = args[0]
+            rows = args[1].size if role == "experts" else x.size // x.shape[-1]
+            self.dataflow.reads[path] = id(x), rows / TOKENS
+            self.dataflow.head = path
+            self._held.append(x)
+        self._inside = path
+        output = forward(*args, **kw)
+        self._inside = None
+        if not isinstance(output, mx.array):
+            raise Untraceable(f"its layer {path} returns more than one array")
+        return output
+
+    def weight_read(self, path: str) -> None:
+        if self._inside != path:
+            self.dataflow.exposed.add(path)
+
+    def finish(self, depth: int) -> Dataflow:
+        if self._calls != depth:
+            raise Untraceable("it does not call its blocks in the usual way")
+        self.dataflow.state_floats = max(self._floats.values())
+        return self.dataflow

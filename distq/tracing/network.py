@@ -1,0 +1,194 @@
+"""Run one part of a model at a time, whatever its architecture.
+
+The model's own forward pass runs with its other blocks stubbed out, so masks and other
+arguments are made as usual. MLX is lazy: what the wanted part does not use is never computed.
+Weights are lent for one call. Outside it they are NaN, as are the outputs of stubs that should
+not matter, so a model that breaks these assumptions fails instead of going quietly wrong.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from distq.backend import kernels
+from distq.methods.affine import precision_of, rows_of
+from distq.methods.weights import Weights, to_float32
+from distq.settings import Precision
+from distq.tracing import hooks
+from distq.tracing.call import Call, Finished, Steer, Trace
+from distq.tracing.dataflow import TOKENS, Dataflow, DataflowProbe
+from distq.tracing.experts import Experts, Loaded
+from distq.tracing.trees import State, poisoned
+
+Part = int | None  # a block, or None for all that lies outside the blocks
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A weight that MLX can store quantized. Nothing is known of an "other" layer's inputs."""
+
+    kind: Literal["linear", "table", "experts", "other"]
+    shape: tuple[int, ...]
+    part: Part
+
+
+class Network:
+    """A model's structure, without its weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        modules = dict(model.named_modules())
+        paths = {id(module): path for path, module in modules.items()}
+        self._prefixes = [f"{paths[id(block)]}." for block in model.layers]
+        self.depth = len(self._prefixes)
+        parameters = dict(tree_flatten(model.parameters()))
+        self.shapes = {name: p.shape for name, p in parameters.items()}
+        self.weight_count = sum(p.size for p in parameters.values())
+        self._slots = {name: hooks.slot(model, name) for name in parameters}
+        for name, (owner, key) in self._slots.items():
+            owner[key] = poisoned(parameters[name])
+        self._kernel_users = [m for m in modules.values() if hooks.chooses_kernels(m.__class__)]
+
+        self.layers: dict[str, Layer] = {}
+        for path in (name.removesuffix(".weight") for name in parameters):
+            if hasattr(modules.get(path), "to_quantized"):
+                self.layers[path] = self._watch_layer(path, modules[path])
+        for index, block in enumerate(filter(callable, model.layers)):
+            hooks.intercept(block, "__call__", self._dispatch, ("block", index))
+        self._call: Call | DataflowProbe | None = None
+
+    @functools.cached_property
+    def dataflow(self) -> Dataflow:
+        caches = self.model.make_cache() if hasattr(self.model, "make_cache") else None
+        # Only with fewer caches than blocks can two blocks share one.
+        caches = caches if caches and len(caches) < self.depth else None
+        probe = DataflowProbe(caches)
+        with self._running(probe, {name: owner[key] for name, (owner, key) in self._slots.items()}):
+            logits = self.model(mx.zeros((1, TOKENS), mx.int32), cache=caches)
+        head = probe.dataflow.head
+        if head is not None and self.layers[head].shape[0] < logits.shape[-1]:
+            probe.dataflow.head = None
+        return probe.finish(self.depth)
+
+    def part_of(self, name: str) -> Part:
+        return next((i for i, prefix in enumerate(self._prefixes) if name.startswith(prefix)), None)
+
+    def local_name(self, name: str) -> str:
+        """A name without its block's prefix."""
+        part = self.part_of(name)
+        return name if part is None else name.removeprefix(self._prefixes[part])
+
+    def trace(
+        self,
+        index: int,
+        weights: Loaded,
+        outer: Weights,
+        tokens: mx.array,
+        state: State,
+        steer: Steer,
+    ) -> Trace:
+        """Run block `index` on what the blocks before left; at `depth`, make the logits.
+
+        tokens: (length,). outer: as stored, so that a lookup expands only the rows that it needs.
+        """
+        caches = self.model.make_cache() if self.dataflow.caches else None
+        call = Call(index, weights, outer, state, steer, self.dataflow, caches or [], Trace())
+        lent = {n: w for n, w in weights.items() if n in self._slots and isinstance(w, mx.array)}
+        with self._running(call, lent), contextlib.suppress(Finished):
+            call.trace.result = self.model(tokens[None], cache=caches)
+        return call.trace
+
+    @contextlib.contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """Whole training mode would also switch on dropout and routing noise."""
+        for module in self._kernel_users:
+            module.train()
+        try:
+            with kernels.differentiating():
+                yield
+        finally:
+            for module in self._kernel_users:
+                module.eval()
+
+    def expand(self, stored: Weights) -> Weights:
+        """Float32 weights from the arrays of a checkpoint, packed or not. Lazy."""
+        weights = {name: to_float32(a) for name, a in stored.items() if name in self.shapes}
+        for path in self.precisions_in(stored):
+            weights[f"{path}.weight"] = rows_of(stored, path, self.layers[path].shape[-1], None)
+        return weights
+
+    def load(self, stored: Weights) -> dict[str, mx.array | Experts]:
+        """As `expand`, but experts are expanded one at a time, whenever they are run."""
+        loaded: dict[str, mx.array | Experts] = dict(self.expand(stored))
+        for name in loaded:
+            path = name.removesuffix(".weight")
+            if self.holds_experts(name):
+                shape = self.layers[path].shape
+                loaded[name] = Experts(shape, functools.partial(rows_of, stored, path, shape[-1]))
+        return loaded
+
+    def holds_experts(self, name: str) -> bool:
+        layer = self.layers.get(name.removesuffix(".weight"))
+        return layer is not None and layer.kind == "experts"
+
+    def precisions_in(self, stored: Weights) -> dict[str, Precision]:
+        """The layers that these arrays hold packed."""
+        paths = (name.removesuffix(".scales") for name in stored if name.endswith(".scales"))
+        return {
+            path: precision_of(stored, path, self.layers[path].shape[-1])
+            for path in paths
+            if path in self.layers
+        }
+
+    def _watch_layer(self, path: str, module: nn.Module) -> Layer:
+        kind: Literal["linear", "table", "experts", "other"] = "other"
+        methods = {"__call__": "other"}
+        if isinstance(module, nn.Linear):
+            kind, methods = "linear", {"__call__": "linear"}
+        elif isinstance(module, nn.Embedding):
+            kind, methods = "table", {"__call__": "lookup", "as_linear": "linear"}
+        elif isinstance(module, SwitchLinear):
+            kind, methods = "experts", {"__call__": "experts"}
+        for method, role in methods.items():
+            hooks.intercept(module, method, self._dispatch, (role, path))
+        hooks.watch_weight(module, functools.partial(self._weight_read, path))
+        return Layer(kind, module["weight"].shape, self.part_of(path))
+
+    def _dispatch(
+        self, key: tuple[str, Any], forward: Callable[..., Any], *args: Any, **kw: Any
+    ) -> Any:
+        (role, name), call = key, self._call
+        if role == "block" and call is not None:
+            return call.block(name, forward, *args, **kw)
+        if isinstance(call, DataflowProbe):
+            return call.layer(role, name, forward, *args, **kw)
+        if role == "lookup" and call is not None:
+            return call.lookup(name, self.layers[name].shape[-1], forward, *args)
+        if role in ("linear", "experts") and call is not None:
+            return getattr(call, role)(name, forward, *args, **kw)
+        return forward(*args, **kw)
+
+    def _weight_read(self, path: str) -> None:
+        if isinstance(self._call, DataflowProbe):
+            self._call.weight_read(path)
+
+    @contextlib.contextmanager
+    def _running(self, call: Call | DataflowProbe, weights: Weights) -> Iterator[None]:
+        slots = [self._slots[name] for name in weights]
+        absent = [owner[key] for owner, key in slots]
+        self._call = call
+        try:
+            for (owner, key), (name, weight) in zip(slots, weights.items(), strict=True):
+                owner[key] = weight.reshape(self.shapes[name])  # methods see stacks as matrices
+            yield
+        finally:
+            self._call = None
+            for (owner, key), placeholder in zip(slots, absent, strict=True):
+                owner[key] = placeholder

@@ -1,0 +1,1 @@
+from tests.generate.conftest import checkpoint, source  # noqa: F401

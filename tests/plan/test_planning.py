@@ -1,0 +1,182 @@
+import dataclasses
+import json
+import re
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from distq.backend.speed import Speed
+from distq.checkpoint import places
+from distq.cluster.collectives import Link, owner_of
+from distq.plan import memory, sharing
+from distq.settings import QuantizeSettings
+from distq.sources.folder import ModelFolder
+from distq.tracing.model import TracedModel
+from distq.tracing.spill import SpillMap
+from tests import tiny
+
+
+@pytest.fixture
+def no_overhead(monkeypatch):
+    """So that limits of a tiny model's size mean something."""
+    monkeypatch.setattr(sharing, "overhead", lambda _: 0)
+
+
+@pytest.fixture
+def spills(monkeypatch):
+    folders, spill = [], SpillMap.spill
+
+    def noted(spilling, *arguments):
+        folders.append(spilling.budget.folder)
+        spill(spilling, *arguments)
+
+    monkeypatch.setattr(SpillMap, "spill", noted)
+    return folders
+
+
+@pytest.mark.parametrize("flags", [["--bits", 3], ["--target-bits", 3.7]])
+def test_a_dry_run_needs_no_weights_writes_nothing_and_knows_the_size(
+    distq, quantize, llama, text_file, tmp_path, monkeypatch, flags
+):
+    monkeypatch.setattr(TracedModel, "fetch", pytest.fail)
+    monkeypatch.setattr(ModelFolder, "fetch_weights", pytest.fail)
+    status, out, err = distq(
+        *tiny.job(llama, tmp_path / "out", text_file), *flags, "--dry-run", "--json"
+    )
+    assert (status, "Time: about" in err, list(tmp_path.iterdir())) == (0, True, [])
+    monkeypatch.undo()
+    plan = json.loads(out)
+    assert plan["layers_estimated"] == ("--target-bits" in flags)
+    assert plan["size_bytes"] == pytest.approx(quantize(llama, *flags)[1]["size_bytes"], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        (["--max-memory", "20MB"], 1, "Raise --max-memory"),
+        (["--max-memory", "20MB", "--data", "self"], 1, "needs the whole source"),
+        (["--max-memory", "lots"], 2, "like 14GB"),
+        (["--work-dir", "/no/such/folder"], 1, "cannot write in /no/such/folder"),
+        (["--shares", "1,1"], 2, "one for each of the 1 ranks"),
+        (["--shares", "0"], 2, "like 2,1,1"),
+        (["--parallel", "rows"], 2, "auto, data, blocks"),
+    ],
+)
+def test_a_job_that_cannot_run_is_refused(distq, llama, text_file, tmp_path, flags, status, said):
+    found, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
+    assert (found, said in err, list(tmp_path.iterdir())) == (status, True, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ([], "2048 tokens, the default with TesseraQ"),
+        (["--tesseraq-steps", 0], "512 tokens, the default without TesseraQ, which takes 2048"),
+    ],
+)
+def test_the_plan_says_why_windows_have_their_length(distq, make_model, tmp_path, flags, said):
+    job = ["quantize", "-m", make_model(max_position_embeddings=4096), "--mlx-path", tmp_path / "o"]
+    assert said in distq(*job, "--dry-run", *flags)[2]
+
+
+def test_a_small_disk_is_refused_before_any_work(distq, llama, text_file, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file))
+    assert (status, "100.0 kB is free" in err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
+    distq, quantize, llama, text_file, tmp_path, no_overhead, spills
+):
+    roomy, _ = quantize(llama, name="roomy")
+    assert not spills
+    _, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), "--max-memory", "1kB")
+    needed = float(re.search(r"needs ([\d.]+) MB", err)[1]) + 0.05
+    tight, _ = quantize(llama, "--max-memory", f"{needed:.2f}MB", "--work-dir", tmp_path)
+    assert set(spills) == {str(tmp_path)}
+    assert (roomy / "model.safetensors").read_bytes() == (tight / "model.safetensors").read_bytes()
+
+
+def test_a_block_of_experts_larger_than_the_limit(quantize, make_model, no_overhead, spills):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 48, "intermediate_size": 512}
+    source, limit = make_model("mixtral", dtype="float32", **sizes), 32_000_000
+    assert limit < 48 * 3 * 128 * 512 * 4
+    weights = mx.load(str(source / "model.safetensors"))
+    # One file entry an expert, as these models are released.
+    for name in [name for name in weights if "switch_mlp" in name]:
+        number = {"gate": 1, "down": 2, "up": 3}[name.split(".")[-2].removesuffix("_proj")]
+        prefix = name.partition("switch_mlp")[0]
+        weights |= {
+            f"{prefix}experts.{e}.w{number}.weight": w for e, w in enumerate(weights.pop(name))
+        }
+    mx.eval(weights)
+    mx.save_safetensors(str(source / "model.safetensors"), weights)
+    del weights
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    _, report = quantize(source, "--max-memory", "32MB", "--num-samples", 4, "--no-range-search")
+    assert spills and mx.get_peak_memory() - before < limit
+    assert report["blocks"][0]["kept"] == "calibrated"
+
+
+def test_experts_that_no_token_reached_are_reported_and_sound(
+    distq, make_model, text_file, tmp_path
+):
+    source = make_model("mixtral", num_hidden_layers=1, num_local_experts=16, intermediate_size=64)
+    flags = ["--num-samples", 1, "--sequence-length", 4, "--tesseraq-steps", 2, "--json"]
+    status, out, err = distq(*tiny.job(source, tmp_path / "out", text_file), *flags)
+    assert (status, "16 experts had under" in err) == (0, True)
+    for tokens in json.loads(out)["blocks"][0]["coverage"].values():
+        assert (sum(tokens), min(tokens)) == (4 * 2, 0)
+    config = json.loads((tmp_path / "out/config.json").read_text())["quantization"]
+    assert config["model.layers.0.block_sparse_moe.gate"]["bits"] == 8
+
+
+def test_distillation_that_cannot_fit_is_announced_first(
+    distq, llama, text_file, tmp_path, monkeypatch
+):
+    needs = memory.needs
+    monkeypatch.setattr(memory, "needs", lambda w: dataclasses.replace(needs(w), distilling=10**13))
+    status, out, err = distq(
+        *tiny.job(llama, tmp_path / "o", text_file), "--distill-steps", 4, "--json"
+    )
+    assert (status, json.loads(out)["recipe"]["distill_steps"]) == (0, 0)
+    assert err.index("Distillation is left out") < err.index("Block  0")
+    log = places.log_file(tmp_path / "o").read_text()
+    assert "Distillation is left out" in log
+
+
+@pytest.fixture
+def lay_out(distq, make_model, text_file, tmp_path, monkeypatch):
+    """The layout of a job of 32 blocks, for made-up machines."""
+    seen, choose = [], sharing.choose
+    monkeypatch.setattr(sharing, "choose", lambda *given: seen.append(given) or choose(*given))
+    job = tiny.job(make_model(), tmp_path / "out", text_file)
+    assert distq(*job, "--tesseraq-steps", 200, "--dry-run")[0] == 0
+    work, (machine,), _ = seen[0]
+    work.blocks[next(iter(work.blocks))] = 32
+
+    def run(speeds, link):
+        made_up = [
+            dataclasses.replace(machine, speed=Speed(s * 1e11, 2e9, 2e9), link=link) for s in speeds
+        ]
+        return choose(work, made_up, QuantizeSettings(model="m"))
+
+    return run
+
+
+def test_auto_tunes_blocks_at_once_on_a_slow_link_or_with_idle_ranks(lay_out):
+    quick, slow = Link(1e10, 1e-6), Link(1e7, 1e-3)
+    assert lay_out([1, 1], quick).blocks_at_once == 1
+    assert lay_out([1, 1], slow).blocks_at_once == 2
+    assert lay_out([1, 1, 1, 1], quick).blocks_at_once == 4
+
+
+def test_shares_follow_speeds_and_any_run_of_windows_is_balanced(lay_out):
+    assert lay_out([1, 0.9], Link(1e10, 1e-6)).shares == (1, 1)
+    shares = lay_out([1, 0.5, 1], Link(1e10, 1e-6)).shares
+    assert shares == (2, 1, 2)
+    for start in range(7):
+        assert sorted(owner_of(start + i, shares) for i in range(5)) == [0, 0, 1, 2, 2]

@@ -1,0 +1,137 @@
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm import load
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from distq.checkpoint.provenance import read_provenance
+from distq.errors import DistqError
+from distq.settings import QuantizeSettings
+from distq.sources.folder import locate, locate_source
+from tests import stock, tiny
+from tests.sources.saving import arrays_of, assert_same, opened, release
+
+QUERY = "model.layers.0.self_attn.q_proj"
+PEFT = {"peft_type": "LORA", "r": 4, "lora_alpha": 8}
+
+
+def noise(*shape, seed=0):
+    return mx.array(0.1 * np.random.default_rng([seed, *shape]).normal(size=shape))
+
+
+def save(folder, name, arrays, config):
+    folder.mkdir(exist_ok=True)
+    mx.save_safetensors(str(folder / name), arrays)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def peft(folder, arrays=None, **config):
+    arrays = arrays or {
+        f"{QUERY}.lora_A.weight": noise(4, 128),
+        f"{QUERY}.lora_B.weight": noise(128, 4),
+    }
+    arrays = {f"base_model.model.{name}": array for name, array in arrays.items()}
+    return save(folder, "adapter_model.safetensors", arrays, PEFT | config)
+
+
+def merged(model, adapter):
+    return opened(locate_source(QuantizeSettings(model=str(model), adapter_path=str(adapter))))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "keys"),
+    [
+        ("llama", "lora", ["self_attn.q_proj", "mlp.up_proj", "model.embed_tokens"]),
+        ("llama", "dora", ["self_attn.q_proj", "mlp.down_proj"]),
+        ("mixtral", "lora", ["block_sparse_moe.switch_mlp.up_proj"]),
+    ],
+)
+def test_mlx_lm_adapters_merge_as_mlx_lm_fuses_them(make_model, tmp_path, model_type, kind, keys):
+    source = make_model(model_type, dtype="float32")
+    model, _ = load(str(source))
+    model.freeze()
+    parameters = {"rank": 4, "scale": 3.0, "dropout": 0.0, "keys": keys}
+    linear_to_lora_layers(model, 1, parameters, use_dora=kind == "dora")
+    arrays = {k: a + noise(*a.shape) for k, a in tree_flatten(model.trainable_parameters())}
+    config = {"fine_tune_type": kind, "num_layers": 1, "lora_parameters": parameters}
+    adapter = save(tmp_path, "adapters.safetensors", arrays, config)
+
+    model, _ = load(str(source), adapter_path=str(adapter))
+    fused = [(path, m.fuse()) for path, m in model.named_modules() if hasattr(m, "fuse")]
+    assert len(fused) == len(keys)
+    model.update_modules(tree_unflatten(fused))
+    assert_same(merged(source, adapter), dict(tree_flatten(model.parameters())), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "scale"),
+    [({}, 2), ({"use_rslora": True}, 4), ({"alpha_pattern": {"q_proj": 2}}, 0.5)],
+)
+def test_peft_adapters_merge_at_their_scale(make_model, tmp_path, config, scale):
+    source = make_model(dtype="float32")
+    expected = arrays_of(source)
+    expected[f"{QUERY}.weight"] += scale * noise(128, 4) @ noise(4, 128)
+    assert_same(merged(source, peft(tmp_path, **config)), expected, 1e-5)
+
+
+def test_peft_adapters_of_transposed_layers_tables_and_whole_modules(make_model, tmp_path):
+    source = make_model("gpt2", dtype="float32")
+    expected = arrays_of(source)
+    old = {k.removeprefix("model."): a.T if ".c_" in k else a for k, a in expected.items()}
+    source = release(source, tmp_path / "m", {"model.safetensors": old})
+    arrays = {
+        "transformer.h.0.attn.c_proj.lora_A.weight": noise(4, 128),
+        "transformer.h.0.attn.c_proj.lora_B.weight": noise(128, 4),
+        "transformer.wpe.lora_embedding_A": noise(4, 128, seed=1),
+        "transformer.wpe.lora_embedding_B": noise(128, 4, seed=1),
+        "transformer.ln_f.weight": noise(128),
+    }
+    expected["model.h.0.attn.c_proj.weight"] += 2 * noise(128, 4) @ noise(4, 128)
+    expected["model.wpe.weight"] += 2 * (noise(128, 4, seed=1) @ noise(4, 128, seed=1)).T
+    expected["model.ln_f.weight"] = noise(128)
+    assert_same(merged(source, peft(tmp_path / "a", arrays, fan_in_fan_out=True)), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "said"),
+    [
+        (lambda a: (a / "adapter_model.bin").touch(), "never loaded"),
+        (lambda a: (peft(a) / "adapter_config.json").unlink(), "no adapter_config.json"),
+        (lambda a: peft(a, lora_alpha=None), "gives the adapter's scale"),
+        (lambda a: peft(a, peft_type="IA3"), "not a plain LoRA"),
+        (lambda a: peft(a, init_lora_weights="pissa"), "not a plain LoRA"),
+        (lambda a: peft(a, {f"{QUERY}.lora_A.weight": noise(4, 128)}), "no counterpart"),
+        (lambda a: peft(a, {"score.weight": noise(2, 128)}), "no counterpart"),
+        (lambda a: peft(a, {f"{QUERY}.lora_{s}.weight": noise(4, 4) for s in "AB"}), "not fit"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_whole_is_refused(llama, tmp_path, make, said):
+    make(tmp_path)
+    with pytest.raises(DistqError, match=said):
+        merged(llama, tmp_path)
+
+
+def test_the_adapter_is_part_of_the_job_and_of_its_record(
+    distq, quantize, llama, make_model, text_file, tmp_path
+):
+    adapter = peft(tmp_path / "tuned")
+    flags = ["--preset", "nearest", "--bits", 8, "--adapter-path", adapter]
+    out, _ = quantize(llama, *flags)
+    expected = merged(llama, adapter)
+    assert_same(stock.weights(out), expected, 0.02)
+    assert str(tmp_path).encode() not in b"".join(tiny.contents(out).values())
+
+    record = read_provenance(out)
+    assert_same(opened(record.with_adapter(locate(record.source))), expected)
+    other = record.with_adapter(locate(str(make_model(dtype="float32"))))
+    assert other.adapter is None and "without the adapter" in other.remarks[0]
+
+    peft(adapter, lora_alpha=16)
+    with pytest.raises(DistqError, match="has changed"):
+        record.with_adapter(locate(record.source))
+    status, _, err = distq(*tiny.job(llama, out, text_file), *flags)
+    assert (status, "--overwrite" in err) == (1, True)
