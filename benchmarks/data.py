@@ -56,11 +56,12 @@ def draw(model: str, data: str) -> str:
     backend.prepare()
     from distq.calibration.corpus import Reader
     from distq.events import ignore
+    from distq.settings.data import DataSettings
     from distq.sources.folder import locate
 
     reader = Reader(locate(model), False, ignore)
     started = time.process_time()
-    reader.for_calibration(data, WINDOWS, LENGTH, seed=123)
+    reader.for_calibration(DataSettings(data=data), WINDOWS, LENGTH, seed=123)
     seconds = time.process_time() - started
     return f"{seconds:.1f} CPU seconds, peak {peak_megabytes():.0f} MB"
 

@@ -35,14 +35,16 @@ def parse_arguments() -> argparse.Namespace:
 
 def windows_of(flags: list[str]) -> list[list[int]]:
     """The very windows that `distq verify` scores with these flags."""
-    from distq.cli import verify
     from distq.evaluate.scoring_text import read_scoring_text
+
+    from distq.cli import verify
     from distq.events import ignore
     from distq.sources.folder import locate
 
     parser = argparse.ArgumentParser()
     verify.add_flags(parser)
-    settings = verify.read_settings(parser.parse_args(flags))
+    options = parser.parse_args(flags)
+    settings = options.read_settings(options)
     folder = locate(settings.checkpoint)
     return list(read_scoring_text(settings, folder, folder, "", ignore).windows.tolist())
 

@@ -15,6 +15,7 @@ from benchmarks import quality_report
 from benchmarks.runs import DISTQ, cpu_seconds, execute
 from distq import backend
 from distq.settings import QuantizeSettings
+from distq.settings.data import DataSettings
 
 PEERS = ("mlx-awq", "mlx-gptq", "mlx-dwq", "autoround")
 VARIANTS = {
@@ -129,7 +130,8 @@ def save_windows(options: argparse.Namespace, file: Path) -> Path:
     reader = Reader(locate(options.model), False, ignore)
     train, length = options.num_samples, options.sequence_length
     count = train + settings.held_out_samples
-    windows = reader.for_calibration(str(options.data), count, length, settings.seed).windows
+    data = DataSettings(data=str(options.data))
+    windows = reader.for_calibration(data, count, length, settings.seed).windows
     np.savez(file, train=windows[:train], held_out=windows[train:])
     return file
 

@@ -21,9 +21,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - uses: actions/cache@v4
-        with:
-          path: ~/.cache/huggingface/hub
-          key: models-${{ hashFiles('tests/conftest.py') }}
       # The system's bash, which is 3.2 on macOS.
       - run: /bin/bash .ci/run

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import psutil
 
 
-def own_addresses() -> list[str]:
-    """This host's IPv4 addresses with their prefixes, such as 10.0.0.2/24. Not its loopback."""
-    found = (
-        ipaddress.ip_interface(f"{entry.address}/{entry.netmask}")
-        for entries in psutil.net_if_addrs().values()
+def addresses() -> list[tuple[str, str]]:
+    """(interface, address/prefix) of each IPv4 address on a link that is up."""
+    stats = psutil.net_if_stats()
+    return [
+        (name, str(ipaddress.ip_interface(f"{entry.address}/{entry.netmask}")))
+        for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if entry.family == socket.AF_INET and entry.netmask
-    )
-    return sorted(str(address) for address in found if not address.is_loopback)
+        if entry.family == socket.AF_INET and entry.netmask and name in stats and stats[name].isup
+    ]
 
 
 def shared_subnets(hosts: Sequence[Sequence[str]]) -> list[str]:

@@ -7,11 +7,13 @@ from importlib import resources
 
 import numpy as np
 
-from distq.calibration import hub, locating, mixing, overlap, wikitext, windows
+from distq.calibration import hub, locating, overlap, wikitext, windows
 from distq.calibration.drawing import Drawer, Drawn, Order
 from distq.errors import DistqError, UsageError
 from distq.events import Info, Listener, Notice
-from distq.generate.self_text import sample_windows
+from distq.generate.runtime import load_for_generation
+from distq.generate.self_text import sample
+from distq.settings import VerifySettings
 from distq.settings.data import PAPERS_LENGTH, SCORING_LENGTH, SCORING_WINDOWS, DataSettings, Source
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import load_tokenizer
@@ -57,37 +59,34 @@ def window_length(folder: ModelFolder, given: int | None, default: int) -> int:
     return given
 
 
-def scoring_length(folder: ModelFolder, data: DataSettings, given: int | None) -> int:
-    return window_length(
-        folder, given, PAPERS_LENGTH if data.follows_the_papers else SCORING_LENGTH
-    )
-
-
 class Reader:
-    """Reads text as one model's tokens. `data` is settings, or one value of `--data`."""
+    """Reads text as one model's tokens."""
 
     def __init__(self, folder: ModelFolder, trust_remote_code: bool, report: Listener) -> None:
         self._folder, self._trusted, self._report = folder, trust_remote_code, report
         self.tokenizer = load_tokenizer(folder, trust_remote_code)
         self._drawer = Drawer(self.tokenizer, report)
 
-    def for_calibration(
-        self, data: DataSettings | str | None, count: int, length: int, seed: int
-    ) -> Corpus:
-        return self._read(_settings(data), Order(count, length, seed))
+    def for_calibration(self, data: DataSettings, count: int, length: int, seed: int) -> Corpus:
+        return self._read(data, Order(count, length, seed))
+
+    def for_verify(self, settings: VerifySettings, marks: str) -> Corpus:
+        default = PAPERS_LENGTH if settings.follows_the_papers else SCORING_LENGTH
+        length = window_length(self._folder, settings.sequence_length, default)
+        return self.for_scoring(settings, settings.num_samples, length, settings.seed, marks)
 
     def for_scoring(
-        self, data: DataSettings | str | None, count: int | None, length: int, seed: int, marks: str
+        self, data: DataSettings, count: int | None, length: int, seed: int, marks: str
     ) -> Corpus:
         """Windows of `length` + 1 tokens, clear of the calibration text that `marks` stands for.
 
         WikiText, if asked for alone, comes as the papers cut it instead: in windows of `length`
         tokens, and all of them unless there is a `count`.
         """
-        settings, avoided = _settings(data), overlap.Marks(marks)
-        if settings.follows_the_papers:
+        avoided = overlap.Marks(marks)
+        if data.follows_the_papers:
             return self._as_the_papers(count, length, avoided)
-        return self._read(settings, Order(count or SCORING_WINDOWS, length + 1, seed, avoided))
+        return self._read(data, Order(count or SCORING_WINDOWS, length + 1, seed, avoided))
 
     def built_in(self, length: int) -> Corpus:
         """A short passage, to judge a job that has no data."""
@@ -105,7 +104,7 @@ class Reader:
             self._report(Info(f"{part.name}: {part.windows.size:,} tokens{share}{origin}."))
         return Corpus(
             " + ".join(part.name for part in parts),
-            mixing.interleave([part.windows for part in parts]),
+            windows.interleave([part.windows for part in parts]),
             tuple(mark for part in parts for mark in part.record_marks),
         )
 
@@ -116,7 +115,7 @@ class Reader:
         ]
         for source in named[1:]:  # a mistyped path is not kept waiting for the sources before it
             locating.find_files(source)
-        counts = mixing.shares([source.weight for source in named], order.count)
+        counts = windows.shares([source.weight for source in named], order.count)
         parts = {}
         # The model's own text is the slowest to make, so it waits until the rest is known good.
         for index, source in sorted(enumerate(named), key=lambda item: item[1].name == "self"):
@@ -143,17 +142,9 @@ class Reader:
     def _draw(self, source: Source, order: Order) -> Drawn:
         if source.name != "self":
             return self._drawer.draw(source, order)
-        sampled = sample_windows(
-            self._folder,
-            self._trusted,
-            self.tokenizer,
-            self._drawer.bos,
-            order.count,
-            order.length,
-            order.draw,
-            self._report,
-        )
-        return Drawn("self", sampled)
+        model = load_for_generation(self._folder, self._trusted, self._report)
+        shape, bos = (order.count, order.length), self._drawer.bos
+        return Drawn("self", sample(model, self.tokenizer, bos, shape, order.draw, self._report))
 
     def _as_the_papers(self, count: int | None, length: int, avoided: overlap.Marks) -> Corpus:
         """The test split as one text, with a BOS before its first window alone."""
@@ -178,7 +169,3 @@ class Reader:
                 Notice(f"{seen:,} tokens in or by calibration text are scored, as in the papers.")
             )
         return Corpus("wikitext (test)", found)
-
-
-def _settings(data: DataSettings | str | None) -> DataSettings:
-    return data if isinstance(data, DataSettings) else DataSettings(data=data)

@@ -79,7 +79,7 @@ class Drawer:
                     name, windows.draw(chunks, self.encode, self.bos, count, length, order.seed)
                 )
             except windows.TooLittleText as error:
-                raise _too_little(name, error.tokens, order) from error
+                raise _too_little(name, error.args[0], order) from error
         text = io.StringIO()
         for chunk in chunks:
             text.write(chunk)

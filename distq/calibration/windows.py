@@ -1,11 +1,9 @@
-"""Cut text into token windows. The windows depend on the text and the seed alone."""
+"""Cut text into token windows and mix them. They depend on the text and the seed alone."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-
-from distq.errors import DistqError
 
 Encode = Callable[[str], list[int]]
 
@@ -13,10 +11,8 @@ Encode = Callable[[str], list[int]]
 CHARACTERS_PER_TOKEN = 8
 
 
-class TooLittleText(DistqError):
-    def __init__(self, tokens: int) -> None:
-        super().__init__(f"Too little text: it has {tokens:,} tokens.")
-        self.tokens = tokens
+class TooLittleText(Exception):
+    """Holds the count of tokens that there are."""
 
 
 def draw(
@@ -84,3 +80,17 @@ def consecutive(tokens: np.ndarray, count: int | None, length: int) -> np.ndarra
     if count is None or count >= len(whole):
         return whole
     return np.asarray(whole[np.linspace(0, len(whole) - 1, count).astype(int)])
+
+
+def shares(weights: Sequence[float], count: int) -> list[int]:
+    """Whole numbers that sum to `count`, each within one of its exact share."""
+    exact = np.array(weights) * count / sum(weights)
+    whole = exact.astype(int)
+    whole[np.argsort(whole - exact, kind="stable")[: count - whole.sum()]] += 1
+    return list(whole.tolist())
+
+
+def interleave(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Any run of the result, such as the held-out windows at its end, is a like mix."""
+    places = np.concatenate([(np.arange(len(part)) + 0.5) / len(part) for part in parts])
+    return np.concatenate(parts)[np.argsort(places, kind="stable")]

@@ -1,1 +1,1 @@
-"""Checkpoints on disk: packed weights, shards, config, and the working folder."""
+"""The stored format: shards, the config, the card, and what loaders require of them."""

@@ -95,15 +95,14 @@ def _command(source: ModelFolder, settings: QuantizeSettings, made: Provenance) 
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         shaped = field.name in made.job or field.name == "trust_remote_code" or not value
-        shaped &= field.name != "parallel" or made.job["parallel"] == "blocks"
-        if field.name == "model" or value == field.default or not shaped:
+        if field.name in ("model", "parallel") or value == field.default or not shaped:
             continue
         if isinstance(value, bool):
             words.append(flag(field.name if value else f"no_{field.name}"))
         else:
             items = value if isinstance(value, tuple) else (value,)
             words += [f"{flag(field.name)}={_last_name(str(item))}" for item in items]
-    return shlex.join(words)
+    return shlex.join(words + ["--parallel=blocks"] * (made.job["parallel"] == "blocks"))
 
 
 def _last_name(value: str) -> str:

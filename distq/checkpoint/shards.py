@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from distq.backend.device import dtype_name
+from distq.cluster.wire import octets
 from distq.errors import DistqError
 from distq.methods.weights import Weights
 from distq.sources.headers import INDEX_NAME, read_header
@@ -42,7 +42,7 @@ class _Shard:
         if self.entries and (self.size + array.nbytes > SHARD_BYTES or header_size > _HEADER_BYTES):
             return False
         with self.path.open("ab") as file:
-            file.write(np.ascontiguousarray(array.reshape(-1).view(mx.uint8)).data)
+            file.write(octets(array).data)
         self.entries[name], self._header_size = entry, header_size
         self.size += array.nbytes
         return True

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if cluster is not None:
                 raise UsageError("distq launch starts mpirun itself. Run it without mpirun.")
             return launch.start(options)
-        settings = options.command.read_settings(options)
+        settings = options.read_settings(options)
         cluster = cluster or _join(DEFAULT_TIMEOUT)
         status = _run(options, settings, cluster)
     except SystemExit as stop:  # --help and --version

@@ -98,11 +98,6 @@ class Display:
         if os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "0") == "0":
             print(f"Note: {message}", file=sys.stderr, flush=True)
 
-    def table(self, rows: dict[str, str], verdict: str, colour: str) -> None:
-        for name, value in rows.items():
-            self.row(name, value)
-        self.row("Verdict", verdict, f"bold {colour}")
-
     def row(self, name: str, value: str, style: str = "") -> None:
         """A line of the result."""
         self.line(Text.assemble((f"{name:<17}", "bold"), (wording.printable(value), style)))

@@ -1,6 +1,7 @@
 """Write a checkpoint as one MLX function, which the C++ runner runs without Python."""
 
 import argparse
+import functools
 from typing import TYPE_CHECKING
 
 from distq.cli.flags import Flags, add_json, fill
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(read_settings=functools.partial(fill, ExportSettings))
     parser.add_argument("checkpoint", metavar="OUT", help="a folder or a hub id")
     flags = Flags(parser, ExportSettings, "export")
     flags.value("output", str, "FILE", "the file to write (default: OUT.mlxfn)", "-o")
@@ -21,10 +23,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.switch("overwrite", "replace the file, once the new one is complete")
     flags.trust_remote_code()
     add_json(parser)
-
-
-def read_settings(options: argparse.Namespace) -> ExportSettings:
-    return fill(ExportSettings, options)
 
 
 def run(settings: ExportSettings, cluster: "Cluster", display: "Display") -> int:

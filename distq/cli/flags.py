@@ -103,9 +103,6 @@ def as_flags(settings: Any, skip: str = "") -> list[str]:
         if isinstance(value, bool):
             flags.append(flag(field.name if value else f"no_{field.name}"))
         else:
-            flags += [f"{flag(field.name)}={item}" for item in _items(value)]
+            items = value if isinstance(value, tuple) else (value,)
+            flags += [f"{flag(field.name)}={item}" for item in items]
     return flags
-
-
-def _items(value: object) -> tuple[object, ...]:
-    return value if isinstance(value, tuple) else (value,)

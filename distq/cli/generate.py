@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(read_settings=_read_settings)
     model = Flags(parser, GenerateSettings, "model")
     model.value("model", str, "MODEL", "a folder or a hub id", "-m")
     model.value("adapter_path", str, "PATH", "an adapter from mlx_lm.lora")
@@ -64,7 +65,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
-def read_settings(options: argparse.Namespace) -> GenerateSettings:
+def _read_settings(options: argparse.Namespace) -> GenerateSettings:
     if options.prompt == "-":
         try:
             options.prompt = sys.stdin.read().removeprefix("\ufeff")

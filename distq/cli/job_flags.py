@@ -1,11 +1,10 @@
-"""The flags of a quantization job, which `quantize` and `launch` share."""
+"""The flags of a quantization job, which `launch` shares. `verify` shares some groups."""
 
 import argparse
 
-from distq.cli.data_flags import add_data_flags
 from distq.cli.flags import Flags
-from distq.cli.gate_flags import add_gate_flags
 from distq.settings import PRESETS, QuantizeSettings
+from distq.settings.gates import ANSWER_TOKENS, ANSWER_TOKENS_ON_A_PAGE
 
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
@@ -61,3 +60,29 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     machines.value("shares", str, "N,N", "each rank's share of the work (default: by its speed)")
 
     add_gate_flags(Flags(parser, QuantizeSettings, "checks"))
+
+
+def add_data_flags(group: Flags) -> None:
+    group.values(
+        "data",
+        "SOURCE",
+        "wikitext, self, a hub dataset, a file, a folder or a quoted glob; repeat it to mix; "
+        "options follow commas, as in allenai/c4,config=de,split=train,weight=2 "
+        "(default: wikitext, or self)",
+    )
+    group.value(
+        "text_field",
+        str,
+        "NAME",
+        "the field of records to read (default: messages, conversations, prompt and completion, "
+        "or text)",
+    )
+
+
+def add_gate_flags(group: Flags) -> None:
+    group.value("max_kl", float, "X", "exit with status 3 if mean KL is above X")
+    group.value("max_perplexity_ratio", float, "X", "the same, for perplexity over the source's")
+    group.value("report", str, "FILE.html", "write the results as one self-contained page")
+    group.values("prompt", "TEXT", "what the greedy generation answers; repeatable")
+    lengths = f"{ANSWER_TOKENS}, or {ANSWER_TOKENS_ON_A_PAGE} with --report or --prompt"
+    group.value("max_tokens", int, "N", f"tokens an answer; 0 skips it (default: {lengths})")

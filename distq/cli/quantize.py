@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import time
 from typing import TYPE_CHECKING
 
@@ -16,13 +17,10 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(read_settings=functools.partial(fill, QuantizeSettings))
     add_job_flags(parser)
     add_timeout(parser)
     add_json(parser)
-
-
-def read_settings(options: argparse.Namespace) -> QuantizeSettings:
-    return fill(QuantizeSettings, options)
 
 
 def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> int:

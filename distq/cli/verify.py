@@ -2,11 +2,11 @@
 
 import argparse
 import dataclasses
+import functools
 from typing import TYPE_CHECKING
 
-from distq.cli.data_flags import add_data_flags
 from distq.cli.flags import Flags, add_json, add_timeout, fill
-from distq.cli.gate_flags import add_gate_flags
+from distq.cli.job_flags import add_data_flags, add_gate_flags
 from distq.settings import VerifySettings
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(read_settings=functools.partial(fill, VerifySettings))
     parser.add_argument("checkpoint", metavar="OUT", help="a folder or a hub id")
     parser.add_argument("others", metavar="OTHER", nargs="*", default=[], help="more, side by side")
     source = Flags(parser, VerifySettings, "source")
@@ -31,10 +32,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_gate_flags(Flags(parser, VerifySettings, "checks"))
     add_timeout(parser)
     add_json(parser)
-
-
-def read_settings(options: argparse.Namespace) -> VerifySettings:
-    return fill(VerifySettings, options)
 
 
 def run(settings: VerifySettings, cluster: "Cluster", display: "Display") -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 import os
 import socket
@@ -105,31 +106,22 @@ class MpiCluster(Cluster):
             return wire.kinds_of(arrays)
 
         kinds = self.lead(describe)
-        for names in wire.bundles({name: wire.size_of(kind) for name, kind in kinds.items()}):
-            part = {name: kinds[name] for name in names}
-            mine = wire.join(arrays, part) if self.rank == 0 else wire.blank(part)
+        arrays |= wire.blank(kinds) if self.rank else {}
+        for spans in wire.messages(map(wire.octets, arrays.values())):
             # MLX has no broadcast; adding zeros to the words is one.
-            received = self._exchange(mx.distributed.all_sum, mine)
-            if self.rank != 0:
-                arrays |= wire.split(mx.concatenate(received), part)
+            received = self._collective(mx.distributed.all_sum, wire.words(spans))
+            wire.scatter(received, spans if self.rank else [])
         return arrays
 
     def _add_other_ranks(self, sums: dict[str, np.ndarray]) -> None:
         # A rank that had no window knows no shapes.
         for theirs in self.all_gather({name: (a.shape, a.dtype) for name, a in sums.items()}):
             sums |= {name: np.zeros(*kind) for name, kind in theirs.items() if name not in sums}
-        for names in wire.bundles({name: sums[name].nbytes for name in sorted(sums)}):
-            parts = [sums[name].reshape(-1) for name in names]
-            flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            step = wire.MESSAGE_BYTES // flat.itemsize
-            for start in range(0, flat.size, step):
-                span = flat[start : start + step]
-                # Float64 is plain data here, which only mx.cpu touches.
-                message = mx.array(span, getattr(mx, flat.dtype.name))
-                span[:] = np.asarray(self._collective(mx.distributed.all_sum, message))
-            ends = np.cumsum([part.size for part in parts])
-            for name, total in zip(names, np.split(flat, ends[:-1]), strict=True):
-                sums[name] = total.reshape(sums[name].shape)
+        sums |= {name: np.array(total, copy=None, order="C") for name, total in sums.items()}
+        for spans in wire.messages(sums[name].reshape(-1) for name in sorted(sums)):
+            # Float64 is plain data here, which only mx.cpu touches.
+            message = mx.array(np.concatenate(spans), getattr(mx, spans[0].dtype.name))
+            wire.scatter(self._collective(mx.distributed.all_sum, message), spans)
 
     def all_gather(self, value: T) -> list[T]:
         _wait(self._control.Ibarrier())
@@ -137,16 +129,15 @@ class MpiCluster(Cluster):
 
     def share(self, arrays: Arrays) -> Arrays:
         mx.eval(arrays)
-        by_rank = self.all_gather(wire.kinds_of(arrays))
-        longest = max(wire.blank(kinds).size for kinds in by_rank)
-        mine = wire.join(arrays, by_rank[self.rank])
-        padded = mx.pad(mine, (0, longest - mine.size))
-        parts = self._exchange(mx.distributed.all_gather, padded, self.size)
-        shared: Arrays = {}
-        for rank, kinds in enumerate(by_rank):
-            theirs = mx.concatenate([part.reshape(self.size, -1)[rank] for part in parts])
-            shared |= arrays if rank == self.rank else wire.split(theirs, kinds)
-        return shared
+        kinds = enumerate(self.all_gather(wire.kinds_of(arrays)))
+        by_rank = [arrays if rank == self.rank else wire.blank(theirs) for rank, theirs in kinds]
+        turns = (wire.messages(map(wire.octets, held.values()), self.size) for held in by_rank)
+        for turn in itertools.zip_longest(*turns, fillvalue=[]):
+            mine = wire.words(turn[self.rank], max(sum(map(len, spans)) for spans in turn))
+            gathered = self._collective(mx.distributed.all_gather, mine).reshape(self.size, -1)
+            for rank, spans in enumerate(turn):
+                wire.scatter(gathered[rank], spans if rank != self.rank else [])
+        return {name: array for held in by_rank for name, array in held.items()}
 
     def carry(self, tree: Any, source: int, destination: int) -> Any:
         if source == destination or self.rank not in (source, destination):
@@ -155,17 +146,16 @@ class MpiCluster(Cluster):
         route: dict[str, Any] = {"group": self._mpi_group, "stream": mx.cpu}
         if self.rank == source:
             skeleton, arrays = wire.take_apart(tree)
-            kinds = wire.kinds_of(arrays)
-            words = wire.join(arrays, kinds)
-            mx.eval(words)
-            self._control.send((skeleton, kinds), destination)
-            mx.eval(mx.distributed.send(words, destination, **route))
-            self.sent_bytes += words.nbytes
+            self._control.send((skeleton, wire.kinds_of(arrays)), destination)
+            for words in map(wire.words, wire.messages(map(wire.octets, arrays.values()))):
+                mx.eval(mx.distributed.send(words, destination, **route))
+                self.sent_bytes += words.nbytes
             return None
         skeleton, kinds = self._control.recv(source=source)
-        words = mx.distributed.recv_like(wire.blank(kinds), source, **route)
-        mx.eval(words)
-        return wire.put_together(skeleton, wire.split(words, kinds))
+        arrays = wire.blank(kinds)
+        for spans in wire.messages(map(wire.octets, arrays.values())):
+            wire.scatter(mx.distributed.recv_like(wire.words(spans), source, **route), spans)
+        return wire.put_together(skeleton, arrays)
 
     def all_fail_too(self) -> bool:
         return _wait(self._failures.Ibarrier(), _FAILURE_GRACE_SECONDS)
@@ -212,13 +202,6 @@ class MpiCluster(Cluster):
             )
         guard.outlast_launcher(self._timeout)
         os._exit(1)
-
-    def _exchange(
-        self, collective: Callable[..., mx.array], flat: mx.array, growth: int = 1
-    ) -> list[mx.array]:
-        step = wire.MESSAGE_BYTES // flat.itemsize // growth
-        starts = range(0, max(flat.size, 1), step)
-        return [self._collective(collective, flat[start : start + step]) for start in starts]
 
     def _collective(self, collective: Callable[..., mx.array], message: mx.array) -> mx.array:
         """Metal kills a GPU that waits, so a collective runs alone, on the CPU stream."""

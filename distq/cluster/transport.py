@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from distq.backend.addresses import own_addresses, shared_subnets
+from distq.backend.addresses import addresses, shared_subnets
 from distq.cluster.collectives import Cluster
 from distq.errors import DistqError, first_line
 
@@ -87,11 +87,11 @@ def _require_jaccl(cluster: Cluster) -> None:
 
 def _address(cluster: Cluster) -> str:
     """This rank's address on the network that MPI was told to use, else on the first shared one."""
-    mine = own_addresses()
+    mine = sorted(address for _, address in addresses() if not address.startswith("127."))
     hosts = list(dict.fromkeys(cluster.all_gather((socket.gethostname(), tuple(mine)))))
     if len(hosts) == 1:
         return "127.0.0.1"
-    subnets = shared_subnets([addresses for _, addresses in hosts])
+    subnets = shared_subnets([theirs for _, theirs in hosts])
     if not subnets:
         raise DistqError("The hosts share no IPv4 subnet. Connect them, or use --backend mpi.")
     pinned = cluster.lead(lambda: os.environ.get(_MPI_SUBNETS, "").split(","))

@@ -1,70 +1,68 @@
-"""Arrays of any type as one run of 32-bit words, since few large messages beat many small."""
+"""Arrays of any type and size as bytes, cut into messages: few large ones beat many small.
 
-import math
-from collections.abc import Iterator, Mapping
+MLX's dimensions and MPI's counts are 32-bit, so an array is only ever flattened in NumPy.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_map
 
 from distq.backend.device import dtype_name, dtype_named
 from distq.cluster.collectives import Arrays
 
-# MPI counts are 32-bit, and a message is held several times while it travels.
-MESSAGE_BYTES = 2**25
-_ALIGNMENT = 8
+MESSAGE_BYTES = 2**25  # a message is held several times while it travels
 
-Kind = tuple[tuple[int, ...], str]
-Kinds = dict[str, Kind]
+Kinds = dict[str, tuple[tuple[int, ...], str]]
+Spans = list[np.ndarray]
 
 
 def kinds_of(arrays: Arrays) -> Kinds:
     return {name: (array.shape, dtype_name(array.dtype)) for name, array in arrays.items()}
 
 
-def size_of(kind: Kind) -> int:
-    return math.prod(kind[0]) * dtype_named(kind[1]).size
-
-
-def blank(kinds: Kinds) -> mx.array:
-    size = sum(_padded(size_of(kind)) for kind in kinds.values())
-    return mx.zeros(max(size, _ALIGNMENT) // 4, mx.int32)
-
-
-def join(arrays: Arrays, kinds: Kinds) -> mx.array:
-    parts = []
-    for array in (arrays[name] for name in kinds if arrays[name].size):
-        gap = mx.zeros(_padded(array.nbytes) - array.nbytes, mx.uint8)
-        parts += [array.reshape(-1).view(mx.uint8), gap]
-    return mx.concatenate(parts).view(mx.int32) if parts else blank(kinds)
-
-
-def split(words: mx.array, kinds: Kinds) -> Arrays:
-    arrays, start, flat = {}, 0, words.view(mx.uint8)
-    for name, (shape, dtype) in kinds.items():
-        size = size_of((shape, dtype))
-        if size:
-            arrays[name] = flat[start : start + size].view(dtype_named(dtype)).reshape(shape)
-        else:
-            arrays[name] = mx.zeros(shape, dtype_named(dtype))
-        start += _padded(size)
+def blank(kinds: Kinds) -> Arrays:
+    """Arrays to be filled through their `octets`."""
+    arrays = {name: mx.zeros(shape, dtype_named(dtype)) for name, (shape, dtype) in kinds.items()}
     mx.eval(arrays)
     return arrays
 
 
-def bundles(sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    """Names whose arrays travel together. sizes: in bytes."""
-    names: list[str] = []
-    held = 0
-    for name, size in sizes.items():
-        if names and held + size > MESSAGE_BYTES:
-            yield names
-            names, held = [], 0
-        names.append(name)
-        held += size
-    if names:
-        yield names
+def octets(array: mx.array) -> np.ndarray:
+    """(bytes,) uint8: the array's own memory, if that is contiguous."""
+    plain = array.view(mx.uint16, stream=mx.cpu) if array.dtype == mx.bfloat16 else array
+    return np.ascontiguousarray(plain).reshape(-1).view(np.uint8)
+
+
+def messages(flats: Iterable[np.ndarray], sharers: int = 1) -> Iterator[Spans]:
+    """Views of flat arrays, in order. sharers: how many such messages travel as one."""
+    spans: Spans = []
+    room = most = MESSAGE_BYTES // sharers // 8 * 8
+    for flat in flats:
+        while flat.size:
+            span, flat = np.split(flat, [room // flat.itemsize])
+            spans.append(span)
+            if not (room := room - span.nbytes):
+                yield spans
+                spans, room = [], most
+    if spans:
+        yield spans
+
+
+def words(spans: Spans, size: int = 0) -> mx.array:
+    """The spans' bytes as int32, with zeros up to `size` bytes."""
+    held = sum(map(len, spans))
+    gap = np.zeros(-(-max(size, held) // 4) * 4 - held, np.uint8)
+    return mx.array(np.concatenate([*spans, gap]).view(np.int32))
+
+
+def scatter(message: mx.array, spans: Spans) -> None:
+    flat = octets(message)
+    for span in spans:
+        span[:], flat = flat[: span.nbytes].view(span.dtype), flat[span.nbytes :]
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,3 @@ def take_apart(tree: Any) -> tuple[Any, Arrays]:
 
 def put_together(skeleton: Any, arrays: Arrays) -> Any:
     return tree_map(lambda leaf: arrays[leaf.name] if isinstance(leaf, _Slot) else leaf, skeleton)
-
-
-def _padded(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -115,20 +115,18 @@ def _as_quantized(
 
 
 def _check_comparable(subjects: Subjects, trusted: bool) -> None:
-    reference, others = subjects.reference, subjects.checkpoints[1:]
-    # The first checkpoint's tokenizer is checked when the text is read.
-    vocabulary = load_tokenizer(reference, trusted).get_vocab() if others else None
-    for other in others:
-        if load_tokenizer(other.folder, trusted).get_vocab() != vocabulary:
+    reference = subjects.reference
+    vocabulary = load_tokenizer(reference, trusted).get_vocab()
+    for one in subjects.checkpoints:
+        if load_tokenizer(one.folder, trusted).get_vocab() != vocabulary:
             raise DistqError(
-                f"{other.name} and {reference.name} have different tokenizers, so their figures "
-                "do not compare. Verify them one at a time, each against its own source."
+                f"{one.name} and {reference.name} have different tokenizers, so they do not "
+                "compare. Verify each checkpoint with --source the model that it was made from."
             )
-    for checkpoint in subjects.checkpoints if subjects.source else ():
-        mine, theirs = _logit_count(checkpoint.folder), _logit_count(reference)
-        if mine and theirs and mine != theirs:
+        mine, theirs = _logit_count(one.folder), _logit_count(reference)
+        if subjects.source and mine and theirs and mine != theirs:
             raise DistqError(
-                f"{checkpoint.name} has {mine:,} logits and {reference.name} has {theirs:,}, so "
+                f"{one.name} has {mine:,} logits and {reference.name} has {theirs:,}, so "
                 "they do not compare. Give --source the model that the checkpoint was made from."
             )
 

@@ -3,24 +3,20 @@
 import functools
 
 from distq.backend import kernels
-from distq.calibration.corpus import Corpus
+from distq.calibration.corpus import Reader
 from distq.cluster import Cluster
 from distq.errors import UsageError
 from distq.evaluate import page
-from distq.evaluate.passages import Passage, most_changed
+from distq.evaluate.passages import most_changed
 from distq.evaluate.quality import summarize
 from distq.evaluate.report import Findings, VerifyReport
 from distq.evaluate.review import Reviewer
-from distq.evaluate.scoring_text import read_scoring_text
 from distq.evaluate.subjects import find_subjects
-from distq.evaluate.walk import Measured, Walk
+from distq.evaluate.walk import Walk
 from distq.events import Listener, Notice
 from distq.settings import VerifySettings
-from distq.sources.folder import ModelFolder
 from distq.sources.loading import load_tokenizer
 from distq.tracing.model import TracedModel
-
-__all__ = ["VerifyReport", "compare", "verify"]
 
 
 def verify(settings: VerifySettings, cluster: Cluster, report: Listener) -> VerifyReport:
@@ -44,7 +40,7 @@ def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> lis
     for model in models:
         model.fetch()
     corpus = cluster.lead(
-        lambda: read_scoring_text(settings, first, reference, subjects.marks, report)
+        lambda: Reader(reference, trusted, report).for_verify(settings, subjects.marks)
     )
     if source is not None:
         source.fetch()
@@ -54,9 +50,9 @@ def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> lis
     # The walk ends, and frees its streams, before any model is loaded whole.
     measured = list(Walk(source, corpus.windows, cluster, report).through(models))
     reviewer = cluster.lead(lambda: reviewer.beside(subjects.source, report))
-    reports = []
+    shows_passages = source and settings.report and cluster.rank == 0
+    tokenizer, reports = load_tokenizer(reference, trusted) if shows_passages else None, []
     for subject, found in zip(subjects.checkpoints, measured, strict=True):
-        passages = functools.partial(_passages, found, corpus, reference, trusted)
         findings = Findings(
             checkpoint=subject.name,
             source=None if source is None else reference.name,
@@ -67,13 +63,9 @@ def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> lis
             blocks=subject.blocks,
             layers=found.storage.layers,
             parts=found.parts,
-            passages=cluster.lead(passages) if source and settings.report else [],
+            passages=most_changed(found.scores, corpus.windows, tokenizer) if tokenizer else [],
         )
         reports.append(
             cluster.lead(functools.partial(reviewer.review, findings, subject.folder, report))
         )
     return reports
-
-
-def _passages(found: Measured, corpus: Corpus, folder: ModelFolder, trusted: bool) -> list[Passage]:
-    return most_changed(found.scores, corpus.windows, load_tokenizer(folder, trusted))

@@ -9,19 +9,22 @@ from distq.settings.generate import Request
 from distq.sources.loading import Tokenizer
 
 PLACEHOLDER = "DISTQ-USER-TURN"
+_REMEDY = "Check --system-prompt and --chat-template-config, or pass --ignore-chat-template."
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
-def prompt_tokens(tokenizer: Tokenizer, request: Request, left_open: bool = False) -> list[int]:
+def prompt_tokens(
+    tokenizer: Tokenizer, request: Request, left_open: bool = False, remedy: str = _REMEDY
+) -> list[int]:
     """With a cache file, only what follows it. left_open: end inside the user's turn."""
     continues = request.prompt_cache_file is not None
     if not is_chat(tokenizer, request):
         return list(tokenizer.encode(request.prompt, add_special_tokens=not continues))
     first, *rest = request.messages
-    text = render(tokenizer, request, request.messages, left_open)
+    text = render(tokenizer, request, request.messages, left_open, remedy)
     if continues:
         marked = render(tokenizer, request, [{**first, "content": PLACEHOLDER}, *rest], left_open)
         text = text[len(marked.partition(PLACEHOLDER)[0]) :]
@@ -48,7 +51,11 @@ def is_chat(templater: Any, request: Request) -> bool:
 
 
 def render(
-    templater: Any, request: Request, messages: Sequence[Mapping[str, Any]], left_open: bool = False
+    templater: Any,
+    request: Request,
+    messages: Sequence[Mapping[str, Any]],
+    left_open: bool = False,
+    remedy: str = _REMEDY,
 ) -> str:
     """templater: a tokenizer, or a vision model's processor."""
     if request.prefill_response and not left_open:
@@ -68,7 +75,4 @@ def render(
             )
         )
     except Exception as error:  # a template is a program, and raises what it likes
-        raise DistqError(
-            f"The chat template refused the prompt: {first_line(error)}. "
-            "Check --system-prompt and --chat-template-config, or pass --ignore-chat-template."
-        ) from error
+        raise DistqError(f"The chat template fails: {first_line(error)}. {remedy}") from error

@@ -1,6 +1,6 @@
 """Sample calibration text from the source model: no download, and in the model's languages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,27 +9,24 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from distq.errors import DistqError
 from distq.events import Listener, Progress
-from distq.generate.runtime import load_for_generation
-from distq.sources.folder import ModelFolder
+from distq.generate.prompts import PLACEHOLDER, render
+from distq.settings.generate import Request
 from distq.sources.loading import Tokenizer
 
 _TOKENS_AT_ONCE = 2**15  # bounds the KV cache
 _MOST_ROWS = 64
-_PLACEHOLDER = "DISTQ-USER-TURN"
 
 
-def sample_windows(
-    folder: ModelFolder,
-    trusted: bool,
+def sample(
+    model: nn.Module,
     tokenizer: Tokenizer,
     bos: int | None,
-    count: int,
-    length: int,
+    shape: tuple[int, int],
     seed: Sequence[int],
     report: Listener,
 ) -> np.ndarray:
     """(count, length). Every other window opens a user turn, if the model has a chat template."""
-    model = load_for_generation(folder, trusted, report)
+    count, length = shape
     randoms = [np.random.default_rng([*seed, window]) for window in range(count)]
     chat = _open_user_turn(tokenizer)[: length // 2]
     # Early ids are the commoner tokens in most vocabularies.
@@ -50,7 +47,7 @@ def sample_windows(
 
 
 def _columns(
-    model: Callable[..., mx.array] | nn.Module,
+    model: nn.Module,
     openings: list[list[int]],
     randoms: list[np.random.Generator],
     length: int,
@@ -79,7 +76,6 @@ def _columns(
 def _open_user_turn(tokenizer: Tokenizer) -> list[int]:
     if not tokenizer.has_chat_template:
         return []
-    chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": _PLACEHOLDER}], tokenize=False
-    )
-    return list(tokenizer.encode(chat.partition(_PLACEHOLDER)[0], add_special_tokens=False))
+    request = Request(PLACEHOLDER)
+    chat = render(tokenizer, request, request.messages, remedy="Repair it, or give --data a file.")
+    return list(tokenizer.encode(chat.partition(PLACEHOLDER)[0], add_special_tokens=False))

@@ -11,7 +11,9 @@ import mlx.nn as nn
 from mlx_lm.generate import generate_step
 
 from distq.errors import DistqError, UsageError, first_line
+from distq.generate.prompts import prompt_tokens
 from distq.generate.runtime import evaluated
+from distq.settings.generate import Request
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import Tokenizer, load_tokenizer, load_whole
 
@@ -43,7 +45,8 @@ def encode_prompts(folder: ModelFolder, trusted: bool, texts: tuple[str, ...]) -
     """Through the chat template, if there is one. Without texts, a prompt that suits the model."""
     tokenizer = load_tokenizer(folder, trusted)
     texts = texts or (_QUESTION if tokenizer.has_chat_template else _OPENING,)
-    prompts = [Prompt(text, _encode(tokenizer, text, folder.name)) for text in texts]
+    remedy = f"Repair the template of {folder.name}, or pass --max-tokens 0."
+    prompts = [Prompt(t, prompt_tokens(tokenizer, Request(t), remedy=remedy)) for t in texts]
     longest, context = max(len(prompt.tokens) for prompt in prompts), folder.context_length
     if context is not None and longest >= context:
         raise UsageError(
@@ -57,7 +60,7 @@ def run_trial(folder: ModelFolder, trusted: bool, prompts: list[Prompt], max_tok
     tokenizer = load_tokenizer(folder, trusted)
     answers = []
     try:
-        model = _load(folder, trusted)
+        model = evaluated(load_whole(folder, trusted))
         for prompt in prompts:
             room = (folder.context_length or 2**32) - len(prompt.tokens)
             tokens, finite = _greedy(model, tokenizer, prompt, min(max_tokens, room))
@@ -73,24 +76,6 @@ def run_trial(folder: ModelFolder, trusted: bool, prompts: list[Prompt], max_tok
     except Exception as error:  # a model's own code raises many kinds
         return Trial(answers, f"mlx-lm stopped: {first_line(error)}.")
     return Trial(answers)
-
-
-def _load(folder: ModelFolder, trusted: bool) -> nn.Module:
-    return evaluated(load_whole(folder, trusted))
-
-
-def _encode(tokenizer: Tokenizer, text: str, name: str) -> list[int]:
-    if not tokenizer.has_chat_template:
-        return list(tokenizer.encode(text, verbose=False))
-    turn = [{"role": "user", "content": text}]
-    try:
-        chat = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-    except Exception as error:  # a template is a program
-        raise DistqError(
-            f"The chat template of {name} fails on a user's turn: {first_line(error)}. "
-            "Repair it, or pass --max-tokens 0."
-        ) from error
-    return list(tokenizer.encode(chat, add_special_tokens=False, verbose=False))
 
 
 def _greedy(

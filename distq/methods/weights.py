@@ -27,8 +27,12 @@ class Unpacked:
         )
 
 
+def is_float(array: mx.array) -> bool:
+    return bool(mx.issubdtype(array.dtype, mx.floating))
+
+
 def cast_floats(array: mx.array, dtype: mx.Dtype) -> mx.array:
-    return array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array
+    return array.astype(dtype) if is_float(array) else array
 
 
 def to_float32(array: mx.array) -> mx.array:

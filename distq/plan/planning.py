@@ -202,9 +202,7 @@ def _announce(
         elif plan.recipe.tesseraq_steps:
             why = "the default with TesseraQ"
         report(Info(f"Windows: {length} tokens, {why}. --sequence-length sets another length."))
-    for event in forecast.in_words(
-        plan.forecast, plan.sharing, bool(settings.recipe.distill_steps)
-    ):
+    for event in forecast.in_words(plan.forecast, plan.sharing, settings.recipe.distill_steps > 0):
         report(event)
     _report_new_remarks(source.folder, report)
     alike: dict[tuple[str, str], list[str]] = {}

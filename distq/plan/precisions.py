@@ -9,7 +9,6 @@ from distq.errors import DistqError, UsageError
 from distq.methods.affine import layer_bytes
 from distq.methods.allocation import Option, allocate
 from distq.settings import BITS, GROUP_SIZES, Precision, QuantizeSettings
-from distq.sources.advice import Advice
 from distq.tracing.network import Layer, Network
 
 _SIDE_LAYER_BITS = 8  # position tables, routers and the like: small, and much depends on them
@@ -94,7 +93,6 @@ class Precisions:
 
 
 def choose_precisions(network: Network, settings: QuantizeSettings, dtype: str) -> Precisions:
-    advice = Advice(network.model)
     head, pins = network.dataflow.head, _pinned_bits(network, settings)
     has_target = settings.target_bytes(network.weight_count) is not None
     precisions, notes, choices = {}, {}, {}
@@ -107,7 +105,7 @@ def choose_precisions(network: Network, settings: QuantizeSettings, dtype: str) 
         if path in network.dataflow.exposed:
             notes[path] = "not quantized: the model reads its weight directly"
             continue
-        if (asked := advice.bits(path)) == 0 and path not in pins:
+        if (asked := _asked_bits(network, path)) == 0 and path not in pins:
             notes[path] = "not quantized, as the model asks"
             continue
         if asked:
@@ -123,8 +121,17 @@ def choose_precisions(network: Network, settings: QuantizeSettings, dtype: str) 
             f"No layer of {settings.model} has a width that 32 divides, so MLX can quantize "
             "none of it. Give another model."
         )
-    precise = (n for n in network.shapes if _layer(n) not in precisions and advice.is_precise(n))
+    casts = getattr(network.model, "cast_predicate", bool)  # not a router's bias or a decay rate
+    precise = (
+        name for name in network.shapes if _layer(name) not in precisions and not casts(name)
+    )
     return Precisions(precisions, head, dtype, notes, choices, frozenset(precise))
+
+
+def _asked_bits(network: Network, path: str) -> int | None:
+    """What mlx-lm's model wants for a layer: 0 for unquantized, or None if it has no wish."""
+    wish = getattr(network.model, "quant_predicate", lambda *_: True)(path, network.modules[path])
+    return wish.get("bits") if isinstance(wish, dict) else None if wish else 0
 
 
 def _pinned_bits(network: Network, settings: QuantizeSettings) -> dict[str, int]:

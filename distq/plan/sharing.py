@@ -61,7 +61,8 @@ def choose(work: Work, machines: list[Machine], settings: QuantizeSettings) -> S
     at_once, reason = _blocks_at_once(work, working, shares, settings.parallel)
 
     # Experts get up to half of the least room, since each further group costs another pass.
-    half, experts = min(spare[rank] for rank in ranks) // 2, most_experts(work)
+    half = min(spare[rank] for rank in ranks) // 2
+    experts = max([1, *(one.experts for block in work.blocks for one in block)])
     measured = min(experts, 1 + half // max(needs.measured_expert, 1))
     tuned = min(experts, 1 + half // max(needs.tuned_expert, 1))
     for_experts = max((measured - 1) * needs.measured_expert, (tuned - 1) * needs.tuned_expert)
@@ -84,10 +85,6 @@ def choose(work: Work, machines: list[Machine], settings: QuantizeSettings) -> S
         experts_measured=measured,
         experts_tuned=tuned,
     )
-
-
-def most_experts(work: Work) -> int:
-    return max([1, *(one.experts for block in work.blocks for one in block)])
 
 
 def seconds(

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from distq.backend.device import dtype_name
 from distq.checkpoint import writer
+from distq.cluster.wire import octets
 from distq.errors import DistqError
 from distq.methods.weights import Weights
 from distq.run.fingerprint import Fingerprint, digest, upgraded
@@ -37,7 +37,7 @@ class Entry:
         digest = hashlib.sha256(json.dumps(self.facts, sort_keys=True).encode())
         for name, array in sorted(self.arrays.items()):
             digest.update(f"{name} {array.shape} {dtype_name(array.dtype)}".encode())
-            digest.update(np.ascontiguousarray(array.reshape(-1).view(mx.uint8)).data)
+            digest.update(octets(array).data)
         return digest.hexdigest()
 
 

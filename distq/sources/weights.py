@@ -5,9 +5,10 @@ from collections.abc import Set
 import mlx.core as mx
 import mlx.nn as nn
 
+from distq.backend.device import dtype_name
 from distq.errors import DistqError
 from distq.methods.affine import rows_of
-from distq.methods.weights import Weights, cast_floats
+from distq.methods.weights import Weights, cast_floats, is_float
 from distq.sources import reading
 from distq.sources.folder import ModelFolder
 from distq.sources.vision import NoTower, Tower, find_tower
@@ -34,12 +35,11 @@ class WeightFiles:
             if not {f"{path}.weight", f"{path}.biases"} <= stored.keys():
                 raise reading.mismatch(self.folder, f"{path} lacks its weight or its biases")
             del found[f"{path}.scales"], found[f"{path}.biases"]
-            found[f"{path}.weight"] = rows_of(
-                stored, path, self._shapes[f"{path}.weight"][-1], None
-            ).shape
+            width = self._shapes[f"{path}.weight"][-1]
+            found[f"{path}.weight"] = rows_of(stored, path, width, None).shape
         reading.check(self.folder, found, self._shapes)
         for path in self._layers - packed:
-            if not mx.issubdtype(stored[f"{path}.weight"].dtype, mx.floating):
+            if not is_float(stored[f"{path}.weight"]):
                 raise DistqError(
                     f"{self.folder.name} is already quantized: {path} holds integers. "
                     "Give the original model."
@@ -48,8 +48,7 @@ class WeightFiles:
             self.carried(self.folder.declared_dtype)
         except NoTower as reason:
             self._do_without_tower(reason)
-        floats = [a for a in stored.values() if mx.issubdtype(a.dtype, mx.floating)]
-        return str(max(floats, key=lambda a: a.size).dtype).split(".")[-1]
+        return dtype_name(max(filter(is_float, stored.values()), key=lambda a: a.size).dtype)
 
     def open(self) -> Weights:
         """Lazy arrays: floats, or MLX's affine format. Opened anew, so none outlives its use."""

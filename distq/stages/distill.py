@@ -72,9 +72,7 @@ def distill(
     ranks, network = plan.sharing.distilling, teacher.network
     if len(ranks) < cluster.size:
         if len(ranks) > 1 and cluster.backend != "mpi":
-            report(
-                Notice(f"Distillation runs over MPI: ranks cannot leave a {cluster.backend} group.")
-            )
+            report(Notice(f"Distillation runs over MPI: {cluster.backend} needs every rank."))
         shares = tuple(cluster.shares[rank] for rank in ranks)
         teacher = teacher.moved(
             {w: ranks[owner_of(w, shares)] for w in range(len(windows))}, cluster
@@ -93,9 +91,8 @@ def distill(
             stored = outer | best.packed(index) if name == parts[-1] else best.packed(index)
             notes.write_note(f"distilled-{name}", Entry(stored), notes.tip)
         ends = best.run(start.only(plan.held_out))
-        return [f"distilled-{n}" for n in parts], measure(
-            teacher, ends, windows, plan.held_out, some
-        )
+        scores = measure(teacher, ends, windows, plan.held_out, some)
+        return [f"distilled-{name}" for name in parts], scores
 
     return cluster.within(ranks, on_those_that_fit)
 

@@ -1,14 +1,20 @@
-"""Rounding as every stage calls it: with the part's plan, and with a notice where it falls back."""
+"""Rounding and packing as every stage calls them: by the part's plan, and never silently."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
-from distq.checkpoint import packing
+import mlx.core as mx
+
+from distq.backend.device import dtype_name
 from distq.cluster import Cluster
+from distq.errors import DistqError
 from distq.events import Listener, Notice, ignore
+from distq.methods import affine
 from distq.methods.rounding import Rounder
-from distq.methods.weights import Unpacked, Weights
+from distq.methods.weights import Unpacked, Weights, cast_floats, is_float, to_float32
 from distq.plan.planning import PartPlan
+from distq.tracing.network import Network
 
 
 def rounder_for(path: str, plan: PartPlan, cluster: Cluster, report: Listener) -> Rounder:
@@ -34,5 +40,30 @@ def round_the_rest(unpacked: Unpacked, plan: PartPlan, cluster: Cluster) -> Unpa
     return Unpacked(rounded, plain).through(plan.dtype)
 
 
+def unpack(stored: Weights, network: Network) -> Unpacked:
+    """The weights that `pack` would turn back into these arrays. Lazy."""
+    rounded, plain = {}, {name: to_float32(array) for name, array in stored.items()}
+    for path, precision in network.precisions_in(stored).items():
+        packed, scales, biases = (plain.pop(f"{path}.{k}").flatten(0, -2) for k in affine.LEAVES)
+        rounded[path] = affine.unpack_layer(packed, scales, biases, precision.bits)
+    return Unpacked(rounded, plain)
+
+
 def pack(unpacked: Unpacked, plan: PartPlan) -> Weights:
-    return packing.pack(unpacked, plan.shapes, plan.dtype)
+    """The arrays that MLX's loaders read. Codes are packed, never rounded again."""
+    shapes, dtype = plan.shapes, plan.dtype  # stacks are unpacked as matrices
+    stored = {name: cast_floats(array, dtype) for name, array in unpacked.plain.items()}
+    for path, rounded in unpacked.rounded.items():
+        whole = shapes.get(f"{path}.weight", ())
+        rows = (whole if math.prod(whole) == rounded.codes.size else rounded.codes.shape)[:-1]
+        codes = affine.pack_codes(rounded.codes, rounded.grid.bits)
+        stored[f"{path}.weight"] = codes.reshape(*rows, -1)
+        stored[f"{path}.scales"] = rounded.grid.scales.reshape(*rows, -1).astype(dtype)
+        stored[f"{path}.biases"] = rounded.grid.biases.reshape(*rows, -1).astype(dtype)
+    for name, array in stored.items():
+        if is_float(array) and not mx.all(mx.isfinite(array)):
+            raise DistqError(
+                f"{name} is not finite as {dtype_name(dtype)}. If the source's weights "
+                "are finite, they are too large for that type: pass --dtype bfloat16."
+            )
+    return stored

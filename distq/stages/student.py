@@ -1,17 +1,15 @@
 """The quantized model as distillation sees it. Gradients go back one block at a time."""
 
-import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 import mlx.core as mx
 
-from distq.checkpoint.packing import unpack
 from distq.cluster import Cluster
 from distq.methods import descent
 from distq.methods.weights import Unpacked, Weights, cast_floats
 from distq.plan.planning import PartPlan
-from distq.stages.rounding import pack
+from distq.stages.rounding import pack, unpack
 from distq.tracing.backward import pull_through
 from distq.tracing.network import Network
 from distq.tracing.streams import Stream
@@ -82,15 +80,9 @@ class Student:
 
         weights = expand(variables)
         tuned = {name: weight for name, weight in weights.items() if weight.dtype == mx.float32}
-        terms = []
+        loaded, terms = self._precise(stream.index) | weights, []
         for window, ids in stream.tokens.items():
-            pull = functools.partial(
-                pull_through,
-                stream,
-                self._precise(stream.index) | weights,
-                window,
-                of_weights=tuned,
-            )
+            pull = partial(pull_through, stream, loaded, window, of_weights=tuned)
             if window in pulls:
                 backs = [pull(pulls[window])]
             else:
@@ -98,8 +90,9 @@ class Student:
                 for run in stream.position_runs(window):
                     miss = stream.probabilities(window, run) - teacher.probabilities(window, run)
                     backs.append(pull([mx.array(miss)[None]], positions=run))
-            pulls[window] = [_total(parts) for parts in zip(*(b.state for b in backs), strict=True)]
-            summed = {name: _total([b.weights[name] for b in backs]) for name in backs[0].weights}
+            states = zip(*(back.state for back in backs), strict=True)
+            pulls[window] = [reduce(mx.add, parts) for parts in states]
+            summed = {n: reduce(mx.add, (b.weights[n] for b in backs)) for n in backs[0].weights}
             terms.append((descent.pull_back(expand, variables, summed), ids.size))
         return terms
 
@@ -114,7 +107,3 @@ class Student:
 
     def _stored(self, index: int) -> Unpacked:
         return descent.moved(self._unpacked(index), self._own(index)).through(self.plan.dtype)
-
-
-def _total(arrays: Sequence[mx.array]) -> mx.array:
-    return sum(arrays[1:], arrays[0])

@@ -1,11 +1,10 @@
 """What the source makes of each block: the outputs to match, and the loss against them."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
 
+from distq.methods.descent import WindowLoss
 from distq.methods.sensitivity import weigh
 from distq.methods.weights import Weights
 from distq.run.timing import timed
@@ -71,21 +70,17 @@ class Objective:
     wanted: Stream
     gram: mx.array | None
 
-    def loss(
-        self, frozen: Loaded, cached: Cached | None = None
-    ) -> Callable[[Weights, int], tuple[mx.array, int]]:
+    def loss(self, frozen: Loaded, cached: Cached | None = None) -> WindowLoss:
         """frozen: the weights that are not being tuned or scored."""
-        return functools.partial(self._loss, frozen, cached)
 
-    def _loss(
-        self, frozen: Loaded, cached: Cached | None, weights: Weights, window: int
-    ) -> tuple[mx.array, int]:
-        """The relative squared error of the output, summed over tokens, and their count."""
-        trace = self.entering.trace(
-            {**frozen, **weights}, window, cached(window) if cached else PLAINLY
-        )
-        target = hidden(self.wanted.states[window])
-        return relative_error(hidden(trace.result), target, self.gram), len(by_token(target))
+        def of_window(weights: Weights, window: int) -> tuple[mx.array, int]:
+            """The relative squared error of the output, summed over tokens, and their count."""
+            steer = cached(window) if cached else PLAINLY
+            output = hidden(self.entering.trace({**frozen, **weights}, window, steer).result)
+            target = hidden(self.wanted.states[window])
+            return relative_error(output, target, self.gram), len(by_token(target))
+
+        return of_window
 
 
 def relative_error(output: mx.array, target: mx.array, gram: mx.array | None) -> mx.array:

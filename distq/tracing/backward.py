@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from distq.methods.weights import Weights
+from distq.methods.weights import Weights, is_float
 from distq.tracing.call import Steer, Trace, lookup_of
 from distq.tracing.experts import Loaded
 from distq.tracing.streams import Stream
-from distq.tracing.trees import arrays_of, is_float, map_arrays
+from distq.tracing.trees import arrays_of, map_arrays
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Network:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        modules = dict(model.named_modules())
+        self.modules = modules = dict(model.named_modules())
         paths = {id(module): path for path, module in modules.items()}
         self._prefixes = [f"{paths[id(block)]}." for block in model.layers]
         self.depth = len(self._prefixes)

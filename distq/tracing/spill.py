@@ -1,14 +1,13 @@
 """Arrays that wait their turn: in memory while there is room, and then on disk."""
 
+import io
 import os
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO
 
 import mlx.core as mx
-import numpy as np
 
 from distq.cluster import wire
 from distq.errors import DistqError
@@ -45,7 +44,7 @@ class SpillMap(Mapping[int, State]):
         self.budget = budget
         self._items: dict[int, State | _Spilled] = {}
         self._sizes: dict[int, int] = {}
-        self._file: IO[bytes] | None = None
+        self._file: io.BufferedRandom | None = None
         weakref.finalize(self, budget.give_back, self._sizes)
 
     def offer(self, key: int, tree: State) -> bool:
@@ -65,13 +64,12 @@ class SpillMap(Mapping[int, State]):
     def spill(self, key: int, tree: State) -> None:
         skeleton, arrays = wire.take_apart(tree)
         kinds = wire.kinds_of(arrays)
-        words = np.asarray(wire.join(arrays, kinds))
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=self.budget.folder)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             self._items[key] = _Spilled(skeleton, kinds, self._file.seek(0, os.SEEK_END))
-            self._file.write(words.data)
+            self._file.writelines(wire.octets(array).data for array in arrays.values())
             self._file.flush()
         except OSError as error:
             raise DistqError(
@@ -85,8 +83,10 @@ class SpillMap(Mapping[int, State]):
             return item
         assert self._file is not None
         self._file.seek(item.offset)
-        words = np.frombuffer(self._file.read(wire.blank(item.kinds).nbytes), np.int32)
-        return wire.put_together(item.skeleton, wire.split(mx.array(words), item.kinds))
+        arrays = wire.blank(item.kinds)
+        for array in arrays.values():
+            self._file.readinto(wire.octets(array).data)
+        return wire.put_together(item.skeleton, arrays)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._items)

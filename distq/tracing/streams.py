@@ -45,7 +45,7 @@ class Stream:
         budget: Budget | None = None,
     ) -> "Stream":
         """windows: (count, length). A shorter one is padded with -1, which is never run."""
-        tokens = {i: _unpadded(window) for i, window in enumerate(windows) if cluster.owns(i)}
+        tokens = {i: mx.array(ids[ids >= 0]) for i, ids in enumerate(windows) if cluster.owns(i)}
         budget = budget or Budget(device.memory_per_rank() // 4)
         states = dict.fromkeys(tokens)
         return Stream(
@@ -85,9 +85,8 @@ class Stream:
         """The stream after its block."""
         states = SpillMap(self.budget)
         for window in self.tokens:
-            states.put(
-                window, self.trace(weights, window, cached(window) if cached else PLAINLY).result
-            )
+            steer = cached(window) if cached else PLAINLY
+            states.put(window, self.trace(weights, window, steer).result)
         return self.arrived(states)
 
     def arrived(self, states: Mapping[int, State]) -> "Stream":
@@ -116,7 +115,3 @@ class Stream:
                 tokens[window] = arrived[0]
                 states.put(window, arrived[1])
         return replace(self, tokens=tokens, states=states)
-
-
-def _unpadded(window: np.ndarray) -> mx.array:
-    return mx.array(window[window >= 0])

@@ -6,6 +6,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map
 
+from distq.methods.weights import is_float
+
 State = Any
 
 
@@ -25,10 +27,6 @@ def arrays_of(state: State) -> list[mx.array]:
 
 def map_arrays(change: Callable[[mx.array], mx.array], state: State) -> State:
     return tree_map(lambda leaf: change(leaf) if isinstance(leaf, mx.array) else leaf, state)
-
-
-def is_float(array: mx.array) -> bool:
-    return bool(mx.issubdtype(array.dtype, mx.floating))
 
 
 def poisoned(array: mx.array) -> mx.array:

@@ -4,15 +4,26 @@ import pytest
 
 from distq.calibration.corpus import Reader
 from distq.events import Info, Notice
+from distq.settings.data import DataSettings
 from distq.sources.folder import locate
 
 
+def _settings(data):
+    return data if isinstance(data, DataSettings) else DataSettings(data=data)
+
+
 class Listening(Reader):
-    """A reader that keeps what it said."""
+    """A reader that keeps what it said, and takes `--data` as text too."""
 
     def __init__(self, model):
         self.said = ""
         super().__init__(locate(str(model)), False, self._hear)
+
+    def for_calibration(self, data, *rest, **more):
+        return super().for_calibration(_settings(data), *rest, **more)
+
+    def for_scoring(self, data, *rest, **more):
+        return super().for_scoring(_settings(data), *rest, **more)
 
     def _hear(self, event):
         if isinstance(event, Info | Notice):

@@ -10,10 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from distq.calibration import hub, sampling, wikitext
-from distq.calibration.corpus import scoring_length
 from distq.errors import DistqError
-from distq.settings.data import DataSettings
-from distq.sources.folder import locate
+from distq.settings import VerifySettings
 from tests import tiny
 
 
@@ -109,13 +107,16 @@ def test_wikitext_calibrates_on_train_and_is_scored_as_in_the_papers(reader, dat
     assert reader.for_scoring(None, None, 16, 0, "").windows.shape == (32, 17)
 
 
-def test_the_default_length_is_the_papers_for_wikitext_and_fits_the_context(make_model, llama):
-    roomy, named = (
-        locate(str(make_model(max_position_embeddings=4096))),
-        DataSettings(data="wikitext"),
-    )
-    assert scoring_length(roomy, named, None) == 2048
-    assert scoring_length(roomy, DataSettings(), None) == 512
-    assert scoring_length(locate(str(llama)), named, None) == 128
+def test_the_default_length_is_the_papers_for_wikitext_and_fits_the_context(
+    listening, make_model, llama, monkeypatch
+):
+    monkeypatch.setattr(listening, "for_scoring", lambda _, data, count, length, *rest: length)
+
+    def length(model, **flags):
+        return listening(model).for_verify(VerifySettings(checkpoint="any", **flags), "")
+
+    roomy = make_model(max_position_embeddings=4096)
+    assert (length(roomy, data="wikitext"), length(roomy)) == (2048, 512)
+    assert length(llama, data="wikitext") == 128
     with pytest.raises(DistqError, match="at most 128"):
-        scoring_length(locate(str(llama)), named, 2048)
+        length(llama, sequence_length=2048)

@@ -4,20 +4,14 @@ import numpy as np
 import pytest
 
 from distq.calibration import files, overlap, windows
-from distq.calibration.corpus import Reader
 from distq.errors import DistqError
-from distq.events import ignore
-from distq.sources.folder import locate
+from tests.calibration.conftest import Listening
 
 NUMBERS = " ".join(map(str, range(1, 20_001)))
 
 
 def numbers(text):
     return [int(word) for word in text.split()]
-
-
-def reader(model):
-    return Reader(locate(str(model)), False, ignore)
 
 
 def test_windows_come_from_the_whole_text_and_never_overlap():
@@ -38,22 +32,22 @@ def test_windows_depend_on_the_seed_but_not_on_how_the_text_arrives():
 def test_one_long_line_is_used_to_its_last_token_with_no_padding():
     drawn = windows.draw([NUMBERS], numbers, None, 200, 100, seed=1)
     assert sorted(drawn.ravel()) == list(range(1, 20_001))
-    with pytest.raises(DistqError, match="20,000 tokens"):
+    with pytest.raises(windows.TooLittleText, match="20000"):
         windows.draw([NUMBERS], numbers, None, 201, 100, seed=1)
 
 
 @pytest.mark.parametrize("data", ["file", "self"])
 def test_a_bos_with_id_zero_opens_each_window_within_its_length(make_model, text_file, data):
     source = str(text_file) if data == "file" else "self"
-    with_bos = reader(make_model()).for_calibration(source, 5, 20, seed=0).windows
-    without = reader(make_model(bos=False)).for_calibration(source, 5, 20, seed=0).windows
+    with_bos = Listening(make_model()).for_calibration(source, 5, 20, seed=0).windows
+    without = Listening(make_model(bos=False)).for_calibration(source, 5, 20, seed=0).windows
     assert with_bos.shape == without.shape == (5, 20)
     assert (with_bos[:, 0] == 0).all() and (with_bos[:, 1] != 0).all()
     assert (without[:, 0] != 0).all()
 
 
 def test_self_text_is_seeded_opens_user_turns_and_differs_for_scoring(make_model):
-    text = reader(make_model(chat=True))
+    text = Listening(make_model(chat=True))
     drawn = text.for_calibration("self", 4, 24, seed=0).windows
     assert np.array_equal(drawn, text.for_calibration("self", 4, 24, seed=0).windows)
     assert text.tokenizer.decode(drawn[1].tolist()).startswith("<s>[user]")

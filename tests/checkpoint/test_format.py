@@ -3,12 +3,11 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
-from distq.backend.unpacking import dequantize
-from distq.stages.context import Context
 from safetensors import safe_open
 
-from distq.checkpoint.packing import pack_codes
+from distq.methods.affine import LEAVES, pack_codes, rows_of
 from distq.settings import BITS, GROUP_SIZES
+from distq.stages import rounding
 from tests import stock
 
 
@@ -24,7 +23,8 @@ def test_expanding_equals_mlx_and_takes_little_more_memory_than_its_result(bits)
     stored = mx.quantize(mx.random.normal((3, 200, 256), key=mx.random.key(bits)), 64, bits)
     mx.eval(stored)
     mx.reset_peak_memory()
-    before, found = mx.get_active_memory(), dequantize(*stored, 64, bits)
+    layer = {f"layer.{leaf}": array for leaf, array in zip(LEAVES, stored, strict=True)}
+    before, found = mx.get_active_memory(), rows_of(layer, "layer", 256, None)
     mx.eval(found)
     assert mx.get_peak_memory() - before < 2.5 * found.nbytes
     assert mx.array_equal(found, mx.dequantize(*stored, 64, bits))
@@ -33,13 +33,14 @@ def test_expanding_equals_mlx_and_takes_little_more_memory_than_its_result(bits)
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize("bits", BITS)
 def test_stock_mlx_lm_loads_the_tuned_weights(quantize, make_model, monkeypatch, bits, group_size):
-    tuned, pack = {}, Context.pack
+    tuned = {}
 
-    def watched(context, draft):
-        tuned.update(draft.through(context.dtype).expand())
-        return pack(context, draft)
+    def watched(unpacked, plan):
+        tuned.update(unpacked.through(plan.dtype).expand())
+        return rounding.pack(unpacked, plan)
 
-    monkeypatch.setattr(Context, "pack", watched)
+    for stage in ("result", "head", "embeddings"):
+        monkeypatch.setattr(f"distq.stages.{stage}.pack", watched)
     flags = ["--bits", bits, "--embed-bits", bits, "--group-size", group_size, "--num-samples", 6]
     out, _ = quantize(make_model(num_hidden_layers=1), *flags, "--tesseraq-steps", 2)
 

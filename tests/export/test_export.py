@@ -84,7 +84,10 @@ def test_the_runner_runs_what_releases_exported(runner):
     assert files
     for file in files:
         status, _, err = runner(file, "-p", "dame", "--max-tokens", 4, "--print-tokens")
-        assert (status, ids(err, "Answer")) == (0, stock_ids(file.parent / "checkpoint", "<s>dame", 4))
+        assert (status, ids(err, "Answer")) == (
+            0,
+            stock_ids(file.parent / "checkpoint", "<s>dame", 4),
+        )
 
 
 @pytest.mark.parametrize("style", ["gpt2", "digits", "modern"])

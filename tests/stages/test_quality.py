@@ -70,6 +70,7 @@ def real_block(real_model, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_tesseraq_alone_clearly_improves_a_real_block(distq, real_block, tmp_path):
     english = tmp_path / "english.txt"
     english.write_text(" ".join(topics.values()))

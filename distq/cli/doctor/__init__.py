@@ -13,12 +13,9 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(read_settings=lambda _: None)
     add_timeout(parser)
     add_json(parser)
-
-
-def read_settings(options: argparse.Namespace) -> None:
-    """There is nothing to choose."""
 
 
 def run(settings: None, cluster: "Cluster", display: "Display") -> int:
@@ -39,6 +36,8 @@ def run(settings: None, cluster: "Cluster", display: "Display") -> int:
             rate, latency = amount(host.link.bytes_per_second), host.link.seconds * 1e3
             rows["Link to rank 0"] = f"{rate}/s, {latency:.3f} ms one way"
         verdict = "\n".join(host.problems) or "All checks passed."
-        display.table(rows, verdict + "\n", "red" if host.problems else "green")
+        for name, value in rows.items():
+            display.row(name, value)
+        display.row("Verdict", verdict + "\n", "bold red" if host.problems else "bold green")
     display.document({"hosts": [dataclasses.asdict(host) for host in hosts]})
     return int(any(host.problems for host in hosts))

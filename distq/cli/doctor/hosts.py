@@ -2,14 +2,13 @@
 
 import platform
 import shutil
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
 
 from distq import backend
-from distq.backend import device
+from distq.backend import device, speed
 from distq.cluster import Cluster
 from distq.cluster.collectives import Link
 from distq.cluster.members import version_conflict
@@ -39,7 +38,7 @@ class HostReport:
 def examine(cluster: Cluster) -> list[HostReport]:
     link = cluster.measure_link()
     memory, disk = device.memory_per_rank(), shutil.disk_usage(Path.cwd()).free
-    slow, gflops = backend.prepare(), _matmul_gflops()
+    slow, gflops = backend.prepare(), speed.measure(_MATMUL_SECONDS).matmul / 1e9
     problems = [version_conflict(cluster.members, cluster.rank), slow]
     if memory < _LEAST_MEMORY:
         problems.append("There is too little memory for a rank. Run fewer ranks on this host.")
@@ -67,18 +66,6 @@ def examine(cluster: Cluster) -> list[HostReport]:
             problems=[problem for problem in problems if problem],
         )
     )
-
-
-def _matmul_gflops() -> float:
-    size = 768 if device.on_cpu() else 4096
-    matrix = mx.ones((size, size))
-    mx.eval(matrix @ matrix)
-    times: list[float] = []
-    while sum(times) < _MATMUL_SECONDS:
-        start = time.perf_counter()
-        mx.eval(matrix @ matrix)
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times) / 1e9
 
 
 def _chip() -> str:

@@ -1,17 +1,14 @@
 """What the launcher needs to know of a host. Run as a module, it prints that as JSON."""
 
 import hashlib
-import ipaddress
 import json
-import socket
 import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 import distq
+from distq.backend.addresses import addresses
 
 PACKAGE = Path(distq.__file__).parent
 # What a rank other than the first imports, and whose versions could change a result.
@@ -38,17 +35,6 @@ def build() -> str:
     for file in package_files():
         digest.update(file.read_bytes())
     return digest.hexdigest()
-
-
-def addresses() -> list[tuple[str, str]]:
-    """(interface, address/prefix) of each IPv4 address on a link that is up."""
-    stats = psutil.net_if_stats()
-    return [
-        (name, str(ipaddress.ip_interface(f"{entry.address}/{entry.netmask}")))
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family == socket.AF_INET and entry.netmask and name in stats and stats[name].isup
-    ]
 
 
 def describe() -> dict[str, Any]:

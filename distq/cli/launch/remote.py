@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from distq.backend.addresses import addresses
 from distq.cli.launch import probe
 from distq.cli.launch.hostfile import Host
 from distq.errors import DistqError
@@ -69,7 +70,7 @@ def is_local(host: Host) -> bool:
         address = socket.gethostbyname(name)
     except (OSError, UnicodeError):
         return False
-    return any(address == mine.partition("/")[0] for _, mine in probe.addresses())
+    return any(address == mine.partition("/")[0] for _, mine in addresses())
 
 
 def prepare(host: Host, say: Callable[[str], None]) -> Site:
