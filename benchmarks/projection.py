@@ -29,7 +29,7 @@ def work_for(shape: tuple[int, int, int], preset: str) -> Work:
         TracedModel(folder, False, Cluster()).network,
         QuantizeSettings(model="any", preset=preset),
     )
-    precisions = choose_precisions(network, settings, "bfloat16")
+    precisions = choose_precisions(network, settings, folder)
     return describe(network, precisions, settings, settings.default_sequence_length, 2)
 
 

@@ -4,6 +4,7 @@
 from distq import backend
 
 _SLOW = backend.prepare()  # before anything imports MLX
+backend.ask_for_exact_products()  # a program may generate first, and quantize later
 
 import asyncio
 import atexit
@@ -31,6 +32,7 @@ from distq.generate.answer import Chunks, Watch
 from distq.generate.chunks import Candidate, Chunk, Ending, Token
 from distq.generate.session import Session
 from distq.generate.trial import Trial
+from distq.plan.forecast import Forecast
 from distq.run.report import QuantizeReport
 from distq.settings import DEFAULT_TIMEOUT, QuantizeSettings, VerifySettings
 from distq.settings.generate import Request
@@ -187,8 +189,14 @@ def _quantize(settings: QuantizeSettings, cluster: Cluster, listener: Listener) 
     return Quantized(**vars(made), failures=review.failures, generation=generation)
 
 
+def _dry_run(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> Forecast:
+    plan = job.dry_run(settings, cluster, listener)
+    plan.require_disk_space()
+    return plan
+
+
 quantize = _command(QuantizeSettings, _quantize)
-dry_run = _command(QuantizeSettings, job.dry_run)
+dry_run = _command(QuantizeSettings, _dry_run)
 verify = _command(VerifySettings, evaluation.verify)
 
 

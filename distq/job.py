@@ -7,7 +7,7 @@ A finished step is in the journal, so resuming is an `if` around it.
 import contextlib
 from pathlib import Path
 
-from distq.backend import kernels
+from distq.backend import device, kernels
 from distq.calibration.corpus import Corpus
 from distq.cluster import Cluster
 from distq.evaluate import quality
@@ -44,9 +44,11 @@ from distq.tracing.streams import Stream
 
 
 def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> Forecast:
-    folder = cluster.lead(lambda: locate_source(settings))
-    source = TracedModel(folder, settings.trust_remote_code, cluster)
-    return planning.make_plan(settings, source, cluster, report).forecast
+    """The plan. Its caller checks the disks, so that it can show the plan even if one is full."""
+    with device.limited(settings.memory_of(cluster.rank, cluster.size)):
+        folder = cluster.lead(lambda: locate_source(settings))
+        source = TracedModel(folder, settings.trust_remote_code, cluster)
+        return planning.make_plan(settings, source, cluster, report).forecast
 
 
 def quantize(
@@ -54,57 +56,55 @@ def quantize(
 ) -> tuple[QuantizeReport, VerifyReport]:
     """Write the checkpoint, unless it is there already, and review it. It is kept either way."""
     output, trusted = Path(settings.mlx_path).expanduser().resolve(), settings.trust_remote_code
-    with contextlib.closing(Workspace(output)) as workspace, RunLog(output, listener) as log:
-        begun = cluster.lead(lambda: start.check(settings, workspace, log))
-        reviewer = cluster.lead(
-            lambda: Reviewer.prepare(settings, begun.folder, trusted, settings.asks_for_checks)
-        )
-        if (made := begun.finished) is None:
-            settings = fingerprint.as_begun(settings, begun.job, begun.folder, log)
-            source = TracedModel(begun.folder, trusted, cluster)
-            plan = planning.make_plan(settings, source, cluster, log)
-            made = cluster.within(
-                plan.sharing.ranks,
-                lambda ranks: _run(settings, begun, source.on(ranks), plan, workspace, ranks, log),
+    with device.limited(settings.memory_of(cluster.rank, cluster.size)):
+        with contextlib.closing(Workspace(output)) as workspace, RunLog(output, listener) as log:
+            begun = cluster.lead(lambda: start.check(settings, workspace, log))
+            reviewer = cluster.lead(
+                lambda: Reviewer.prepare(settings, begun.folder, trusted, settings.asks_for_checks)
             )
-    findings = cluster.lead(lambda: findings_of(made, settings))
-    reviewer = cluster.lead(lambda: reviewer.beside(begun.folder, listener))
-    return made, cluster.lead(lambda: reviewer.review(findings, locate(str(output)), listener))
+            made = begun.finished or _run(settings, begun, workspace, cluster, log)
+        findings = cluster.lead(lambda: findings_of(made, settings))
+        reviewer = cluster.lead(lambda: reviewer.beside(begun.folder, listener))
+        return made, cluster.lead(lambda: reviewer.review(findings, locate(str(output)), listener))
 
 
 @kernels.own_traces()
 def _run(
-    settings: QuantizeSettings,
-    begun: Start,
-    source: TracedModel,
-    plan: Plan,
-    workspace: Workspace,
-    cluster: Cluster,
-    log: RunLog,
+    settings: QuantizeSettings, begun: Start, workspace: Workspace, everyone: Cluster, log: RunLog
 ) -> QuantizeReport:
-    """cluster: the ranks that the plan puts to work."""
+    settings = fingerprint.as_begun(settings, begun.job, begun.folder, log)
+    source = TracedModel(begun.folder, settings.trust_remote_code, everyone)
+    plan = planning.make_plan(settings, source, everyone, log)
+    plan.forecast.require_disk_space()
+
     timing.take()
-    for_streams, for_caches = start.take_up(plan, settings, cluster)
-    journal = Journal(workspace, begun.root, cluster, log)
+    journal = Journal(workspace, begun.root, everyone, log)
     text = None if settings.restart else journal.resume("text")
-    corpus = windows.recalled(text) if text else windows.draw(settings, source, cluster, log)
-    plan = planning.with_weights(plan, settings, source, len(corpus.windows), cluster, log)
+    corpus = windows.recalled(text) if text else windows.draw(settings, source, everyone, log)
+    plan = planning.fitted(plan, settings, source, corpus.windows, everyone, log)
     windows.announce(corpus, plan, log)
 
-    # The job is now known to start, and only now does it touch what an earlier run left.
-    plan, job = journal.begin(begun.job, plan, settings)
-    if text is None:
-        journal.record("text", windows.entry(corpus))
-    log.start(settings, plan.forecast, cluster)
+    def with_those_that_fit(cluster: Cluster) -> QuantizeReport:
+        budgets = start.take_up(plan, settings, source.network, cluster)
+        # The job is now known to start, and only now does it touch what an earlier run left.
+        ours = journal.on(cluster)
+        final, job = ours.begin(begun.job, plan, settings)
+        if text is None:
+            ours.record("text", windows.entry(corpus))
+        log.start(settings, final.forecast, cluster)
 
-    plan, parts, scores, blocks = _quantize_parts(
-        source, corpus, plan, journal, for_streams, for_caches, cluster, log
-    )
-    # The streams and tables are gone by now, before shards fill memory.
-    made = QuantizeReport.of(settings, plan, corpus, scores, blocks)
-    made = cluster.lead(lambda: publish(journal, parts, source, plan, corpus, made, job, settings))
-    log.end(made, cluster)
-    return made
+        final, parts, scores, blocks = _quantize_parts(
+            source.on(cluster), corpus, final, ours, *budgets, cluster, log
+        )
+        # The streams and tables are gone by now, before shards fill memory.
+        made = QuantizeReport.of(settings, final, corpus, scores, blocks)
+        made = cluster.lead(
+            lambda: publish(ours, parts, source, final, corpus, made, job, settings)
+        )
+        log.end(made, cluster)
+        return made
+
+    return everyone.within(plan.sharing.ranks, with_those_that_fit)
 
 
 def _quantize_parts(

@@ -72,6 +72,25 @@ FAMILIES = {
         | {"size": {"height": 56, "width": 56}},
         "processor": {"processor_class": "Gemma3Processor", "image_seq_length": 4},
     },
+    "idefics3": {
+        "config": {
+            "text_config": _TEXT | {"model_type": "llama"},
+            "vision_config": _CLIP_TOWER | {"model_type": "idefics3", "num_channels": 3},
+            "image_token_id": IMAGE,
+            "scale_factor": 2,
+        },
+        "names": {
+            "language_model.lm_head.": "lm_head.",
+            "language_model.": "model.text_model.",
+            "": "model.",
+        },
+        "tokens": ["<image>", "<fake_token_around_image>", "<global-img>", "<pad>"],
+        "marker": "<image>",
+        "preprocessor": {"image_processor_type": "Idefics3ImageProcessor"}
+        | {"size": {"longest_edge": 56}, "max_image_size": {"longest_edge": 56}}
+        | {"do_image_splitting": False},
+        "processor": {"processor_class": "Idefics3Processor", "image_seq_len": 4},
+    },
     "mistral3": {
         "config": {
             "text_config": _TEXT | {"model_type": "mistral"},

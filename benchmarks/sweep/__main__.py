@@ -23,7 +23,7 @@ def main(arguments: list[str] | None = None) -> int:
     for model_type in dict.fromkeys(options.types or known):
         print(f"{model_type:22}", end="", flush=True)  # first, in case MLX ends the process
         with tempfile.TemporaryDirectory() as folder:
-            outcome = try_type(model_type, Path(folder).resolve())
+            outcome = try_type(model_type, Path(folder).resolve(), options.metal)
         outcomes.append(outcome)
         figures = " against ".join(filter(None, kl_cells(outcome)))
         print(outcome.status, figures, f"({outcome.cpu_seconds:.1f} s)", outcome.reason, flush=True)
@@ -39,7 +39,9 @@ def main(arguments: list[str] | None = None) -> int:
 def _parse(arguments: list[str] | None, known: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("--types", nargs="+", choices=known, metavar="TYPE", help="default: all")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="update this page's table")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--metal", action="store_true", help="only run each Metal branch, emulated")
+    only.add_argument("--write", type=Path, metavar="PAGE", help="update this page's table")
     parser.add_argument("--results", type=Path, metavar="FILE", help="JSON, with tracebacks")
     options = parser.parse_args(arguments)
     if options.results and (options.results.is_dir() or not options.results.parent.is_dir()):

@@ -9,7 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from benchmarks.sweep import stock
+from benchmarks.sweep import metal, stock
 from benchmarks.sweep.folds import fold_at_random
 from benchmarks.sweep.sources import save_source
 from distq.backend.kernels import fast_kernels
@@ -22,6 +22,8 @@ from tests import tiny
 
 _JOB = {"bits": 3, "group_size": 32, "num_samples": 16, "sequence_length": stock.WINDOW}
 _PRESETS = {"balanced": {"tesseraq_steps": 4}, "nearest": {}}
+_EMULATED = {"num_samples": 1, "sequence_length": 12, "tesseraq_steps": 1, "distill_steps": 1}
+_EMULATED |= dict.fromkeys(("awq", "range_search", "compensation"), False)
 _UNSEEN_WINDOWS = 8
 _FOLD_TOLERANCE = 1e-4
 
@@ -60,12 +62,12 @@ class Outcome:
     cpu_seconds: float = 0.0
 
 
-def try_type(model_type: str, folder: Path) -> Outcome:
+def try_type(model_type: str, folder: Path, emulated: bool = False) -> Outcome:
     """Works in `folder`. Whatever goes wrong is in the outcome, not raised."""
     trial, started = _Trial(Outcome(model_type), folder), time.process_time()
     outcome = trial.outcome
     try:
-        trial.run()
+        trial.run_emulated() if emulated else trial.run()
         outcome.status = Status.PASSED
     except (Exception, SystemExit) as error:
         outcome.status, reason = trial.explain(error)
@@ -109,6 +111,13 @@ class _Trial:
         _require(outcome.kl["nearest"] < 0.75 * unrelated, "nearest is unlike the source")
         _require(outcome.kl["balanced"] < outcome.kl["nearest"], "balanced is behind nearest")
 
+    def run_emulated(self) -> None:
+        """Every stage that takes a gradient must run. The values mean nothing."""
+        save_source(self.source, self.outcome.model_type)
+        self.stage, before = "balanced", len(metal.launches)
+        self._quantize("balanced", **_EMULATED)
+        self.outcome.reason = ", ".join(sorted(set(metal.launches[before:])))
+
     def explain(self, error: BaseException) -> tuple[Status, str]:
         sign, obstacle = _OBSTACLES.get(self.outcome.model_type, (None, ""))
         if self.stage == "source" and sign is not None and sign in str(error):
@@ -119,11 +128,11 @@ class _Trial:
         kind = "" if isinstance(error, _Shortfall) else f"{type(error).__name__}: "
         return Status.FAILED, f"{self.stage}: {kind}{first_line(error)}"
 
-    def _quantize(self, preset: str) -> Path:
+    def _quantize(self, preset: str, **changes: object) -> Path:
         text, output = self.folder / "text.txt", self.folder / preset
         text.write_text(tiny.prose(2000, seed=0))
         paths = {"model": str(self.source), "mlx_path": str(output), "data": str(text)}
-        settings = QuantizeSettings(preset=preset, **paths, **_JOB, **_PRESETS[preset])
+        settings = QuantizeSettings(preset=preset, **paths, **_JOB | _PRESETS[preset] | changes)
         with fast_kernels():
             quantize(settings, Cluster(), self._listen)
         return output

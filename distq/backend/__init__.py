@@ -10,7 +10,6 @@ from distq.backend import openblas
 @functools.cache
 def prepare() -> str | None:
     """Set up the process before MLX loads. Returns a warning if it will be slow."""
-    os.environ.setdefault("MLX_ENABLE_TF32", "0")
     if sys.platform != "linux":
         return None
     if "mlx.core" in sys.modules:
@@ -21,6 +20,14 @@ def prepare() -> str | None:
     except (ImportError, OSError) as error:
         return _slow(str(error), "Run: pip install --force-reinstall scipy-openblas32")
     return None
+
+
+def ask_for_exact_products() -> None:
+    """For jobs that factorise, or compare two models. It turns off the matrix units of M5 chips.
+
+    MLX reads this once, at its first product, so it cannot be had for some products alone.
+    """
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 
 def _slow(cause: str, remedy: str) -> str:

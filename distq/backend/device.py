@@ -1,16 +1,34 @@
 """What the machine offers. Import this only after `prepare`."""
 
+import contextlib
 import os
+import platform
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import mlx.core as mx
 import psutil
 
+GROWTH = 35_000_000  # compiled kernels, BLAS's buffers, and what the allocator does not give back
+
+_default_device = mx.default_device  # models are told otherwise while a gradient is taken
+_limit: int | None = None
+_earlier_peak = 0
+
 
 def on_cpu() -> bool:
-    return mx.default_device() == mx.cpu
+    return _default_device() == mx.cpu
+
+
+def chip() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if on_cpu() and cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return str(mx.device_info().get("device_name") or platform.machine())
 
 
 def dtype_name(dtype: mx.Dtype) -> str:
@@ -23,28 +41,72 @@ def dtype_named(name: str) -> mx.Dtype:
 
 
 def memory_per_rank() -> int:
-    """Bytes of this host's memory that fall to one rank."""
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    usable = int(mx.device_info().get("max_recommended_working_set_size", installed * 0.75))
-    return usable // int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1"))
+    """The most that this rank may use: its limit, or else its share of what is free."""
+    return _limit or free_per_rank()
 
 
-def keep_freed_buffers(memory: int | None = None) -> None:
+def free_per_rank() -> int:
+    """Metal's recommended working set takes no account of other programs."""
+    host, ranks = psutil.virtual_memory(), int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1"))
+    usable = int(mx.device_info().get("max_recommended_working_set_size", host.total * 0.75))
+    return min(usable // ranks, host.available // ranks + resident_bytes())
+
+
+def largest_array() -> int:
+    """In bytes. Metal limits the length of one buffer."""
+    return int(mx.device_info().get("max_buffer_length", sys.maxsize))
+
+
+@contextlib.contextmanager
+def limited(memory: int | None) -> Iterator[None]:
+    """Hold this process to `memory`, or to what is free now."""
+    global _limit
+    with contextlib.ExitStack() as undo:
+        _limit = limit = memory or free_per_rank()
+        undo.callback(mx.set_cache_limit, mx.set_cache_limit(cache_bytes(limit)))
+        # MLX queues work, and allocates for it, ahead of the device until it holds this much.
+        undo.callback(mx.set_memory_limit, mx.set_memory_limit(max(room() // 2, 1)))
+        if wirable := int(mx.device_info().get("max_recommended_working_set_size", 0)):
+            # macOS pages out what is not wired.
+            undo.callback(mx.set_wired_limit, mx.set_wired_limit(min(limit, wirable)))
+        try:
+            yield
+        finally:
+            _limit = None
+
+
+def room() -> int:
+    """Bytes that this rank may still take."""
+    limit = memory_per_rank()
+    return limit - resident_bytes() - cache_bytes(limit)
+
+
+def keep_freed_buffers() -> None:
     """The CPU default is so small that each step maps its buffers anew; Metal's is unbounded."""
-    mx.set_cache_limit(cache_bytes(memory or memory_per_rank()))
+    mx.set_cache_limit(cache_bytes(memory_per_rank()))
 
 
 def cache_bytes(memory: int) -> int:
-    return min(memory // 16, 2**27 if on_cpu() else 2**32)
+    return min(memory // 32, 2**27 if on_cpu() else 2**32)
 
 
 def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
+    """Metal's buffers may not count as resident."""
+    return int(psutil.Process().memory_info().rss) + (0 if on_cpu() else mx.get_active_memory())
+
+
+def restart_peak() -> None:
+    """Let `mx.get_peak_memory` count from now. `peak_bytes` still counts from the start."""
+    global _earlier_peak
+    _earlier_peak = max(_earlier_peak, mx.get_peak_memory())
+    mx.reset_peak_memory()
 
 
 def peak_bytes() -> int:
-    """The most that this process has held. Metal's buffers may not count as resident."""
+    """The most that this process has held."""
     if sys.platform == "linux":  # its getrusage also counts the parent's peak before exec
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
-    return max(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, mx.get_peak_memory())
+    return max(
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, mx.get_peak_memory(), _earlier_peak
+    )

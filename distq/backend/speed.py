@@ -22,10 +22,10 @@ class Speed:
 
 @functools.cache
 def measure(seconds: float) -> Speed:
-    """By the wall clock, so that whatever else the machine is doing counts."""
-    width = 768 if device.on_cpu() else 4096
+    """The best of many short trials: a mean would follow whatever else runs in that moment."""
+    width = 384 if device.on_cpu() else 4096
     square, plain = mx.ones((width, width)), np.ones(2**21, np.float32)
-    long = mx.ones(4 * width * width)
+    long = mx.ones(2**21 if device.on_cpu() else 2**26)
     return Speed(
         2 * width**3 * _per_second(lambda: mx.eval(square @ square), 0.7 * seconds),
         long.size * _per_second(lambda: mx.eval(long * 2), 0.2 * seconds),
@@ -35,8 +35,9 @@ def measure(seconds: float) -> Speed:
 
 def _per_second(work: Callable[[], object], seconds: float) -> float:
     work()
-    start, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < seconds or not count:
+    times: list[float] = []
+    while sum(times) < seconds:
+        start = time.perf_counter()
         work()
-        count += 1
-    return count / elapsed
+        times.append(time.perf_counter() - start)
+    return 1 / min(times)

@@ -42,7 +42,8 @@ def binary_kind(path: Path) -> str | None:
     if head.startswith(b"%PDF-"):
         return "a PDF"
     if b"\0" in head and not identify_sig_or_bom(head)[0]:
-        return "binary, a tar archive, or UTF-16 without a byte-order mark: it has a NUL byte"
+        line = head.count(b"\n", 0, head.index(b"\0")) + 1
+        return f"binary, a tar archive, or UTF-16 without a byte-order mark: line {line} has a NUL"
     return None
 
 

@@ -16,7 +16,12 @@ _INHERITED = ("license", "language", "extra_gated_")
 
 
 def write_card(
-    folder: Path, source: ModelFolder, settings: QuantizeSettings, made: Provenance, vision: bool
+    folder: Path,
+    source: ModelFolder,
+    settings: QuantizeSettings,
+    made: Provenance,
+    vision: bool,
+    caveat: str | None,
 ) -> None:
     inherited, report = _inherited(source), made.report
     front: dict[str, Any] = inherited | {
@@ -59,6 +64,7 @@ def write_card(
         f"# {_code(name.rpartition('/')[2])}, quantized for MLX",
         f'```sh\n{use} --model THIS_MODEL --prompt "Hello"\n```',
         _table("made with distq", facts),
+        *filter(None, [caveat]),
         "## Quality",
         _table("measured", measured),
         "The held-out text also chose between stages. `distq verify` scores text that did not."

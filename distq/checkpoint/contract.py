@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from distq.checkpoint import swift
 from distq.errors import DistqError
 from distq.settings import BITS, GROUP_SIZES
 from distq.sources.headers import INDEX_NAME, Header, Tensor, read_header, read_index
@@ -47,7 +48,7 @@ def violations(folder: Path) -> list[str]:
     found += _of_shards(folder, headers, index)
     tensors = {name: t for header in headers.values() for name, t in header.tensors.items()}
     if tensors:
-        found += _of_quantization(config.get("quantization"), tensors)
+        found += _of_quantization(config, tensors)
         found += _of_vision(config, tensors)
     return found
 
@@ -91,7 +92,8 @@ def _of_shards(
             yield f"{INDEX_NAME} and the shards disagree on {_some(wrong)}. Restore both."
 
 
-def _of_quantization(quantization: Any, tensors: dict[str, Tensor]) -> Iterator[str]:
+def _of_quantization(config: _Json, tensors: dict[str, Tensor]) -> Iterator[str]:
+    quantization: Any = config.get("quantization")
     packed = {
         name.rpartition(".")[0]
         for name, tensor in tensors.items()
@@ -120,6 +122,7 @@ def _of_quantization(quantization: Any, tensors: dict[str, Tensor]) -> Iterator[
     for problem, paths in sorted(by_problem.items()):
         yield f"{_some(paths)}: {problem}. {_REDO}"
     yield from _of_dtypes(packed, tensors)
+    yield from swift.violations(config, packed)
 
 
 def _layer_problem(path: str, entry: Any, tensors: dict[str, Tensor]) -> str | None:

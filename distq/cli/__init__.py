@@ -38,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if cluster is not None:
                 raise UsageError("distq launch starts mpirun itself. Run it without mpirun.")
             return launch.start(options)
+        if options.command in (quantize, verify, doctor):
+            backend.ask_for_exact_products()
         settings = options.read_settings(options)
         cluster = cluster or _join(DEFAULT_TIMEOUT)
         status = _run(options, settings, cluster)

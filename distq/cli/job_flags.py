@@ -14,6 +14,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     job.value("preset", str, "NAME", ", ".join(PRESETS))
     job.value("revision", str, "REV", "the hub model's branch, tag or commit")
     job.value("adapter_path", str, "PATH", "a LoRA adapter to merge first")
+    job.switch("text_only", "leave a vision tower out")
     job.switch("overwrite", "replace a model in OUT, once the new one is complete")
     job.switch("restart", "discard the unfinished work of an earlier run")
     job.switch("dry_run", "print the plan and stop, without fetching weights")
@@ -53,7 +54,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     stages.value("distill_steps", int, "N", "end-to-end distillation steps; 0 turns it off")
 
     machines = Flags(parser, QuantizeSettings, "machines")
-    machines.value("max_memory", str, "SIZE", "for each rank (default: its share of the host's)")
+    add_memory_flag(machines)
     machines.value("work_dir", str, "DIR", "for what memory cannot hold (default: TMPDIR)")
     machines.value("parallel", str, "MODE", "how ranks share TesseraQ: data, blocks or auto")
     machines.value("backend", str, "NAME", "MLX's transport: mpi, ring or jaccl")
@@ -86,3 +87,8 @@ def add_gate_flags(group: Flags) -> None:
     group.values("prompt", "TEXT", "what the greedy generation answers; repeatable")
     lengths = f"{ANSWER_TOKENS}, or {ANSWER_TOKENS_ON_A_PAGE} with --report or --prompt"
     group.value("max_tokens", int, "N", f"tokens an answer; 0 skips it (default: {lengths})")
+
+
+def add_memory_flag(group: Flags) -> None:
+    about = "a rank's limit, or one for each, as in 96GB,auto (default: its share of what is free)"
+    group.value("max_memory", str, "SIZE", about)

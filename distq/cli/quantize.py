@@ -31,6 +31,7 @@ def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> i
     if settings.dry_run:
         plan = dry_run(settings, cluster, display)
         display.document({"source": settings.model, **dataclasses.asdict(plan)})
+        plan.require_disk_space()
         return 0
     started = time.monotonic()
     report, review = quantize(settings, cluster, display)

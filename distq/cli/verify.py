@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from distq.cli.flags import Flags, add_json, add_timeout, fill
-from distq.cli.job_flags import add_data_flags, add_gate_flags
+from distq.cli.job_flags import add_data_flags, add_gate_flags, add_memory_flag
 from distq.settings import VerifySettings
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     data.value("sequence_length", int, "N", "tokens a window (default: 512, or 2048 of wikitext)")
     data.value("seed", int, "N", "decides the text of --data self")
     add_gate_flags(Flags(parser, VerifySettings, "checks"))
+    add_memory_flag(Flags(parser, VerifySettings, "machines"))
     add_timeout(parser)
     add_json(parser)
 

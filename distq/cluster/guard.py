@@ -66,6 +66,8 @@ def _watch(name: str, timeout: float, /) -> None:
         deadline = timeout if activity in (JOINING, LEAVING, _EXPECTED_END) else None
         if not select.select([0], [], [], deadline)[0]:
             remedy = "Check that every host is awake, and run distq doctor under mpirun."
+            if sys.platform == "darwin":
+                remedy += " Allow your terminal in Privacy & Security > Local Network."
             _say(f"{name} gave up after {timeout:g} s of {activity}. {remedy}")
             outlast_launcher(timeout)
             os.kill(rank, signal.SIGKILL)

@@ -1,11 +1,13 @@
 """Start MLX's transports. MPI always runs; ring and jaccl are set up through it."""
 
 import ctypes
+import functools
 import ipaddress
 import json
 import os
 import socket
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +15,7 @@ import mlx.core as mx
 from distq.backend.addresses import addresses, shared_subnets
 from distq.cluster.collectives import Cluster
 from distq.errors import DistqError, first_line
+from distq.settings import RDMA_VARIABLE
 
 _MPI_SUBNETS = "OMPI_MCA_btl_tcp_if_include"
 _members: dict[str, list[int]] = {}
@@ -51,17 +54,17 @@ def connect_other(backend: str, cluster: Cluster, launched: list[int]) -> mx.dis
             f"An earlier job of this program made a {backend} group of other ranks, and MLX "
             "cannot make a second. Run this job in a program of its own, or with backend='mpi'."
         )
-    if backend == "jaccl":
-        _require_jaccl(cluster)
+    devices = _rdma_devices(cluster, launched) if backend == "jaccl" else []
     address = _address(cluster)
     with socket.socket() as free:
         free.bind((address, 0))  # if it listened, it could take a quick neighbour's one call
         endpoints = cluster.all_gather(f"{address}:{free.getsockname()[1]}")
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as hostfile:
-        json.dump([[endpoint] for endpoint in endpoints], hostfile)
-        hostfile.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"MLX_HOSTFILE": [[endpoint] for endpoint in endpoints], "MLX_IBV_DEVICES": devices}
+        for variable in filter(files.get, files):
+            os.environ[variable] = os.path.join(folder, variable)
+            Path(folder, variable).write_text(json.dumps(files[variable]))
         os.environ["MLX_RANK"] = str(cluster.rank)
-        os.environ["MLX_HOSTFILE"] = hostfile.name
         os.environ["MLX_JACCL_COORDINATOR"] = endpoints[0]
         try:
             return mx.distributed.init(backend=backend, strict=True)
@@ -72,17 +75,37 @@ def connect_other(backend: str, cluster: Cluster, launched: list[int]) -> mx.dis
             ) from error
 
 
-def _require_jaccl(cluster: Cluster) -> None:
+def jaccl_obstacle(cluster: Cluster) -> str | None:
     if not all(cluster.all_gather(mx.distributed.is_available("jaccl"))):
-        raise DistqError(
-            "jaccl needs RDMA over Thunderbolt 5 on every host, and MLX does not find it. "
-            "Use --backend ring or --backend mpi."
+        return (
+            "jaccl needs RDMA over Thunderbolt 5 and macOS 26.2 on every host, and MLX does not "
+            "find it. Use --backend ring or --backend mpi."
         )
-    if not all(cluster.all_gather("MLX_IBV_DEVICES" in os.environ)):
-        raise DistqError(
-            "jaccl needs MLX_IBV_DEVICES on every host: the path of a JSON matrix of the RDMA "
-            "devices between them, as in mlx.distributed_config's hostfile. Set it with mpirun -x."
+    if cluster.lead(_given_devices) is None:
+        return (
+            "jaccl needs to know the RDMA devices between the hosts. Start with distq launch, one "
+            'rank a host, and a JSON hostfile with whole "rdma" lists from mlx.distributed_config.'
         )
+    return None
+
+
+def _rdma_devices(cluster: Cluster, launched: list[int]) -> list[list[str | None]]:
+    """Between the ranks that work."""
+    if obstacle := jaccl_obstacle(cluster):
+        raise DistqError(obstacle)
+    matrix = cluster.lead(_given_devices) or []
+    return [[matrix[rank][peer] for peer in launched] for rank in launched]
+
+
+@functools.cache  # MLX's own variable is then pointed at the working ranks' part
+def _given_devices() -> list[list[str | None]] | None:
+    text, file = os.environ.get(RDMA_VARIABLE), os.environ.get("MLX_IBV_DEVICES")
+    try:
+        return list(json.loads(text or Path(file or "").read_bytes())) if text or file else None
+    except (OSError, ValueError, TypeError) as error:
+        raise DistqError(
+            f"The list of RDMA devices is unreadable: {first_line(error)}. Correct MLX_IBV_DEVICES."
+        ) from error
 
 
 def _address(cluster: Cluster) -> str:

@@ -59,7 +59,7 @@ class Reviewer:
         if not self.prompts:
             return Trial([], skipped="--max-tokens is 0.")
         stored = sum(file.stat().st_size for file in folder.weight_files())
-        needed, room = _ROOM_TO_RUN * stored, device.memory_per_rank()
+        needed, room = _ROOM_TO_RUN * stored, max(device.room(), 0)
         if needed > room:
             reason = (
                 f"The whole model needs {amount(needed)} of memory, and rank 0 has {amount(room)}."

@@ -2,11 +2,11 @@
 
 import functools
 
-from distq.backend import kernels
+from distq.backend import device, kernels
 from distq.calibration.corpus import Reader
 from distq.cluster import Cluster
 from distq.errors import UsageError
-from distq.evaluate import page
+from distq.evaluate import page, room
 from distq.evaluate.passages import most_changed
 from distq.evaluate.quality import summarize
 from distq.evaluate.report import Findings, VerifyReport
@@ -31,6 +31,11 @@ def verify(settings: VerifySettings, cluster: Cluster, report: Listener) -> Veri
 @kernels.own_traces()
 def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> list[VerifyReport]:
     """A report for each checkpoint, all on the same text. Writing the page is the caller's."""
+    with device.limited(settings.memory_of(cluster.rank, cluster.size)):
+        return _compare(settings, cluster, report)
+
+
+def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> list[VerifyReport]:
     trusted = settings.trust_remote_code
     subjects = cluster.lead(lambda: find_subjects(settings, report))
     first, reference = subjects.checkpoints[0].folder, subjects.reference
@@ -48,7 +53,8 @@ def compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> lis
         report(Notice(f"{first.name} wrote the text itself, which flatters it. Give --data FILE."))
 
     # The walk ends, and frees its streams, before any model is loaded whole.
-    measured = list(Walk(source, corpus.windows, cluster, report).through(models))
+    budget = room.fit([*filter(None, [source]), *models], corpus.windows.shape[1], cluster)
+    measured = list(Walk(source, corpus.windows, cluster, report, budget).through(models))
     reviewer = cluster.lead(lambda: reviewer.beside(subjects.source, report))
     shows_passages = source and settings.report and cluster.rank == 0
     tokenizer, reports = load_tokenizer(reference, trusted) if shows_passages else None, []

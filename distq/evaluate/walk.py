@@ -11,6 +11,7 @@ from distq.evaluate.scores import Scores, score
 from distq.evaluate.storage import Storage
 from distq.events import Listener, Notice, Progress
 from distq.tracing.model import TracedModel
+from distq.tracing.spill import Budget
 from distq.tracing.streams import Stream
 
 
@@ -31,6 +32,7 @@ class Walk:
     windows: np.ndarray
     cluster: Cluster
     report: Listener
+    budget: Budget
     _teacher: Stream | None = None
 
     def through(self, checkpoints: list[TracedModel]) -> Iterator[Measured]:
@@ -57,7 +59,7 @@ class Walk:
     def _alone(self, model: TracedModel, storage: Storage, task: str) -> Stream:
         network = model.network
         outer = storage.count(model.read(None))
-        stream = Stream.begin(network, outer, self.windows[:, :-1], self.cluster)
+        stream = Stream.begin(network, outer, self.windows[:, :-1], self.cluster, self.budget)
         for index in range(network.depth):
             self.report(Progress(task, index, network.depth))
             stream = stream.advanced(network.load(storage.count(model.read(index))))
@@ -71,19 +73,24 @@ class Walk:
         gauge = Gauge.for_text(len(inputs), self.cluster)
         few = inputs[: len(gauge.windows)]
         outer = storage.count(checkpoint.read(None))
-        stream = Stream.begin(network, outer, inputs, self.cluster)
+        stream = Stream.begin(network, outer, inputs, self.cluster, self.budget)
         original = Stream.begin(
-            source.network, source.read(None), few if self._teacher else inputs, self.cluster
+            source.network,
+            source.read(None),
+            few if self._teacher else inputs,
+            self.cluster,
+            self.budget,
         )
         parts = []
         for index in range(network.depth):
             self.report(Progress(task, index, network.depth))
             before = original.only(gauge.windows)
-            weights = source.network.load(source.read(index))
+            weights = source.read_block(index, self.budget).load()
             original = original.advanced(weights)
             if index == 0:  # embeddings show in what the source's first block makes of them
                 error = gauge.of_states(before.with_outer(outer).advanced(weights), original)
                 parts.append(PartError("embeddings", error, error))
+            del weights  # before the checkpoint's are read
             weights = network.load(storage.count(checkpoint.read(index)))
             own = gauge.of_states(before.advanced(weights), original, before if index else None)
             stream = stream.advanced(weights)

@@ -33,7 +33,7 @@ def load_for_generation(
 def made_ready(model: nn.Module, report: Listener) -> nn.Module:
     """On a CPU the weights are expanded to float32: its other kernels are far slower."""
     if device.on_cpu():
-        if 4 * get_total_parameters(model) < device.memory_per_rank():
+        if 4 * get_total_parameters(model) < 0.75 * device.room():
             model.set_dtype(mx.float32)
             model = dequantize_model(model)
         else:

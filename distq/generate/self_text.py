@@ -7,13 +7,15 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
+from distq.backend import device
 from distq.errors import DistqError
-from distq.events import Listener, Progress
+from distq.events import Listener, Progress, amount
 from distq.generate.prompts import PLACEHOLDER, render
 from distq.settings.generate import Request
 from distq.sources.loading import Tokenizer
+from distq.tracing.trees import arrays_of
 
-_TOKENS_AT_ONCE = 2**15  # bounds the KV cache
+_TOKENS_AT_ONCE = 2**15
 _MOST_ROWS = 64
 
 
@@ -36,7 +38,7 @@ def sample(
         for window, random in enumerate(randoms)
     ]
     windows = np.zeros((count, length), np.int32)
-    rows = max(1, min(_MOST_ROWS, _TOKENS_AT_ONCE // length))
+    rows = min(max(1, min(_MOST_ROWS, _TOKENS_AT_ONCE // length)), _rows_that_fit(model, length))
     starts = range(0, count, rows)
     for number, start in enumerate(starts):
         batch = slice(start, start + rows)
@@ -44,6 +46,21 @@ def sample(
             windows[batch, position] = column
             report(Progress("Sampling text", number * length + position + 1, len(starts) * length))
     return windows
+
+
+def _rows_that_fit(model: nn.Module, length: int) -> int:
+    """By the shapes of one window's cache and logits. Nothing is evaluated."""
+    cache = make_prompt_cache(model)
+    logits = model(mx.zeros((1, length), mx.int32), cache=cache)
+    held = sum(array.nbytes for array in arrays_of([layer.state for layer in cache]))
+    # A cache is copied as it grows, and sampling keeps the logits several times.
+    needed, room = 2 * held + 32 * logits.shape[-1], device.room()
+    if needed > room:
+        raise DistqError(
+            f"Beside the source, sampling one window takes {amount(needed)}, and rank 0 has "
+            f"{amount(max(room, 0))} left. Give --data a file or a dataset, or raise --max-memory."
+        )
+    return max(1, int(0.8 * room) // needed)
 
 
 def _columns(

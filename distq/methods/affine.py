@@ -42,7 +42,10 @@ def pack_codes(codes: mx.array, bits: int) -> mx.array:
 def unpack_codes(packed: mx.array, bits: int) -> mx.array:
     """(..., columns · bits / 32) uint32 to (..., columns) uint8."""
     run = math.lcm(bits, 8)
-    octets = mx.contiguous(packed.view(mx.uint8).reshape(-1, run // 8).T)
+    # The leading axes stay: a whole stack of experts overflows one of MLX's 32-bit dimensions.
+    octets = mx.contiguous(
+        mx.moveaxis(mx.unflatten(packed.view(mx.uint8), -1, (-1, run // 8)), -1, 0)
+    )
     codes = []
     for start in range(0, run, bits):
         octet, shift = divmod(start, 8)
@@ -50,7 +53,7 @@ def unpack_codes(packed: mx.array, bits: int) -> mx.array:
         if shift + bits > 8:
             code |= octets[octet + 1] << (8 - shift)
         codes.append(code & (2**bits - 1))
-    return mx.stack(codes, axis=1).reshape(*packed.shape[:-1], -1)
+    return mx.stack(codes, axis=-1).flatten(-2)
 
 
 def unpack_layer(packed: mx.array, scales: mx.array, biases: mx.array, bits: int) -> Rounded:
@@ -59,7 +62,9 @@ def unpack_layer(packed: mx.array, scales: mx.array, biases: mx.array, bits: int
     return Rounded(grid, codes, mx.zeros(codes.shape, mx.float16))
 
 
-def rows_of(stored: Weights, path: str, width: int, index: mx.array | int | None) -> mx.array:
+def rows_of(
+    stored: Weights, path: str, width: int, index: mx.array | int | slice | None
+) -> mx.array:
     """A layer's weight in float32, packed or not, or what `index` picks along its first axis."""
 
     def picked(leaf: str) -> mx.array:

@@ -119,7 +119,7 @@ def _rank_plan(work: Work, chosen: Sharing, rank: int, machine: Machine) -> Rank
     place, needs = chosen.ranks.index(rank), memory.needs(work)
     share, room = chosen.shares[place] / sum(chosen.shares), chosen.rooms[place]
     streams = memory.streams(work, share, chosen.blocks_at_once)
-    working = needs.least + max(
+    working = (needs.least if chosen.splits.head_rows else needs.whole_head) + max(
         (chosen.experts_measured - 1) * needs.measured_expert,
         (chosen.experts_tuned - 1) * needs.tuned_expert,
     )
@@ -132,11 +132,12 @@ def _rank_plan(work: Work, chosen: Sharing, rank: int, machine: Machine) -> Rank
     return RankPlan(host, chosen.shares[place], machine.memory, peak, spilled, distills)
 
 
-def in_words(plan: Forecast, chosen: Sharing, wants_distilling: bool) -> Iterator[Info | Notice]:
+def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Notice]:
     counts = sorted(Counter(plan.layers.values()).items())
     layers = ", ".join(f"{n} at {p.bits} bits in groups of {p.group_size}" for p, n in counts)
     yield Info(f"Layers{' (an estimate)' * plan.layers_estimated}: {layers}.")
     yield Info(f"Output: {amount(plan.size_bytes)}, {plan.bits_per_weight:.2f} bits a weight.")
+    distilling = amount(memory.needs(work).distilling)
     for number, rank in enumerate(plan.ranks):
         who, limit = f"Rank {number} on {rank.host}", amount(rank.max_memory_bytes)
         if not rank.share:
@@ -145,12 +146,12 @@ def in_words(plan: Forecast, chosen: Sharing, wants_distilling: bool) -> Iterato
         part = f", {rank.share / sum(chosen.shares):.0%} of the work" * (len(plan.ranks) > 1)
         yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
         if chosen.distilling and not rank.distills:
-            yield Notice(f"{who} sits distillation out: the model does not fit in {limit}.")
-    if wants_distilling and not chosen.distilling:
+            yield Notice(f"{who} sits distillation out: that needs {distilling}.")
+    if work.recipe.distill_steps and not chosen.distilling:
         limit = amount(plan.ranks[0].max_memory_bytes)
         yield Notice(
-            f"Distillation is left out: the quantized model does not fit in rank 0's {limit}. "
-            "The other stages run as usual."
+            f"Distillation is left out: the quantized model, its gradients and their sums need "
+            f"{distilling}, and rank 0 may use {limit}. The other stages run as usual."
         )
     for disk in plan.disks:
         needed, free = amount(disk.needed_bytes), amount(disk.free_bytes)

@@ -42,6 +42,7 @@ class Machine:
     speed: Speed
     spills_to: Volume
     link: Link | None
+    largest_array: int
 
 
 def measure(settings: QuantizeSettings, cluster: Cluster) -> list[Machine]:
@@ -53,10 +54,18 @@ def measure(settings: QuantizeSettings, cluster: Cluster) -> list[Machine]:
                 "Give --work-dir a folder that exists on every host."
             )
     rates = speed.measure(_SECONDS_ALONE if cluster.size == 1 else _SECONDS_TOGETHER)
-    memory, link = settings.memory_bytes or device.memory_per_rank(), cluster.measure_link()
-    return cluster.all_gather(
-        Machine(memory, device.resident_bytes(), rates, Volume.of(folder), link)
+    kind = device.chip(), os.cpu_count(), os.environ.get("OPENBLAS_NUM_THREADS")
+    # Like machines are equally quick, whatever a brief trial finds.
+    alike = [speed for theirs, speed in cluster.all_gather((kind, rates)) if theirs == kind]
+    mine = Machine(
+        memory=device.memory_per_rank(),
+        resident=device.resident_bytes(),
+        speed=max(alike, key=lambda speed: speed.matmul),
+        spills_to=Volume.of(folder),
+        link=cluster.measure_link(),
+        largest_array=device.largest_array(),
     )
+    return cluster.all_gather(mine)
 
 
 def slowest_link(machines: list[Machine]) -> Link | None:

@@ -1,10 +1,11 @@
 """The bytes that each stage needs on a rank. The factors are fitted to measured peaks."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from distq.methods.rounding import WEIGHTS_AT_ONCE
 from distq.plan.work import BlockShape, SetShape, Work
 from distq.tracing.streams import LOGITS_AT_ONCE
+from distq.tracing.window import Peaks
 
 # Float32 for itself, its best value, its gradient twice, and Adam's two sums.
 _BYTES_PER_VARIABLE = 24
@@ -15,10 +16,12 @@ _BYTES_PER_TUNED_WEIGHT = 26
 class Needs:
     """least: for the job without distillation, with all that can wait on disk there.
 
+    whole_head: the same, if the head is expanded once and not a run of rows at a time.
     measured_expert, tuned_expert: more for each expert that is handled at the same time.
     """
 
     least: int
+    whole_head: int
     distilling: int
     measured_expert: int
     tuned_expert: int
@@ -32,15 +35,20 @@ def needs(work: Work) -> Needs:
     outer = work.float_bytes * work.outer_weights + work.outer_stored_bytes
     blocks = max(_block(work, block) for block in work.blocks) + max(measured, tuned)
     rows, inputs = work.head
-    head = 10 * rows * inputs + 24 * min(LOGITS_AT_ONCE, work.length * rows)
-    if work.calibrates_head:
-        head = max(
-            head, _rounding(work, SetShape(inputs, min(rows, WEIGHTS_AT_ONCE // inputs), 1, 1, 0))
-        )
+    run = min(rows, WEIGHTS_AT_ONCE // inputs)
+    logits = (40 if work.takes_gradients else 24) * min(LOGITS_AT_ONCE, work.length * rows)
+    rounding = _rounding(work, SetShape(inputs, run, 1, 1, 0)) if work.calibrates_head else 0
+    # A table's packed runs are held beside their join.
+    tables = max(rounding, 32 * run * inputs) + work.outer_stored_bytes // 2
+    head, whole_head = (max(10 * count * inputs + logits, tables) for count in (run, rows))
+    if work.allocates:  # pricing a table takes all of it
+        head = whole_head = whole_head + 4 * rows * inputs
     widest = max(sum(one.weights for one in block) for block in work.blocks)
     variables = _BYTES_PER_VARIABLE * 2 * work.block_weights // work.group_size
-    distilling = work.stored_bytes + variables + max(head, 4 * rows * inputs + 18 * widest)
-    return Needs(outer + max(blocks, head), outer + distilling, measured, tuned)
+    distilling = work.stored_bytes + variables + max(head, 18 * widest + window_of(work).backward)
+    distilling += (work.depth + 1) * work.batch * work.window_bytes
+    least, whole_head = (outer + max(blocks, one) for one in (head, whole_head))
+    return Needs(least, whole_head, outer + distilling, measured, tuned)
 
 
 def streams(work: Work, share: float, blocks_at_once: int) -> int:
@@ -63,17 +71,24 @@ def caches(work: Work, share: float) -> int:
 def _block(work: Work, block: BlockShape) -> int:
     dense = sum(one.weights for one in block if not one.experts)
     packed_experts = sum(one.weights for one in block if one.experts)
-    window = 4 * work.length * (sum(one.rows * one.uses for one in block) + 4 * work.state)
+    window, backward = astuple(window_of(work))
     peaks = [4 * dense + window]
     if work.recipe.needs_statistics:
         for one in block:
             cells = one.inputs * (0.6 * one.inputs + min(one.inputs, one.rows))
             peaks += [4 * dense + 12 * cells + window, _rounding(work, one)]
     if work.recipe.tesseraq_steps:
-        peaks.append(_BYTES_PER_TUNED_WEIGHT * dense + 4 * window)
+        peaks.append(_BYTES_PER_TUNED_WEIGHT * dense + backward)
     elif work.surveyed:
-        peaks.append(4 * dense + 4 * window)
+        peaks.append(4 * dense + backward)
     return int((work.float_bytes + 3) * dense + packed_experts + max(peaks))
+
+
+def window_of(work: Work) -> Peaks:
+    """Until it is measured, by the layers' outputs alone."""
+    rows = max(sum(one.rows * one.uses for one in block) for block in work.blocks)
+    outputs = int(4 * work.length * (rows + 4 * work.state))
+    return work.window or Peaks(outputs, 3 * outputs)
 
 
 def _rounding(work: Work, one: SetShape) -> int:

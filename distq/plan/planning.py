@@ -5,26 +5,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 
-from distq.backend.device import dtype_named
+from distq.backend import device
 from distq.calibration.corpus import window_length
-from distq.checkpoint import places
+from distq.checkpoint import places, swift
 from distq.cluster import Cluster
-from distq.errors import DistqError
 from distq.events import Info, Listener, Notice, amount
 from distq.methods.affine import layer_bytes
 from distq.methods.weights import Weights
-from distq.plan import forecast, machines, sharing
+from distq.plan import forecast, machines, refusal, sharing
 from distq.plan.forecast import Forecast
-from distq.plan.machines import Volume
+from distq.plan.machines import Machine, Volume
 from distq.plan.precisions import Precisions, choose_precisions
 from distq.plan.sharing import Sharing
 from distq.plan.work import Work, describe
 from distq.settings import Precision, QuantizeSettings, Recipe
 from distq.settings.quantize import LENGTH_WITH_TESSERAQ
 from distq.sources.folder import ModelFolder, hub_cache
+from distq.tracing import window
 from distq.tracing.model import TracedModel
 from distq.tracing.network import Network, Part
+from distq.tracing.window import Peaks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,8 @@ class Plan(Schedule):
 
     precisions: Precisions
     target: int | None
+    work: Work
+    machines: list[Machine]
     sharing: Sharing
     forecast: Forecast
 
@@ -73,7 +77,7 @@ class Plan(Schedule):
             **{name: getattr(self, name) for name in Schedule.__annotations__},
             layers={path: p for path, p in layers if network.layers[path].part == part},
             shapes=network.shapes,
-            dtype=dtype_named(self.precisions.dtype),
+            dtype=device.dtype_named(self.precisions.dtype),
             precise=self.precisions.precise,
             experts_measured=self.sharing.experts_measured,
             experts_tuned=self.sharing.experts_tuned,
@@ -95,20 +99,71 @@ class Plan(Schedule):
 def make_plan(
     settings: QuantizeSettings, source: TracedModel, cluster: Cluster, report: Listener
 ) -> Plan:
-    """Needs no weights."""
+    """From the config alone."""
+    folder, network = source.folder, source.network
+    settings = swift.with_defaults(settings, folder)
+    target = settings.target_bytes(network.weight_count)
+    precisions = choose_precisions(network, settings, folder)
+    precisions = _with_carried(precisions, source, target, cluster)
+    plan = _laid_out(
+        settings, source, precisions, machines.measure(settings, cluster), None, cluster
+    )
+    _announce(settings, source, plan, cluster.size, report)
+    return plan
+
+
+def fitted(
+    plan: Plan,
+    settings: QuantizeSettings,
+    source: TracedModel,
+    windows: np.ndarray,
+    cluster: Cluster,
+    report: Listener,
+) -> Plan:
+    """Revise the plan by the windows drawn, by what one really takes, and by the weights."""
+    gradients, length = plan.work.takes_gradients, windows.shape[1]
+    peaks = cluster.lead(lambda: window.measure(source.network, length, gradients))
+    mx.clear_cache()
+    residents = zip(plan.machines, cluster.all_gather(device.resident_bytes()), strict=True)
+    now = [replace(machine, resident=resident) for machine, resident in residents]
+    _laid_out(settings, source, plan.precisions, now, peaks, cluster)  # refuses before a download
+
+    source_dtype = source.fetch()
+    _report_new_remarks(source.folder, report)
+    precisions = replace(plan.precisions, dtype=settings.dtype or source_dtype)
+    precisions = _with_carried(precisions, source, plan.target, cluster)
+    new = _laid_out(settings, source, precisions, now, peaks, cluster)
+    if (new.sharing.ranks, new.sharing.distilling) != (plan.sharing.ranks, plan.sharing.distilling):
+        report(Info("With a window's memory measured, the plan changes:"))
+        for event in forecast.in_words(new.forecast, new.sharing, new.work):
+            report(event)
+    return replace(new, held_out=range(len(plan.train), len(windows)))
+
+
+def _laid_out(
+    settings: QuantizeSettings,
+    source: TracedModel,
+    precisions: Precisions,
+    measured: list[Machine],
+    peaks: Peaks | None,
+    cluster: Cluster,
+) -> Plan:
     folder, network, recipe = source.folder, source.network, settings.recipe
     target = settings.target_bytes(network.weight_count)
-    precisions = choose_precisions(network, settings, settings.dtype or folder.declared_dtype)
-    precisions = _with_carried(precisions, source, target, cluster)
-    guess = precisions.guessed(target, network)
-    length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
-    work = describe(network, guess, settings, length, layer_bytes(1, None, folder.declared_dtype))
-    measured = machines.measure(settings, cluster)
-    if settings.samples_the_model:
-        _require_room_to_sample(work, measured[0])
+    guess, float_bytes = (
+        precisions.guessed(target, network),
+        layer_bytes(1, None, folder.declared_dtype),
+    )
+
+    def work_of(settings: QuantizeSettings) -> Work:
+        length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
+        return describe(network, guess, settings, length, float_bytes)
+
+    work = replace(work_of(settings), window=peaks)
+    cluster.lead(lambda: refusal.require_room(work, measured[0], settings, work_of))
     shared = cluster.lead(lambda: sharing.choose(work, measured, settings))
     written = cluster.lead(lambda: _written(settings, folder, work))
-    plan = Plan(
+    return Plan(
         recipe=recipe if shared.distilling else replace(recipe, distill_steps=0),
         train=range(work.train),
         held_out=range(work.train, work.windows),
@@ -116,28 +171,11 @@ def make_plan(
         seed=settings.seed,
         precisions=precisions,
         target=target,
+        work=work,
+        machines=measured,
         sharing=shared,
         forecast=forecast.forecast(work, shared, measured, guess.layers, written),
     )
-    _announce(settings, source, plan, length, cluster.size, report)
-    plan.forecast.require_disk_space()
-    return plan
-
-
-def with_weights(
-    plan: Plan,
-    settings: QuantizeSettings,
-    source: TracedModel,
-    windows: int,
-    cluster: Cluster,
-    report: Listener,
-) -> Plan:
-    """Fetch and check the weights, and revise the plan by them and by the windows drawn."""
-    source_dtype = source.fetch()
-    _report_new_remarks(source.folder, report)
-    precisions = replace(plan.precisions, dtype=settings.dtype or source_dtype)
-    precisions = _with_carried(precisions, source, plan.target, cluster)
-    return replace(plan, precisions=precisions, held_out=range(len(plan.train), windows))
 
 
 def _with_carried(
@@ -159,15 +197,6 @@ def _report_new_remarks(folder: ModelFolder, report: Listener) -> None:
         report(Notice(folder.remarks.pop(0)))
 
 
-def _require_room_to_sample(work: Work, lead: machines.Machine) -> None:
-    needed = work.weights * work.float_bytes + sharing.overhead(lead)
-    if needed > lead.memory:
-        raise DistqError(
-            f"--data self needs the whole source on rank 0, {amount(needed)}, and that rank may "
-            f"use {amount(lead.memory)}. Give --data a file or a dataset."
-        )
-
-
 def _written(
     settings: QuantizeSettings, folder: ModelFolder, work: Work
 ) -> list[tuple[Volume, int]]:
@@ -183,11 +212,10 @@ def _announce(
     settings: QuantizeSettings,
     source: TracedModel,
     plan: Plan,
-    length: int,
     ranks: int,
     report: Listener,
 ) -> None:
-    network = source.network
+    network, length = source.network, plan.work.length
     width = "mixed precision" if plan.precisions.choices else f"{settings.bits} bits"
     report(
         Info(
@@ -202,9 +230,13 @@ def _announce(
         elif plan.recipe.tesseraq_steps:
             why = "the default with TesseraQ"
         report(Info(f"Windows: {length} tokens, {why}. --sequence-length sets another length."))
-    for event in forecast.in_words(plan.forecast, plan.sharing, settings.recipe.distill_steps > 0):
+    for event in forecast.in_words(plan.forecast, plan.sharing, plan.work):
         report(event)
+    if (asked := device.memory_per_rank()) > (free := device.free_per_rank()) * 1.1:
+        report(Notice(f"Rank 0 may use {amount(asked)}, but only {amount(free)} is free for it."))
     _report_new_remarks(source.folder, report)
+    if obstacle := swift.obstacle(source.folder, plan.forecast.layers):
+        report(Notice(obstacle))
     alike: dict[tuple[str, str], list[str]] = {}
     for path, note in plan.precisions.notes.items():
         alike.setdefault((network.local_name(path), note), []).append(path)

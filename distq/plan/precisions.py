@@ -5,10 +5,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from distq.checkpoint import swift
 from distq.errors import DistqError, UsageError
 from distq.methods.affine import layer_bytes
 from distq.methods.allocation import Option, allocate
 from distq.settings import BITS, GROUP_SIZES, Precision, QuantizeSettings
+from distq.sources.folder import ModelFolder
 from distq.tracing.network import Layer, Network
 
 _SIDE_LAYER_BITS = 8  # position tables, routers and the like: small, and much depends on them
@@ -92,7 +94,10 @@ class Precisions:
         return allocate(options, target - fixed)
 
 
-def choose_precisions(network: Network, settings: QuantizeSettings, dtype: str) -> Precisions:
+def choose_precisions(
+    network: Network, settings: QuantizeSettings, folder: ModelFolder
+) -> Precisions:
+    dtype = settings.dtype or folder.declared_dtype
     head, pins = network.dataflow.head, _pinned_bits(network, settings)
     has_target = settings.target_bytes(network.weight_count) is not None
     precisions, notes, choices = {}, {}, {}
@@ -104,6 +109,9 @@ def choose_precisions(network: Network, settings: QuantizeSettings, dtype: str) 
             continue
         if path in network.dataflow.exposed:
             notes[path] = "not quantized: the model reads its weight directly"
+            continue
+        if swift.needs_plain(folder.config, path) and path not in pins:
+            notes[path] = "not quantized, so that both mlx-lm and MLX Swift read it as it is"
             continue
         if (asked := _asked_bits(network, path)) == 0 and path not in pins:
             notes[path] = "not quantized, as the model asks"
@@ -121,7 +129,7 @@ def choose_precisions(network: Network, settings: QuantizeSettings, dtype: str) 
             f"No layer of {settings.model} has a width that 32 divides, so MLX can quantize "
             "none of it. Give another model."
         )
-    casts = getattr(network.model, "cast_predicate", bool)  # not a router's bias or a decay rate
+    casts = getattr(network.model, "cast_predicate", None) or bool  # not a decay rate, say
     precise = (
         name for name in network.shapes if _layer(name) not in precisions and not casts(name)
     )
@@ -130,7 +138,8 @@ def choose_precisions(network: Network, settings: QuantizeSettings, dtype: str) 
 
 def _asked_bits(network: Network, path: str) -> int | None:
     """What mlx-lm's model wants for a layer: 0 for unquantized, or None if it has no wish."""
-    wish = getattr(network.model, "quant_predicate", lambda *_: True)(path, network.modules[path])
+    predicate = getattr(network.model, "quant_predicate", None)
+    wish = predicate(path, network.modules[path]) if predicate else True
     return wish.get("bits") if isinstance(wish, dict) else None if wish else 0
 
 

@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from distq.backend import device
 from distq.backend.speed import Speed
 from distq.cluster.collectives import Link
-from distq.errors import DistqError, UsageError
-from distq.events import amount
+from distq.errors import UsageError
 from distq.plan import cost, memory
 from distq.plan.machines import Machine, slowest_link
 from distq.plan.work import Work
 from distq.settings import QuantizeSettings
+from distq.tracing.network import Splits
 
 _FINEST_SHARE = 6
 _COUNTS_AS_EQUAL = 0.75  # a brief measurement is too noisy to tell nearer speeds apart
 _WORTH_SWITCHING = 0.95
-_READING_TEXT = 100_000_000  # a tokenizer, and what it leaves behind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,23 +37,23 @@ class Sharing:
     reason: str
     experts_measured: int
     experts_tuned: int
+    splits: Splits
 
 
 def overhead(machine: Machine) -> int:
-    return machine.resident + _READING_TEXT + device.cache_bytes(machine.memory)
+    return machine.resident + device.GROWTH + device.cache_bytes(machine.memory)
+
+
+def spare_on(machine: Machine, work: Work) -> int:
+    """Bytes beyond the least that the job needs. Below 0 if it does not fit."""
+    spare = machine.memory - overhead(machine) - memory.needs(work).least
+    return spare if work.largest_array <= machine.largest_array else min(spare, -1)
 
 
 def choose(work: Work, machines: list[Machine], settings: QuantizeSettings) -> Sharing:
+    """The job must fit on rank 0."""
     needs = memory.needs(work)
-    spare = [machine.memory - overhead(machine) - needs.least for machine in machines]
-    if spare[0] < 0:
-        needed = machines[0].memory - spare[0] * 16 // 15
-        lighter = ", or choose --preset fast" if work.recipe.tesseraq_steps else ""
-        raise DistqError(
-            f"This job needs {amount(needed)} of memory on rank 0, which may use "
-            f"{amount(machines[0].memory)}. Raise --max-memory, run fewer ranks on that host, "
-            f"make a larger machine the first{lighter}."
-        )
+    spare = [spare_on(machine, work) for machine in machines]
     ranks = tuple(rank for rank, room in enumerate(spare) if room >= 0)
     working = [machines[rank] for rank in ranks]
     shares = _shares(machines, ranks, settings.pinned_shares)
@@ -72,6 +71,9 @@ def choose(work: Work, machines: list[Machine], settings: QuantizeSettings) -> S
         max(for_experts, (needs.distilling - needs.least) * (i in distilling))
         for i in range(len(ranks))
     ]
+    left = min(spare[rank] - more for rank, more in zip(ranks, extra, strict=True))
+    splits, taken = Splits.within(left, needs.whole_head - needs.least, work.head[1])
+    extra = [more + taken for more in extra]
     rooms = [int(0.8 * (spare[rank] - more)) for rank, more in zip(ranks, extra, strict=True)]
     streams = [memory.streams(work, share / sum(shares), at_once) * 3 // 2 for share in shares]
     return Sharing(
@@ -84,6 +86,7 @@ def choose(work: Work, machines: list[Machine], settings: QuantizeSettings) -> S
         reason=reason,
         experts_measured=measured,
         experts_tuned=tuned,
+        splits=splits,
     )
 
 

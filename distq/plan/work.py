@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from distq.plan.precisions import Precisions
 from distq.settings import QuantizeSettings, Recipe
 from distq.tracing.network import Network
+from distq.tracing.window import Peaks
 
 _SURVEYED_TOKENS, _LEAST_SURVEYED_WINDOWS = 8192, 8
 
@@ -46,6 +47,7 @@ class Work:
 
     head: its rows and inputs, if it is a layer. calibrates_head: whether it gets statistics.
     outer_*: of what lies outside the blocks. float_bytes: of a source weight.
+    largest_array: in bytes, of those that must be whole. window: its peaks, once measured.
     """
 
     blocks: Counter[BlockShape]
@@ -64,6 +66,8 @@ class Work:
     held_out: int
     length: int
     batch: int
+    largest_array: int
+    window: Peaks | None = None
 
     @property
     def depth(self) -> int:
@@ -78,6 +82,10 @@ class Work:
         """Windows that go through the source and back."""
         wanted = self.recipe.sensitivity or self.allocates
         return min(self.train, surveyed_windows(self.length)) * wanted
+
+    @property
+    def takes_gradients(self) -> bool:
+        return bool(self.surveyed or self.recipe.tesseraq_steps or self.recipe.distill_steps)
 
     @property
     def window_bytes(self) -> int:
@@ -125,4 +133,10 @@ def describe(
         held_out=settings.held_out_samples,
         length=length,
         batch=min(settings.batch_size, settings.num_samples),
+        largest_array=max(
+            precisions.bytes_of(name, network)
+            if network.holds_experts(name)
+            else float_bytes * math.prod(shape)
+            for name, shape in network.shapes.items()
+        ),
     )

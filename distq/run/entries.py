@@ -71,8 +71,9 @@ class Entries:
             if header["format_version"] > 1:
                 return Header(job, header["root"])
             # The first release wrote no layout, and gave embeddings at least 6 bits.
-            first = not (self._folder / "layout.safetensors").exists()
-            return Header(upgraded(job, max(job["bits"], 6) if first else None), digest(job))
+            later, bits = (self._folder / "layout.safetensors").exists(), job["bits"]
+            embed_bits = max(bits, min(max(bits + 1, 4), 6) if later else 6)
+            return Header(upgraded(job, embed_bits), digest(job))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None  # each entry still proves which job it belongs to
 

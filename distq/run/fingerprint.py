@@ -11,6 +11,7 @@ from typing import Any
 
 from distq.calibration.corpus import window_length
 from distq.calibration.locating import data_identity
+from distq.checkpoint import swift
 from distq.errors import DistqError
 from distq.events import Info, Listener
 from distq.settings import QuantizeSettings, flag
@@ -56,6 +57,7 @@ def fingerprint(settings: QuantizeSettings, folder: ModelFolder) -> Fingerprint:
 
 def _effective(settings: QuantizeSettings, folder: ModelFolder) -> dict[str, Any]:
     """The settings that distq may derive. A size target leaves the tables' precisions open."""
+    settings = swift.with_defaults(settings, folder)
     length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
     found = dataclasses.asdict(settings.recipe) | {"sequence_length": length}
     for table, precision in (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from distq.calibration.corpus import Corpus
-from distq.checkpoint import contract, shards, writer
+from distq.checkpoint import contract, shards, swift, writer
 from distq.checkpoint.card import write_card
 from distq.checkpoint.provenance import Provenance, shard_sizes
 from distq.errors import DistqError
@@ -21,9 +21,8 @@ from distq.run.fingerprint import Fingerprint
 from distq.run.journal import Journal
 from distq.run.report import QuantizeReport
 from distq.run.timing import timed
-from distq.settings import QuantizeSettings
+from distq.settings import Precision, QuantizeSettings
 from distq.sources.folder import LOCAL, Config, locate
-from distq.sources.weights import WeightFiles
 from distq.tracing.model import TracedModel
 
 
@@ -41,9 +40,10 @@ def publish(
     """parts: the journal's entries that hold the model. Returns `made` with its sizes."""
     folder, files, language = source.folder, source.files, list[int]()
     with journal.workspace.publishing(settings.overwrite) as staged:
-        arrays = _arrays(journal, parts, files, plan.precisions.dtype, language)
+        layers: dict[str, Precision] = {}
+        arrays = _arrays(journal, parts, source, plan.precisions.dtype, language, layers)
         size = shards.write_weights(staged, arrays)
-        writer.write_small_files(staged, folder, _config(files, plan.precisions))
+        writer.write_small_files(staged, folder, _config(source, plan.precisions, layers))
         bits = 8 * sum(language) / source.network.weight_count
         made = dataclasses.replace(made, size_bytes=size, bits_per_weight=bits)
         provenance = Provenance(
@@ -57,7 +57,9 @@ def publish(
             adapter=LOCAL + folder.adapter.file.parent.name if folder.adapter else None,
         )
         provenance.write(staged)
-        write_card(staged, folder, settings, provenance, bool(files.tower))
+        write_card(
+            staged, folder, settings, provenance, bool(files.tower), swift.obstacle(folder, layers)
+        )
         if broken := contract.violations(staged):
             raise DistqError(
                 f"The new checkpoint was not put in place, as loaders would refuse it: {broken[0]} "
@@ -86,26 +88,37 @@ def findings_of(made: QuantizeReport, settings: QuantizeSettings) -> Findings:
 
 
 def _arrays(
-    journal: Journal, parts: list[str], files: WeightFiles, dtype: str, sizes: list[int]
+    journal: Journal,
+    parts: list[str],
+    source: TracedModel,
+    dtype: str,
+    sizes: list[int],
+    layers: dict[str, Precision],
 ) -> Iterator[Weights]:
-    """All that is stored. `sizes` gains the bytes of each of the language model's parts."""
+    """All that is stored. `sizes` gains each language part's bytes, and `layers` its precisions."""
+    files = source.files
     for part in parts:
         arrays = journal.load_here(part).arrays
         sizes.append(sum(array.nbytes for array in arrays.values()))
-        yield arrays | {
+        layers |= source.network.precisions_in(arrays)
+        arrays = swift.joined(source.folder.config, arrays) | {
             f"{copy}.{leaf}": arrays[f"{path}.{leaf}"]
             for copy, path in files.copies.items()
             for leaf in LEAVES
             if f"{path}.{leaf}" in arrays
         }
+        yield arrays
     with mx.stream(mx.cpu):  # no GPU work may wait on the disk
         carried = files.carried(dtype)
     yield carried
 
 
-def _config(files: WeightFiles, precisions: Precisions) -> Config:
-    layers, aliases = precisions.layers, files.tower.aliases if files.tower else {}
-    layers = layers | {alias: layers[path] for alias, path in aliases.items() if path in layers}
+def _config(source: TracedModel, precisions: Precisions, layers: dict[str, Precision]) -> Config:
+    """layers: as they are stored, which an earlier release may have chosen."""
+    config, tower = source.folder.config, source.files.tower
+    layers = {path: layers[path] for path in source.network.layers if path in layers}
+    layers |= {a: layers[p] for a, p in (tower.aliases if tower else {}).items() if p in layers}
+    layers |= {alias: layers[path] for alias, path in swift.aliases(config, list(layers))}
     return writer.quantized_config(
-        files.folder.config, precisions.commonest, layers, precisions.dtype, bool(files.tower)
+        config, precisions.commonest, layers, precisions.dtype, bool(tower)
     )

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from distq.backend import device
 from distq.calibration.locating import find_files
 from distq.checkpoint.provenance import read_provenance
 from distq.cluster import Cluster
@@ -18,6 +17,7 @@ from distq.run.report import QuantizeReport
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
 from distq.sources.folder import ModelFolder, hub_cache, locate_source
+from distq.tracing.network import Network
 from distq.tracing.spill import Budget
 
 
@@ -53,11 +53,13 @@ def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Star
     return Start(folder, job, digest(job | {"derived": None, "parallel": None}), finished)
 
 
-def take_up(plan: Plan, settings: QuantizeSettings, cluster: Cluster) -> tuple[Budget, Budget]:
+def take_up(
+    plan: Plan, settings: QuantizeSettings, network: Network, cluster: Cluster
+) -> tuple[Budget, Budget]:
     """Set this rank up for its share. Returns its memory for streams, and for caches."""
     cluster.use_backend(settings.backend)
     cluster.shares = plan.sharing.shares
-    device.keep_freed_buffers(settings.memory_bytes)
+    network.splits = plan.sharing.splits
     room, for_streams = plan.sharing.rooms[cluster.rank], plan.sharing.for_streams[cluster.rank]
     folder = settings.work_dir and str(Path(settings.work_dir).expanduser())
     return Budget(for_streams, folder), Budget(room - for_streams)

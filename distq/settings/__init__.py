@@ -6,6 +6,7 @@ from distq.settings.quantize import BITS, GROUP_SIZES, PRESETS, Precision, Quant
 from distq.settings.verify import VerifySettings
 
 DEFAULT_TIMEOUT, LEAST_TIMEOUT = 120, 5  # seconds
+RDMA_VARIABLE = "DISTQ_RDMA_DEVICES"  # from the launcher to the ranks
 
 __all__ = [
     "BITS",
@@ -13,6 +14,7 @@ __all__ = [
     "GROUP_SIZES",
     "LEAST_TIMEOUT",
     "PRESETS",
+    "RDMA_VARIABLE",
     "GenerateSettings",
     "Precision",
     "QuantizeSettings",

@@ -8,6 +8,7 @@ from distq.errors import UsageError
 from distq.settings.checks import parse_size, require_at_least, require_one_of, require_text
 from distq.settings.data import DataSettings
 from distq.settings.gates import GateSettings
+from distq.settings.memory import MemorySettings
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -57,7 +58,7 @@ PRESETS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeSettings(DataSettings, GateSettings):
+class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     """One `distq quantize` job. Fields match the flags; None leaves the choice to distq."""
 
     model: str
@@ -87,6 +88,7 @@ class QuantizeSettings(DataSettings, GateSettings):
     distill_steps: int | None = None
     revision: str | None = None
     adapter_path: str | None = None
+    text_only: bool = False
     trust_remote_code: bool = False
     overwrite: bool = False
     restart: bool = False
@@ -94,7 +96,6 @@ class QuantizeSettings(DataSettings, GateSettings):
     parallel: str = "auto"
     backend: str = "mpi"
     shares: str | None = None
-    max_memory: str | None = None
     work_dir: str | None = None
 
     def __post_init__(self) -> None:
@@ -113,11 +114,7 @@ class QuantizeSettings(DataSettings, GateSettings):
         self.check_gates()
         if self.target_bits is not None and self.target_size is not None:
             raise UsageError("--target-bits and --target-size both set the size. Give only one.")
-        _ = self.pins, self.target_bytes(1), self.memory_bytes, self.pinned_shares
-
-    @property
-    def memory_bytes(self) -> int | None:
-        return None if self.max_memory is None else parse_size(self.max_memory, "--max-memory")
+        _ = self.pins, self.target_bytes(1), self.memory_limits, self.pinned_shares
 
     @property
     def pinned_shares(self) -> tuple[int, ...] | None:

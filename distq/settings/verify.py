@@ -6,10 +6,11 @@ from distq.errors import UsageError
 from distq.settings.checks import flag, require_at_least, require_text
 from distq.settings.data import DataSettings
 from distq.settings.gates import LIMITS, GateSettings
+from distq.settings.memory import MemorySettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifySettings(DataSettings, GateSettings):
+class VerifySettings(DataSettings, GateSettings, MemorySettings):
     """One `distq verify` job. others: more checkpoints, to be shown beside the first."""
 
     checkpoint: str
@@ -25,6 +26,7 @@ class VerifySettings(DataSettings, GateSettings):
     def __post_init__(self) -> None:
         self.check_data()
         self.check_gates()
+        _ = self.memory_limits
         require_at_least(self, 0, "seed")
         require_at_least(self, 1, "num_samples")
         require_at_least(self, 2, "sequence_length")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from mlx_lm.utils import MODEL_REMAPPING
 
 from distq.errors import DistqError
 from distq.settings import QuantizeSettings
@@ -30,6 +31,7 @@ _SMALL_FILES = (
 )
 _OTHER_SUB_FOLDERS = ("*/*.json", "*/*.model", "*/*.tiktoken", "*/*.txt", "*/*.py")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
+_WRAPPERS_KEYS = ("dtype", "torch_dtype", "quantization_config", "eos_token_id")
 _ENCODER_TASKS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
@@ -39,6 +41,7 @@ class ModelFolder:
 
     stores_head: whether there is an lm_head among the weights, if that shows before a download.
     keeps_vision: whether a vision tower is to be carried over.
+    unwrapped: the config is that of the language model inside the files' vision model.
     remarks: what rank 0 has found out that the user should know.
     """
 
@@ -49,6 +52,7 @@ class ModelFolder:
     stores_head: bool | None = None
     adapter: Adapter | None = None
     keeps_vision: bool = False
+    unwrapped: bool = False
     remarks: list[str] = field(default_factory=list, compare=False)
 
     @property
@@ -82,6 +86,15 @@ class ModelFolder:
         if self.stores_head is not None:
             return not self.stores_head
         return all(config.get("tie_word_embeddings", True) for config in self._configs)
+
+    @property
+    def only_mlx_vlm_knows(self) -> bool:
+        sees = self.config.get("vision_config") and not self.config.get("model_file")
+        return bool(sees) and not is_known(self.config["model_type"])
+
+    @property
+    def text_type(self) -> str:
+        return str((self.config.get("text_config") or {}).get("model_type"))
 
     @property
     def _configs(self) -> list[Config]:
@@ -156,16 +169,41 @@ def locate_source(settings: QuantizeSettings) -> ModelFolder:
             f"{settings.model} is already quantized, and a second rounding would add to its "
             "loss. Give the original model: 16 or 32-bit, FP8 or MXFP4."
         )
-    sees = bool(folder.config.get("vision_config"))
-    if sees and importlib.util.find_spec("mlx_vlm") is None:
-        raise DistqError(
-            f"{settings.model} takes images, and carrying its vision tower over needs mlx-vlm. "
-            "Install it on this host: pip install mlx-vlm"
-        )
+    if sees := bool(folder.config.get("vision_config")) and not settings.text_only:
+        require_mlx_vlm(settings.model)
+    elif folder.only_mlx_vlm_knows:
+        folder = _unwrapped(folder)
     if not folder.bytes_to_download():
         for file in folder.weight_files():
             read_header(file)
     return replace(folder, adapter=adapter, keeps_vision=sees)
+
+
+def is_known(model_type: str) -> bool:
+    """Whether mlx-lm has a model of this type."""
+    module = MODEL_REMAPPING.get(model_type, model_type)
+    return "." not in module and importlib.util.find_spec(f"mlx_lm.models.{module}") is not None
+
+
+def require_mlx_vlm(name: str) -> None:
+    if importlib.util.find_spec("mlx_vlm") is None:
+        raise DistqError(
+            f"{name} takes images, which needs mlx-vlm. Install it on this host: pip install "
+            "mlx-vlm. To quantize its language model alone, pass --text-only."
+        )
+
+
+def _unwrapped(folder: ModelFolder) -> ModelFolder:
+    """The language model under its own type, so that mlx-lm loads the result."""
+    if not is_known(folder.text_type):
+        raise DistqError(
+            f"mlx-lm has no model of type {folder.text_type}, so no loader would read the language "
+            f"model of {folder.name} alone. Drop --text-only."
+        )
+    outer = {key: folder.config[key] for key in _WRAPPERS_KEYS if key in folder.config}
+    config = {k: v for k, v in folder.config["text_config"].items() if v is not None} | outer
+    config.pop("architectures", None)
+    return replace(folder, config=config, unwrapped=True)
 
 
 def hub_cache() -> Path:

@@ -16,8 +16,8 @@ from mlx_lm import utils as mlx_lm
 
 from distq.errors import DistqError, first_line
 from distq.methods.weights import Weights
-from distq.sources import reading
-from distq.sources.folder import ModelFolder
+from distq.sources import reading, vision
+from distq.sources.folder import ModelFolder, is_known, require_mlx_vlm
 from distq.sources.minifloats import is_minifloat_release
 
 Tokenizer = Any  # mlx-lm's wrapper, which forwards to a transformers tokenizer
@@ -51,6 +51,10 @@ def load_whole(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:
         return _load_floats(folder, build(folder, code))
     try:
         with plainly_named(folder.path) as path:
+            if folder.only_mlx_vlm_knows:
+                from mlx_vlm.utils import load_model
+
+                return vision.LanguageOnly(load_model(path, lazy=True))
             model, _ = mlx_lm.load_model(path, lazy=True, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise DistqError(
@@ -94,6 +98,8 @@ def custom_code(folder: ModelFolder, trusted: bool) -> bytes | None:
 
 def build(folder: ModelFolder, code: bytes | None) -> nn.Module:
     """The unquantized structure. mlx-lm's loader would call `sanitize`, which needs weights."""
+    if folder.only_mlx_vlm_knows:
+        return _build_with_mlx_vlm(folder)
     dropped = ("quantization", "quantization_config")
     config = {key: value for key, value in folder.config.items() if key not in dropped}
     with tempfile.TemporaryDirectory() as empty:
@@ -116,6 +122,19 @@ def build(folder: ModelFolder, code: bytes | None) -> nn.Module:
                 _let_tie(module)
     model.eval()
     return model
+
+
+def _build_with_mlx_vlm(folder: ModelFolder) -> nn.Module:
+    require_mlx_vlm(folder.name)
+    try:
+        return vision.language_model(folder.config).eval()
+    except Exception as error:  # each model fails in its own way
+        raise DistqError(
+            f"Neither mlx-lm nor mlx-vlm can build {folder.name} (model type "
+            f"{folder.config['model_type']}): {first_line(error)}. "
+            + "--text-only keeps its language model, which mlx-lm knows."
+            * is_known(folder.text_type)
+        ) from error
 
 
 def _custom_classes(file: Path, code: bytes) -> tuple[Any, Any]:
@@ -147,7 +166,7 @@ def _let_tie(module: nn.Module) -> None:
 def _load_floats(folder: ModelFolder, model: nn.Module) -> nn.Module:
     shapes = {name: array.shape for name, array in dict(tree_flatten(model.parameters())).items()}
     with mx.stream(mx.cpu):  # no GPU work may wait on the disk
-        weights = reading.language_weights(folder, model, shapes)
+        weights = reading.language_weights(reading.released(folder), model, shapes)
     reading.drop_spare_head(weights, shapes)
     reading.check(folder, {name: array.shape for name, array in weights.items()}, shapes)
     return model.load_weights(list(weights.items()))

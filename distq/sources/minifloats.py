@@ -27,14 +27,32 @@ def is_minifloat_release(quantization: dict[str, Any]) -> bool:
     return any(str(kind).lower() in _RELEASED_AS for kind in kinds)
 
 
+def packed_stacks(tensors: dict[str, Tensor]) -> set[str]:
+    """The tensors that hold all of a layer's experts as small floats, and their scales."""
+    found: set[str] = set()
+    for name, tensor in tensors.items():
+        if len(tensor.shape) >= 3 and (tensor.dtype == "F8_E4M3" or name.endswith("_blocks")):
+            base, path = name.removesuffix("_blocks"), name.rpartition(".")[0]
+            named = [name, f"{path}.scale", *(base + end for end in (*_SCALE_SUFFIXES, "_scales"))]
+            found |= {n for n in named if n in tensors and tensors[n].shape[:1] == tensor.shape[:1]}
+    return found
+
+
 def expand(
     model: str,
     tensors: dict[str, Tensor],
     quantization: dict[str, Any],
     dtype: mx.Dtype,
+    experts: slice | None,
     stored: Weights,
 ) -> Weights:
-    """tensors: the headers' account of `stored`, since MLX loads FP8 as plain bytes."""
+    """tensors: the headers' account of `stored`, since MLX loads FP8 as plain bytes.
+
+    experts: the only ones to keep of each packed stack. MLX would expand a whole one for a slice.
+    """
+    if experts is not None:
+        stacks = packed_stacks(tensors)
+        stored = {name: a[experts] if name in stacks else a for name, a in stored.items()}
     try:
         return _expand(stored, tensors, quantization, dtype)
     except (KeyError, ValueError) as error:
@@ -83,14 +101,13 @@ def _from_fp8(
     name: str, codes: mx.array, scales: mx.array | None, quantization: dict[str, Any]
 ) -> mx.array:
     """scales: one for the tensor, or for each row, or for each block of rows and columns."""
-    values = mx.from_fp8(codes, mx.float32)
     if scales is None:
         if quantization:
             raise DistqError(
                 f"{name} is FP8, but its scales are missing or have a name that distq does not "
                 "know. Give a 16-bit release of the model."
             )
-        return values
+        return mx.from_fp8(codes, mx.float32)
     if scales.dtype == mx.uint8:  # bare exponents
         scales = (scales.astype(mx.uint32) << 23).view(mx.float32)
     scales = scales.reshape(*scales.shape, *[1] * (codes.ndim - scales.ndim))
@@ -106,7 +123,7 @@ def _from_fp8(
                 "config.json do not fit. Download the model again."
             )
         scales = mx.take(scales, mx.arange(size) // block, axis)
-    return values * scales.astype(mx.float32)
+    return mx.from_fp8(codes, mx.float32) * scales.astype(mx.float32)
 
 
 def _block_shape(quantization: dict[str, Any]) -> list[int]:

@@ -1,7 +1,9 @@
 """From a release's files to lazy arrays under the names that mlx-lm gives them."""
 
 import functools
+import re
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,6 +19,7 @@ Transform = Callable[[Weights], Weights]
 
 # Constants that older releases of transformers saved among the weights.
 _BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq", ".position_ids")
+_LANGUAGE_MODEL = re.compile(r"(?:model\.)?(?:text_model|language_model|llm)\.(?:model\.)?(.+)")
 _UNREADABLE = {"F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F64"}
 # Prefixes to replace. Releases of one model differ by these, and a `sanitize` may know only one.
 _LAYOUTS: tuple[dict[str, str], ...] = (
@@ -30,8 +33,23 @@ _LAYOUTS: tuple[dict[str, str], ...] = (
 )
 
 
-def released(folder: ModelFolder) -> Weights:
-    """Under the release's own names, after the source's transforms."""
+@dataclass(frozen=True)
+class Release:
+    """A model's tensors as its files hold them. Lazy, and each is read from disk at most once."""
+
+    folder: ModelFolder
+    arrays: Weights
+    tensors: dict[str, Tensor]
+    experts: slice | None = None  # see `minifloats.expand`
+
+    def transformed(self) -> Weights:
+        arrays = self.arrays
+        for transform in _transforms(self):
+            arrays = transform(arrays)
+        return arrays
+
+
+def released(folder: ModelFolder) -> Release:
     arrays: Weights = {}
     tensors: dict[str, Tensor] = {}
     for file in folder.weight_files():
@@ -51,29 +69,35 @@ def released(folder: ModelFolder) -> Weights:
                 f"MLX cannot read {file}: {first_line(error)}. "
                 "Download it again, or give a 16-bit release."
             ) from error
-    for transform in _transforms(folder, tensors):
-        arrays = transform(arrays)
-    return arrays
+    return Release(folder, arrays, tensors)
 
 
-def _transforms(folder: ModelFolder, tensors: dict[str, Tensor]) -> Iterator[Transform]:
+def _transforms(release: Release) -> Iterator[Transform]:
     """In order. Each is lazy, and works on arrays under the release's own names."""
+    folder, dtype = release.folder, getattr(mx, release.folder.declared_dtype)
     yield functools.partial(
-        minifloats.expand,
-        folder.name,
-        tensors,
-        folder.quantization,
-        getattr(mx, folder.declared_dtype),
+        minifloats.expand, folder.name, release.tensors, folder.quantization, dtype, release.experts
     )
     if folder.adapter:
         yield folder.adapter.before_sanitize
+    if folder.unwrapped:
+        yield _language_model_alone
 
 
-def sanitized(folder: ModelFolder, sanitize: Transform, wanted: Collection[str]) -> Weights:
+def _language_model_alone(arrays: Weights) -> Weights:
+    """Under the names that it would have in a release of its own."""
+    found = {name: array for name, array in arrays.items() if name.startswith("lm_head.")}
+    for name, array in arrays.items():
+        if inner := _LANGUAGE_MODEL.fullmatch(name):
+            found["model." * (not inner[1].startswith(("lm_head.", "output."))) + inner[1]] = array
+    return found
+
+
+def sanitized(release: Release, sanitize: Transform, wanted: Collection[str]) -> Weights:
     """The release after `sanitize`, in the layout that gives the most of the wanted names."""
     best: tuple[int, Weights] | None = None
     failures = []
-    for arrays in _layouts(released(folder)):
+    for arrays in _layouts(release.transformed()):
         try:
             found = sanitize(arrays)
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -85,12 +109,12 @@ def sanitized(folder: ModelFolder, sanitize: Transform, wanted: Collection[str])
         if best is None or missing < best[0]:
             best = missing, found
     if best is None or (failures and best[0] == len(wanted)):
-        raise mismatch(folder, f"missing or misshapen weights ({failures[0]!r})")
+        raise mismatch(release.folder, f"missing or misshapen weights ({failures[0]!r})")
     return best[1]
 
 
-def language_weights(folder: ModelFolder, model: nn.Module, shapes: Shapes) -> Weights:
-    found = sanitized(folder, getattr(model, "sanitize", dict), shapes)
+def language_weights(release: Release, model: nn.Module, shapes: Shapes) -> Weights:
+    folder, found = release.folder, sanitized(release, getattr(model, "sanitize", dict), shapes)
     found = {name: a for name, a in found.items() if name in shapes or not name.endswith(_BUFFERS)}
     return folder.adapter.after_sanitize(found, model) if folder.adapter else found
 

@@ -7,6 +7,7 @@ no table of families: placeholders go through both loaders' `sanitize`, to find 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -45,7 +46,7 @@ class Tower:
 
     def open(self, folder: ModelFolder) -> Weights:
         """Lazy arrays, under the names to store."""
-        arrays = reading.sanitized(folder, self.sanitize, self.placeholders)
+        arrays = reading.sanitized(reading.released(folder), self.sanitize, self.placeholders)
         found = {name: arrays[name] for name in self.placeholders if name in arrays}
         if not found:
             raise NoTower("its files hold no vision weights")
@@ -53,10 +54,38 @@ class Tower:
         return {self.prefix + name: array for name, array in found.items()}
 
 
+class LanguageOnly(nn.Module):  # type: ignore[misc]
+    """The language model of a type that mlx-lm lacks, from mlx-vlm, called as mlx-lm's are."""
+
+    def __init__(self, whole: nn.Module, sanitize: Callable[[Weights], Weights] = dict) -> None:
+        super().__init__()
+        self.language_model, self._sanitize = whole.language_model, sanitize
+        for name in ("make_cache", "quant_predicate", "cast_predicate"):
+            if found := getattr(self.language_model, name, None):
+                setattr(self, name, found)
+
+    def __call__(self, tokens: mx.array, cache: Any = None) -> Any:
+        output = self.language_model(tokens, cache=cache)
+        return getattr(output, "logits", output)
+
+    @property
+    def layers(self) -> Any:
+        return self.language_model.layers
+
+    def sanitize(self, weights: Weights) -> Weights:
+        return {n: a for n, a in self._sanitize(weights).items() if n.startswith("language_model.")}
+
+
+def language_model(config: Config) -> LanguageOnly:
+    return LanguageOnly(*_build(config))
+
+
 def find_tower(config: Config, model: nn.Module, shapes: Shapes) -> Tower:
     """From the config alone. model, shapes: mlx-lm's language model."""
     try:
-        return _trace(*_build(config), getattr(model, "sanitize", dict), shapes)
+        whole, sanitize = _build(config)
+        expected = dict(tree_flatten(whole.parameters()))
+        return _trace(expected, sanitize, getattr(model, "sanitize", dict), shapes)
     except NoTower:
         raise
     except Exception as error:  # each of mlx-vlm's models fails in its own way
@@ -90,8 +119,8 @@ def _trace(
     raise NoTower("no one checkpoint with its tower suits both mlx-vlm and mlx-lm")
 
 
-def _build(source: Config) -> tuple[Weights, Callable[[Weights], Weights]]:
-    """mlx-vlm's parameters, unevaluated, and all that its loader does to a checkpoint's arrays."""
+def _build(source: Config) -> tuple[nn.Module, Callable[[Weights], Weights]]:
+    """mlx-vlm's model, unevaluated, and all that its loader does to a checkpoint's arrays."""
     from mlx_vlm import utils as mlx_vlm  # optional, and slow to import
 
     if source.get("model_file"):
@@ -101,6 +130,7 @@ def _build(source: Config) -> tuple[Weights, Callable[[Weights], Weights]]:
     config.setdefault("audio_config", {})
     for level in (config, config["text_config"]):
         level.pop("quantization_config", None)
+        level.pop("quantization", None)
     family, _ = mlx_vlm.get_model_and_args(config)
     arguments = family.ModelConfig.from_dict(config)
     arguments = mlx_vlm.update_module_configs(arguments, family, config, _PARTS)
@@ -115,7 +145,7 @@ def _build(source: Config) -> tuple[Weights, Callable[[Weights], Weights]]:
                 weights = mlx_vlm.sanitize_weights(part, weights, part_config)
         return weights
 
-    return dict(tree_flatten(model.parameters())), sanitize
+    return model, sanitize
 
 
 def _shapes(arrays: Weights) -> Shapes:

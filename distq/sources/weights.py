@@ -1,6 +1,8 @@
 """A model's weight files, as arrays under the names that mlx-lm gives them."""
 
-from collections.abc import Set
+import math
+from collections.abc import Iterator, Set
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,9 +11,11 @@ from distq.backend.device import dtype_name
 from distq.errors import DistqError
 from distq.methods.affine import rows_of
 from distq.methods.weights import Weights, cast_floats, is_float
-from distq.sources import reading
+from distq.sources import minifloats, reading
 from distq.sources.folder import ModelFolder
 from distq.sources.vision import NoTower, Tower, find_tower
+
+_EXPANDED_AT_ONCE = 2**24
 
 
 class WeightFiles:
@@ -56,6 +60,23 @@ class WeightFiles:
         spare = reading.spare_head(stored, self._shapes)
         return {name: array for name, array in stored.items() if name not in spare}
 
+    def packed_experts(self, name: str) -> Iterator[mx.array] | None:
+        """A stack's experts in turn, if the files hold them all in one tensor of small floats."""
+        release = reading.released(self.folder)
+        if self.folder.adapter or not minifloats.packed_stacks(release.tensors):
+            return None
+
+        def runs() -> Iterator[mx.array]:
+            count, *matrix = self._shapes[name]
+            step = max(1, _EXPANDED_AT_ONCE // math.prod(matrix))
+            for start in range(0, count, step):
+                some = replace(release, experts=slice(start, start + step))
+                stack = reading.language_weights(some, self._model, self._shapes)[name]
+                # This layer may be one that the release keeps in 16 bits.
+                yield from stack[start : start + step] if len(stack) == count else stack
+
+        return runs()
+
     @property
     def tower(self) -> Tower | None:
         """Known before `fetch`, which may still find that the files hold none."""
@@ -83,7 +104,7 @@ class WeightFiles:
         return self.tower.stored_bytes(stored_as) if self.tower else 0
 
     def _with_spare_head(self) -> Weights:
-        return reading.language_weights(self.folder, self._model, self._shapes)
+        return reading.language_weights(reading.released(self.folder), self._model, self._shapes)
 
     def _do_without_tower(self, reason: NoTower) -> None:
         self._tower = None

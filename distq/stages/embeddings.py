@@ -18,7 +18,7 @@ def quantize(
     """at_head: the source's stream after the blocks, for a tied table that is calibrated."""
     network, outer = original.network, original.outer
     part, calibrated = plan.of(None, network), plan.calibrated_head(network)
-    plain, stored = part.split_precise(network.expand(outer))
+    stored = part.split_precise(network.expand(outer))[1]
     for path in part.layers:
         if path != plan.precisions.head or not calibrated:
             stored |= head.in_runs(path, outer[f"{path}.weight"], lambda _: None, part, cluster)
@@ -27,5 +27,5 @@ def quantize(
             # Anew, so that the expanded table does not outlive this.
             entering = at_head.with_outer(outer)
             stored |= head.calibrate(path, outer, entering, None, part, cluster, report)
-    rest = {name: weight for name, weight in plain.items() if name not in stored}
+    rest = {name: array for name, array in outer.items() if name not in stored}
     return Entry(stored | pack(Unpacked({}, rest), part))

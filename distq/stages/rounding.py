@@ -61,7 +61,8 @@ def pack(unpacked: Unpacked, plan: PartPlan) -> Weights:
         stored[f"{path}.scales"] = rounded.grid.scales.reshape(*rows, -1).astype(dtype)
         stored[f"{path}.biases"] = rounded.grid.biases.reshape(*rows, -1).astype(dtype)
     for name, array in stored.items():
-        if is_float(array) and not mx.all(mx.isfinite(array)):
+        # By its extremes, since a mask of a whole table would take as much memory again.
+        if is_float(array) and array.size and not mx.isfinite(array.max() * 0 + array.min() * 0):
             raise DistqError(
                 f"{name} is not finite as {dtype_name(dtype)}. If the source's weights "
                 "are finite, they are too large for that type: pass --dtype bfloat16."

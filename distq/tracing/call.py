@@ -13,6 +13,7 @@ from distq.methods.weights import Weights
 from distq.tracing.dataflow import Dataflow
 from distq.tracing.experts import Experts, Loaded, expert_path, run_experts
 from distq.tracing.linear import linear
+from distq.tracing.pieces import frozen_linear
 from distq.tracing.trees import State, arrays_of, hidden, map_arrays, poisoned
 
 
@@ -21,10 +22,12 @@ class Trace:
     """What one call saw, mostly unevaluated. Layers are listed by path, in forward order.
 
     result: the logits, or (what the block returned, what is carried past it for later blocks).
+    given: the shapes of the block's arguments.
     routes: the experts that each row of a layer's input went to.
     """
 
     entry: mx.array | None = None
+    given: list[tuple[int, ...]] = field(default_factory=list)
     result: State = None
     inputs: Weights = field(default_factory=dict)
     outputs: Weights = field(default_factory=dict)
@@ -67,6 +70,7 @@ class Call:
     dataflow: Dataflow
     caches: list[Any]
     trace: Trace
+    head_rows: int | None
 
     def block(self, index: int, forward: Callable[..., State], *args: Any, **kw: Any) -> State:
         last, carried = (None, _NOTHING) if self.state is None else self.state
@@ -82,6 +86,7 @@ class Call:
             return map_arrays(poisoned, last)
 
         self.trace.entry = hidden((args, kw))[...]
+        self.trace.given = [array.shape for array in arrays_of((args, kw))]
         result = forward(*args, **kw)
         kept = {
             f"{kind} {maker}": carried[f"{kind} {maker}"]
@@ -102,9 +107,21 @@ class Call:
     def linear(self, path: str, forward: Callable[..., mx.array], x: mx.array) -> mx.array:
         if path == self.dataflow.head and self.steer.positions is not None:
             x = x[:, self.steer.positions]
-        if getattr(forward, "__func__", None) is nn.Linear.__call__:
-            forward = functools.partial(_linear, forward.__self__)  # type: ignore[attr-defined]
+        method, module = getattr(forward, "__func__", None), getattr(forward, "__self__", {})
+        plain = method in (nn.Linear.__call__, nn.Embedding.as_linear)
+        if plain and path == self.dataflow.head and self.head_rows:
+            forward = functools.partial(self._head_in_runs, path, module)
+        elif method is nn.Linear.__call__:
+            forward = functools.partial(_linear, module)
         return self._layer(path, forward, x)
+
+    def _head_in_runs(self, path: str, module: nn.Module, x: mx.array) -> mx.array:
+        """From the stored table, which is never whole in float32."""
+        count, step = len(self.outer[f"{path}.weight"]), self.head_rows or 1
+        runs = (slice(start, start + step) for start in range(0, count, step))
+        tables = (functools.partial(rows_of, self.outer, path, x.shape[-1], run) for run in runs)
+        logits = mx.concatenate([frozen_linear(table, x) for table in tables], axis=-1)
+        return logits + module["bias"] if "bias" in module else logits
 
     def experts(
         self, path: str, forward: Callable[..., mx.array], x: mx.array, routes: mx.array, **kw: Any

@@ -1,5 +1,6 @@
 """Run a layer of experts one expert at a time, so that they are never all in memory."""
 
+import functools
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from distq.tracing.linear import linear
+from distq.tracing.pieces import frozen_linear
 
 
 @dataclass(frozen=True)
@@ -51,24 +53,5 @@ def run_experts(
         elif (weight := tuned(expert)) is not None:
             outputs.append(linear(rows, weight))
         else:
-            outputs.append(_frozen_linear(experts, expert, rows))
+            outputs.append(frozen_linear(functools.partial(experts.matrix, expert), rows))
     return mx.concatenate(outputs)[mx.array(np.argsort(order))].reshape(*routes.shape, 1, -1)
-
-
-def _frozen_linear(experts: Experts, expert: int, rows: mx.array) -> mx.array:
-    """rows · Wᵀ. The graph does not keep W: the backward pass fetches it again."""
-
-    def outside_the_graph(left: mx.array, right: mx.array) -> mx.array:
-        result = mx.array(np.asarray(left)) @ right
-        mx.eval(result)
-        return result
-
-    @mx.custom_function
-    def frozen(rows: mx.array) -> mx.array:
-        return outside_the_graph(rows, experts.matrix(expert).T)
-
-    @frozen.vjp
-    def _(_rows: mx.array, pull: mx.array, _output: mx.array) -> mx.array:
-        return outside_the_graph(pull, experts.matrix(expert))
-
-    return frozen(rows)  # type: ignore[return-value]

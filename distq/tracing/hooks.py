@@ -1,10 +1,10 @@
 """Route a module's methods through ours. It stays in place, as `.layers` may be a copy."""
 
-import functools
-import inspect
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 
 
@@ -34,13 +34,19 @@ def slot(model: nn.Module, name: str) -> tuple[Any, str | int]:
     return owner, int(last) if isinstance(owner, list) else last
 
 
-@functools.cache
-def chooses_kernels(kind: type) -> bool:
-    """Whether a module's Metal kernel, which has no gradient, gives way in training mode."""
+@contextlib.contextmanager
+def without_metal_kernels() -> Iterator[None]:
+    """Those have no gradient. Told that there is no GPU, a model uses plain operations instead.
+
+    They still run on the GPU. Training mode does as much for most models, but not for all, and
+    also switches on dropout and routing noise.
+    """
+    real = mx.default_device, mx.metal.is_available
+    mx.default_device, mx.metal.is_available = lambda: mx.Device(mx.cpu), lambda: False
     try:
-        return "use_kernel=not self.training" in inspect.getsource(kind.__call__)
-    except (OSError, TypeError):
-        return False
+        yield
+    finally:
+        mx.default_device, mx.metal.is_available = real
 
 
 def _extend(module: nn.Module, members: dict[str, Any]) -> None:

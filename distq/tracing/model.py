@@ -84,19 +84,20 @@ class TracedModel:
     ) -> SpillMap:
         """Moves a layer's experts from rank 0's `arrays` to every rank."""
         names = [name for k in LEAVES if (name := f"{path}.{k}") in arrays]
-        stacks = {name: parts.pop(name, arrays.pop(name)) for name in names}
+        stacks: dict[str, Iterator[mx.array]] = {}
+        for name in names:
+            whole, given = arrays.pop(name), parts.pop(name, None)
+            in_runs = self.files.packed_experts(name) if given is None and len(names) == 1 else None
+            stacks[name] = _drained(given) if given else in_runs or iter(whole)
 
-        def take(expert: int) -> Weights:
+        def take() -> Weights:
             with mx.stream(mx.cpu):
                 # A slice is copied, or it would keep its whole stack alive.
-                return {
-                    name: stack.pop(0) if isinstance(stack, list) else stack[expert] * 1
-                    for name, stack in stacks.items()
-                }
+                return {name: next(stack) * 1 for name, stack in stacks.items()}
 
         held = SpillMap(budget)
         for expert in range(self.network.layers[path].shape[0]):
-            held.put(expert, self._cluster.lead_arrays(functools.partial(take, expert)))
+            held.put(expert, self._cluster.lead_arrays(take))
         return held
 
     def _open(self, part: Part) -> tuple[Weights, dict[str, list[mx.array]]]:
@@ -106,6 +107,11 @@ class TracedModel:
             arrays = self.files.open()
         arrays = {name: a for name, a in arrays.items() if self.network.part_of(name) == part}
         return arrays, {name: stacked[id(a)][1] for name, a in arrays.items() if id(a) in stacked}
+
+
+def _drained(arrays: list[mx.array]) -> Iterator[mx.array]:
+    while arrays:
+        yield arrays.pop(0)
 
 
 def _expert(held: SpillMap, path: str, width: int, expert: int) -> mx.array:

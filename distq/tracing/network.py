@@ -8,6 +8,7 @@ not matter, so a model that breaks these assumptions fails instead of going quie
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,19 +16,21 @@ from typing import Any, Literal
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models.switch_layers import SwitchLinear
 
 from distq.backend import kernels
 from distq.methods.affine import precision_of, rows_of
+from distq.methods.rounding import WEIGHTS_AT_ONCE
 from distq.methods.weights import Weights, to_float32
 from distq.settings import Precision
-from distq.tracing import hooks
+from distq.tracing import hooks, pieces
 from distq.tracing.call import Call, Finished, Steer, Trace
 from distq.tracing.dataflow import TOKENS, Dataflow, DataflowProbe
 from distq.tracing.experts import Experts, Loaded
 from distq.tracing.trees import State, poisoned
 
 Part = int | None  # a block, or None for all that lies outside the blocks
+
+_PIECES_HELD = 8  # a piece of attention or of a recurrence, with its temporaries and gradients
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,26 @@ class Layer:
     kind: Literal["linear", "table", "experts", "other"]
     shape: tuple[int, ...]
     part: Part
+
+
+@dataclass(frozen=True)
+class Splits:
+    """How work is cut up to fit in memory. None: it is not.
+
+    piece_bytes: see `pieces`. head_rows: of the head, to expand at a time.
+    """
+
+    piece_bytes: int | None = None
+    head_rows: int | None = None
+
+    @staticmethod
+    def within(spare: int, whole_head: int, width: int) -> tuple["Splits", int]:
+        """The coarsest that `spare` bytes allow, and what it takes. whole_head: its extra bytes."""
+        # A power of four, so that a little more or less free memory changes nothing.
+        piece = 4 ** int(math.log(max(spare // 4 // _PIECES_HELD, 1), 4))
+        if whole_head <= spare * 3 // 4:
+            return Splits(piece), max(_PIECES_HELD * piece, whole_head)
+        return Splits(piece, max(1, WEIGHTS_AT_ONCE // width)), _PIECES_HELD * piece
 
 
 class Network:
@@ -54,7 +77,7 @@ class Network:
         self._slots = {name: hooks.slot(model, name) for name in parameters}
         for name, (owner, key) in self._slots.items():
             owner[key] = poisoned(parameters[name])
-        self._kernel_users = [m for m in modules.values() if hooks.chooses_kernels(m.__class__)]
+        self.splits = Splits()
 
         self.layers: dict[str, Layer] = {}
         for path in (name.removesuffix(".weight") for name in parameters):
@@ -99,23 +122,18 @@ class Network:
         tokens: (length,). outer: as stored, so that a lookup expands only the rows that it needs.
         """
         caches = self.model.make_cache() if self.dataflow.caches else None
-        call = Call(index, weights, outer, state, steer, self.dataflow, caches or [], Trace())
+        rows = self.splits.head_rows
+        call = Call(index, weights, outer, state, steer, self.dataflow, caches or [], Trace(), rows)
         lent = {n: w for n, w in weights.items() if n in self._slots and isinstance(w, mx.array)}
-        with self._running(call, lent), contextlib.suppress(Finished):
+        in_pieces = pieces.of_at_most(self.splits.piece_bytes)
+        with self._running(call, lent), in_pieces, contextlib.suppress(Finished):
             call.trace.result = self.model(tokens[None], cache=caches)
         return call.trace
 
     @contextlib.contextmanager
     def differentiable(self) -> Iterator[None]:
-        """Whole training mode would also switch on dropout and routing noise."""
-        for module in self._kernel_users:
-            module.train()
-        try:
-            with kernels.differentiating():
-                yield
-        finally:
-            for module in self._kernel_users:
-                module.eval()
+        with hooks.without_metal_kernels(), kernels.differentiating():
+            yield
 
     def expand(self, stored: Weights) -> Weights:
         """Float32 weights from the arrays of a checkpoint, packed or not. Lazy."""
@@ -154,7 +172,7 @@ class Network:
             kind, methods = "linear", {"__call__": "linear"}
         elif isinstance(module, nn.Embedding):
             kind, methods = "table", {"__call__": "lookup", "as_linear": "linear"}
-        elif isinstance(module, SwitchLinear):
+        elif any(kind.__name__ == "SwitchLinear" for kind in type(module).__mro__):  # mlx-vlm's too
             kind, methods = "experts", {"__call__": "experts"}
         for method, role in methods.items():
             hooks.intercept(module, method, self._dispatch, (role, path))

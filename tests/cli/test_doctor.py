@@ -1,6 +1,8 @@
 import json
 import re
 
+from distq.cli.doctor import models
+from distq.methods import affine
 from tests import ranks, tiny
 
 OTHER_MLX = (
@@ -32,3 +34,21 @@ def test_ranks_with_different_versions_do_not_start(llama, text_file, tmp_path):
     assert result.returncode == 1
     assert len(re.findall(r"Rank 1 on \S+ has mlx-lm 0.1", result.stderr)) == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_the_self_test_runs_every_stage_and_back_end():
+    done = ranks.distq(2, "doctor", "--self-test", "--json")
+    checks = {check["name"]: check["passed"] for check in json.loads(done.stdout)["self_test"]}
+    assert {name for name, passed in checks.items() if not passed} == {
+        "dense: over jaccl",
+        "experts: over jaccl",
+    }, done.stderr
+    assert len(checks) == 8 and False not in checks.values()
+
+
+def test_the_self_test_fails_for_a_stage_that_is_broken(distq, monkeypatch):
+    monkeypatch.setattr(models, "CONFIGS", {"dense": models.CONFIGS["dense"]})
+    pack_codes = affine.pack_codes
+    monkeypatch.setattr(affine, "pack_codes", lambda codes, bits: pack_codes(codes[::-1], bits))
+    status, out, _ = distq("doctor", "--self-test")
+    assert (status, "FAILED           dense: every stage" in out) == (1, True)

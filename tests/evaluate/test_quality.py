@@ -7,7 +7,7 @@ import pytest
 
 from distq.cluster import Cluster
 from distq.evaluate.passages import most_changed
-from distq.evaluate.quality import measure
+from distq.evaluate.quality import summarize
 from distq.evaluate.scores import score
 from distq.sources.folder import locate
 from distq.sources.loading import load_tokenizer
@@ -35,7 +35,7 @@ def test_chunks_padding_and_the_last_token_do_not_show():
         streams = (
             Ends(dict(enumerate(x[:, :length])), n) for x, n in zip((p, q), chunks, strict=True)
         )
-        return measure(*streams, windows, Cluster())
+        return summarize(score(*streams, windows, Cluster()))
 
     expected = measured(windows, 19)
     assert expected.scored_tokens == 38
@@ -47,7 +47,7 @@ def test_chunks_padding_and_the_last_token_do_not_show():
 def test_a_checkpoint_with_flat_logits_does_not_agree_by_a_tie():
     p = np.zeros((9, 50))
     p[:, 30] = 1
-    quality = measure(Ends({0: p}), Ends({0: 0 * p}), np.zeros((1, 10), int), Cluster())
+    quality = summarize(score(Ends({0: p}), Ends({0: 0 * p}), np.zeros((1, 10), int), Cluster()))
     assert (quality.top1_agreement, quality.top5_agreement) == (0, 0)
     assert (quality.perplexity, quality.perplexity_error) == pytest.approx((50, 0))
 

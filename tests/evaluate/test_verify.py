@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from mlx_lm import convert
 
+from distq.calibration.corpus import Reader
 from distq.checkpoint.provenance import read_provenance
 from distq.cluster import Cluster
 from distq.evaluate import verify as library
-from distq.evaluate.scoring_text import read_scoring_text
 from distq.evaluate.subjects import find_subjects
 from distq.events import ignore
 from distq.run.windows import read_corpus
@@ -24,7 +24,7 @@ def scored_windows(model, text, marks="", count=5, length=40):
         checkpoint=str(model), data=str(text), num_samples=count, sequence_length=length
     )
     folder = locate(str(model))
-    return read_scoring_text(settings, folder, folder, marks, ignore).windows
+    return Reader(folder, False, ignore).for_verify(settings, marks).windows
 
 
 def test_figures_match_an_independent_computation(verify, quantize, make_model, other_text):

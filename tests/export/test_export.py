@@ -27,7 +27,13 @@ MODERN_WORDS = (
 def runner(tmp_path_factory):
     build = tmp_path_factory.mktemp("runner")
     options = [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=Unoptimised"]
-    subprocess.run(["cmake", "-S", ranks.ROOT / "runner", "-B", build, *options], check=True)
+    if not shutil.which("cmake"):
+        pytest.skip("the runner needs cmake")
+    line = ["cmake", "-S", ranks.ROOT / "runner", "-B", build, *options]
+    configured = subprocess.run(line, capture_output=True, text=True)
+    if configured.returncode and "ICU" in configured.stderr:
+        pytest.skip("the runner needs ICU: brew install icu4c, or apt install libicu-dev")
+    assert configured.returncode == 0, configured.stderr
     subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
 
     def run(*arguments, text=""):

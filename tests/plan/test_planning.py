@@ -4,12 +4,15 @@ import re
 import shutil
 
 import mlx.core as mx
+import psutil
 import pytest
 
+from distq.backend import device, speed
 from distq.backend.speed import Speed
 from distq.checkpoint import places
+from distq.cluster import Cluster
 from distq.cluster.collectives import Link, owner_of
-from distq.plan import memory, sharing
+from distq.plan import machines, memory, sharing
 from distq.settings import QuantizeSettings
 from distq.sources.folder import ModelFolder
 from distq.tracing.model import TracedModel
@@ -54,7 +57,7 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_knows_the_size(
 @pytest.mark.parametrize(
     ("flags", "status", "said"),
     [
-        (["--max-memory", "20MB"], 1, "Raise --max-memory"),
+        (["--max-memory", "20MB"], 1, "Give it --max-memory"),
         (["--max-memory", "20MB", "--data", "self"], 1, "needs the whole source"),
         (["--max-memory", "lots"], 2, "like 14GB"),
         (["--work-dir", "/no/such/folder"], 1, "cannot write in /no/such/folder"),
@@ -85,6 +88,30 @@ def test_a_small_disk_is_refused_before_any_work(distq, llama, text_file, tmp_pa
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file))
     assert (status, "100.0 kB is free" in err, list(tmp_path.iterdir())) == (1, True, [])
+    status, out, _ = distq(*tiny.job(llama, tmp_path / "out", text_file), "--dry-run", "--json")
+    assert (status, json.loads(out)["disks"][0]["free_bytes"]) == (1, 100_000)
+
+
+def test_like_ranks_get_like_shares_whatever_a_trial_finds(monkeypatch):
+    class Pair(Cluster):
+        def all_gather(self, value):
+            slowed = (value[0], Speed(1, 1, 1)) if isinstance(value, tuple) else value
+            return [slowed, value]
+
+    trial = Speed(2e11, 2e9, 2e9)
+    monkeypatch.setattr(speed, "measure", lambda _: trial)
+    assert {m.speed for m in machines.measure(QuantizeSettings(model="m"), Pair())} == {trial}
+
+
+def test_other_programs_count_and_metal_s_memory_is_wired(monkeypatch):
+    host, wired = psutil.virtual_memory()._replace(total=64 * 10**9, available=10**10), []
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 48e9})
+    monkeypatch.setattr(mx, "set_wired_limit", lambda size: wired.append(size) or 0)
+    monkeypatch.setattr(device, "resident_bytes", lambda: 10**9)
+    with device.limited(None):
+        assert device.memory_per_rank() == 11e9
+    assert wired == [11e9, 0]
 
 
 def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(

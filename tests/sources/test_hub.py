@@ -6,12 +6,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from distq.models import hub as downloads
 from huggingface_hub import ModelCard, constants, snapshot_download
 
 from distq.checkpoint.provenance import read_provenance
 from distq.errors import DistqError
 from distq.settings import QuantizeSettings
+from distq.sources import hub as downloads
 from distq.sources.folder import locate, locate_source
 from tests import tiny
 

@@ -9,10 +9,12 @@ from mlx_lm.utils import quantize_model
 
 from distq.cluster import Cluster
 from distq.errors import DistqError
+from distq.evaluate.storage import Storage
 from distq.settings import QuantizeSettings
 from distq.sources.folder import locate, locate_source
 from distq.sources.loading import load_whole
 from distq.tracing.model import TracedModel
+from distq.tracing.spill import Budget
 from tests import stock, tiny
 from tests.sources.saving import arrays_of, assert_same, opened, release
 
@@ -130,7 +132,18 @@ def test_an_mxfp4_release_is_read_as_stock_mlx_lm_reads_it(monkeypatch, tmp_path
             arrays[f"{path}_scales"], arrays[f"{path}_bias"] = scales, arrays.pop(f"{path}.bias")
     config = {"quant_method": "mxfp4"}
     folder = release(tmp_path, tmp_path / "m", {ONE: arrays}, quantization_config=config)
-    assert_same(source_weights(folder), stock.weights(folder))
+    expected = stock.weights(folder)
+    assert_same(source_weights(folder), expected)
+
+    # A block's experts are expanded a run at a time, and no stack whole.
+    model, sizes, dequantize = TracedModel(locate(str(folder)), False, Cluster()), [], mx.dequantize
+    monkeypatch.setattr("distq.sources.weights._EXPANDED_AT_ONCE", 1)
+    poisoned = lambda w, *a, **k: dequantize(w, *a, **k) * (1 if len(w) == 1 else mx.nan)  # noqa: E731
+    monkeypatch.setattr(mx, "dequantize", poisoned)
+    for name, stack in model.read_block(1, Budget(10**9)).experts.items():
+        sizes.append(stack.shape[0])
+        assert mx.array_equal(mx.stack(list(map(stack.matrix, range(sizes[-1])))), expected[name])
+    assert len(sizes) == 3
 
 
 @pytest.mark.parametrize("kind", [(32, 4, "mxfp4"), (16, 4, "nvfp4"), (32, 8, "mxfp8")])
@@ -140,8 +153,8 @@ def test_mlx_checkpoints_in_other_modes_open_as_floats(llama, tmp_path, kind):
     arrays = dict(tree_flatten(model.parameters()))
     folder = release(llama, tmp_path / "m", {ONE: arrays}, **config)
     assert_same(opened(locate(str(folder))), stock.weights(folder))
-    files = TracedModel(locate(str(folder)), False, Cluster()).files
-    assert files.stored_bytes() == sum(array.nbytes for array in arrays.values())
+    storage = Storage(TracedModel(locate(str(folder)), False, Cluster()), Cluster())
+    assert storage.size_bytes == sum(array.nbytes for array in arrays.values())
 
 
 def test_opening_reads_nothing_and_a_tensor_reads_only_itself(make_model, tmp_path):

@@ -2,6 +2,7 @@ import json
 import sys
 
 import mlx.core as mx
+import mlx_lm
 import mlx_vlm
 import numpy as np
 import pytest
@@ -41,7 +42,8 @@ def test_the_result_answers_an_image_prompt_as_its_source_does(quantize, tmp_pat
     (tower, (first, second)), (kept, (found,)) = answers(source, images), answers(out, images[:1])
     assert_same(kept, tower)
     assert np.abs(found - first).mean() < np.abs(found - second).mean() / 2
-    assert stock.kl(source, out, np.arange(24)[None]) < 0.05
+    if family != "idefics3":  # which only mlx-vlm knows
+        assert stock.kl(source, out, np.arange(24)[None]) < 0.05
 
     stored = arrays_of(out)
     assert report["size_bytes"] == sum(array.nbytes for array in stored.values())
@@ -49,6 +51,22 @@ def test_the_result_answers_an_image_prompt_as_its_source_does(quantize, tmp_pat
     assert files.carried_bytes() == sum(stored[name].nbytes for name in tower)
     assert files.carried_bytes("float32") == 2 * files.carried_bytes()
     assert "image-text-to-text" in (out / "README.md").read_text()
+
+
+def test_a_type_that_only_mlx_vlm_knows_is_verified_and_gives_its_text_model(
+    quantize, distq, text_file, tmp_path
+):
+    (source := tmp_path / "source").mkdir()
+    flags = ["--preset", "nearest", "--bits", 8]
+    whole, _ = quantize(vision.save_model(source, "idefics3"), *flags, name="whole")
+    text, _ = quantize(source, *flags, "--text-only", name="text")
+    assert json.loads((text / "config.json").read_text())["model_type"] == "llama"
+    tokens = mx.arange(24)[None]
+    expected = mlx_vlm.utils.load_model(whole).language_model(tokens).logits
+    assert mx.array_equal(mlx_lm.load(str(text))[0](tokens), expected)
+    for out in (whole, text):
+        status, said, err = distq("verify", out, "--data", text_file, "--num-samples", 2, "--json")
+        assert (status, json.loads(said)["quality"]["kl"] < 0.02) == (0, True), err
 
 
 def test_without_mlx_vlm_the_job_is_refused_at_once(distq, qwen, text_file, tmp_path, monkeypatch):

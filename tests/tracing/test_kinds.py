@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -13,6 +15,7 @@ from benchmarks.sweep.trial import Status, try_type
 from distq.errors import DistqError
 from distq.events import BlockDone
 from distq.tracing.anatomy import Fold
+from tests.ranks import ROOT
 
 KINDS = {
     "sliding window, tied head": "llama",
@@ -82,3 +85,14 @@ def test_a_late_error_fails_the_sweep_and_an_early_one_is_a_refusal(tmp_path, mo
     assert text.startswith("before\n") and text.endswith("\nafter\n")
     assert "Types: 2; refused: 2." in text
     assert r"| `gpt2` | refused |  |  | gpt2 is \| odd |" in text
+
+
+def test_metal_kernels_are_avoided_under_a_gradient_or_the_job_is_refused_early():
+    line = [sys.executable, "-m", "benchmarks.sweep", "--metal", "--types"]
+    done = subprocess.run(
+        [*line, "rwkv7", "qwen3_next", "muse_spark"], capture_output=True, text=True, cwd=ROOT
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    rwkv, hybrid, fused = done.stdout.splitlines()[:3]
+    assert "passed" in rwkv and "wkv7" in rwkv and "passed" in hybrid and "gated_delta" in hybrid
+    assert "refused" in fused and "has no gradient" in fused and "--preset fast" in fused

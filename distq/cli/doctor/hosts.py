@@ -1,11 +1,8 @@
 """Examine each host and each link to rank 0, and say what to do about anything wrong."""
 
-import platform
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-
-import mlx.core as mx
 
 from distq import backend
 from distq.backend import device, speed
@@ -56,7 +53,7 @@ def examine(cluster: Cluster) -> list[HostReport]:
         HostReport(
             rank=cluster.rank,
             host=member.host,
-            chip=_chip(),
+            chip=device.chip(),
             memory_bytes=memory,
             free_disk_bytes=disk,
             versions=member.versions,
@@ -66,12 +63,3 @@ def examine(cluster: Cluster) -> list[HostReport]:
             problems=[problem for problem in problems if problem],
         )
     )
-
-
-def _chip() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    if device.on_cpu() and cpuinfo.exists():
-        for line in cpuinfo.read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return str(mx.device_info().get("device_name") or platform.machine())

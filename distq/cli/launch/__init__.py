@@ -1,6 +1,7 @@
 """Quantize under mpirun, then verify and print a sample. Without -m, a small demonstration."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import shlex
@@ -8,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+from distq import backend
 from distq.checkpoint.places import transcript_file, work_folder
 from distq.cli.flags import add_timeout, as_flags, fill
 from distq.cli.job_flags import add_job_flags
@@ -66,19 +68,19 @@ def start(options: argparse.Namespace) -> int:
     for stop in (signal.SIGINT, signal.SIGTERM):  # as an exception, which stops mpirun too
         signal.signal(stop, signal.default_int_handler)
 
+    needs_mlx_vlm = len(hosts) > 1 and _needs_mlx_vlm(settings)
     for attempt in range(options.retries + 1):
-        with mpirun.assemble(hosts, options.interface, attempt > 0, _say) as ranks:
+        with mpirun.assemble(hosts, options.interface, attempt > 0, needs_mlx_vlm, _say) as ranks:
+            job = dataclasses.replace(settings, max_memory=ranks.max_memory(settings.max_memory))
             if options.detach and not attempt:
                 _detach(transcript_file(output))
             _say("\n== Quantize")
-            status = mpirun.run(ranks.line(["quantize", *as_flags(settings), timeout]))
+            status = mpirun.run(ranks.line(["quantize", *as_flags(job), timeout]))
             if settings.dry_run:
                 return status
             if status == 0:
                 _say("\n== Verify")
-                status = mpirun.run(
-                    ranks.line(["verify", *_verify_flags(settings, output), timeout])
-                )
+                status = mpirun.run(ranks.line(["verify", *_verify_flags(job, output), timeout]))
                 return status or _sample(settings, output)
         # Without a journal the job never began: its input is at fault, and would be again.
         if status in _FINAL_STATUSES or not work_folder(output).exists():
@@ -89,11 +91,24 @@ def start(options: argparse.Namespace) -> int:
     return status
 
 
+def _needs_mlx_vlm(settings: QuantizeSettings) -> bool:
+    """Whether every rank builds the model through it, and not rank 0 alone."""
+    backend.prepare()
+    from distq.sources.folder import locate, require_mlx_vlm
+
+    with contextlib.suppress(DistqError):  # the job says so in its turn
+        if locate(settings.model, settings.revision).only_mlx_vlm_knows:
+            require_mlx_vlm(settings.model)
+            return True
+    return False
+
+
 def _verify_flags(settings: QuantizeSettings, output: Path) -> list[str]:
     check = VerifySettings(
         checkpoint=str(output),
         data=settings.data,
         text_field=settings.text_field,
+        max_memory=settings.max_memory,
         num_samples=min(SCORING_WINDOWS, 2 * settings.held_out_samples),
         sequence_length=settings.sequence_length,
         trust_remote_code=settings.trust_remote_code,

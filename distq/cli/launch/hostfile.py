@@ -2,23 +2,30 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from distq.calibration.files import read_text
 from distq.errors import DistqError
+from distq.settings import parse_size
 
 _NAME = re.compile(r"(\w[\w.-]*@)?\w[\w.:-]*", re.ASCII)
 _SLOTS = re.compile(r"(slots|max[-_]slots)=(\d{1,4})", re.ASCII | re.IGNORECASE)
-_EXAMPLE = "Write one host a line, such as: studio.local slots=1"
+_MEMORY = re.compile(r"(?:max[-_])?memory=(.*)", re.IGNORECASE)
+_EXAMPLE = "Write one host a line, such as: studio.local slots=1 memory=96GB"
 
 
 @dataclass(frozen=True)
 class Host:
-    """name: as ssh takes it. slots: how many ranks it runs."""
+    """name: as ssh takes it. slots: how many ranks it runs. memory: the limit of each.
+
+    rdma: by another host's name, the RDMA device that leads to it.
+    """
 
     name: str
     slots: int = 1
+    memory: str | None = None
+    rdma: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 def read_hostfile(path: Path) -> list[Host]:
@@ -27,30 +34,42 @@ def read_hostfile(path: Path) -> list[Host]:
         raise DistqError(f"There is no hostfile {path}. {_EXAMPLE}")
     text = "".join(read_text(path))
     entries = _from_json(text, path) if text.lstrip()[:1] in ("[", "{") else _from_lines(text, path)
-    slots: dict[str, int] = {}
+    hosts: dict[str, Host] = {}
     for host in entries:
-        slots[host.name] = slots.get(host.name, 0) + host.slots
-    if not slots:
+        if earlier := hosts.get(host.name):
+            if None not in (limits := {earlier.memory, host.memory}) and len(limits) > 1:
+                raise DistqError(f"{path} gives {host.name} two memory limits. Give it one.")
+            host = replace(
+                host, slots=earlier.slots + host.slots, memory=host.memory or earlier.memory
+            )
+        hosts[host.name] = host
+    if not hosts:
         raise DistqError(f"{path} names no host. {_EXAMPLE}")
-    return [Host(name, count) for name, count in slots.items()]
+    return list(hosts.values())
 
 
 def _from_lines(text: str, path: Path) -> list[Host]:
     hosts = []
     for number, line in enumerate(text.split("\n"), 1):
-        words = re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split()
+        line = re.sub(r"\s*=\s*", "=", line.partition("#")[0])
+        words = re.sub(r"(?i)(memory=[\d.]+) (?=[kmgt]i?b?\b)", r"\1", line).split()
         if not words:
             continue
         if not _NAME.fullmatch(words[0]):
             raise DistqError(f"{path}, line {number}: {words[0]!r} is not a host. {_EXAMPLE}")
-        slots = 1
+        slots, memory = 1, None
         for word in words[1:]:
+            if limit := _MEMORY.fullmatch(word):
+                memory = _size(limit[1], f"{path}, line {number}")
+                continue
             setting = _SLOTS.fullmatch(word)
             if setting is None or int(setting[2]) == 0:
-                raise DistqError(f"{path}, line {number}: {word!r} is not slots=N. {_EXAMPLE}")
+                raise DistqError(
+                    f"{path}, line {number}: {word!r} is not slots=N or memory=SIZE. {_EXAMPLE}"
+                )
             if setting[1].lower() == "slots":
                 slots = int(setting[2])
-        hosts.append(Host(words[0], slots))
+        hosts.append(Host(words[0], slots, memory))
     return hosts
 
 
@@ -68,5 +87,17 @@ def _from_json(text: str, path: Path) -> list[Host]:
         name = entry.get("ssh") if isinstance(entry, dict) else None
         if not isinstance(name, str) or not _NAME.fullmatch(name.strip()):
             raise DistqError(f'{path}, entry {number}: "ssh" does not name a host. {remedy}')
-        hosts.append(Host(name.strip()))
+        memory = entry.get("memory")
+        hosts.append(
+            Host(name.strip(), 1, memory and _size(str(memory), f"{path}, entry {number}"))
+        )
+    for host, entry in zip(hosts, entries, strict=True):
+        devices = entry.get("rdma") if isinstance(entry.get("rdma"), list) else []
+        if len(devices) == len(hosts):
+            host.rdma.update({peer.name: d for peer, d in zip(hosts, devices, strict=True) if d})
     return hosts
+
+
+def _size(text: str, where: str) -> str:
+    parse_size(text, f"{where}: the memory")
+    return text

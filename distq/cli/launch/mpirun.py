@@ -14,7 +14,8 @@ from typing import Any
 
 from distq.cli.launch import network, remote
 from distq.cli.launch.hostfile import Host
-from distq.errors import DistqError
+from distq.errors import DistqError, UsageError
+from distq.settings import RDMA_VARIABLE
 
 _MEASURE_TIMEOUT = 20
 
@@ -40,7 +41,11 @@ class Ranks:
         line = [find_mpirun(self.prefix), "--bind-to", "none", "--oversubscribe"]
         if os.geteuid() == 0:
             line.append("--allow-run-as-root")
+        if self.rdma:
+            line += ["-x", f"{RDMA_VARIABLE}={self.rdma}"]
         if len(self.hosts) > 1:
+            # macOS lets a process use the local network only while it descends from the ssh login.
+            line.append("--leave-session-attached")
             # Only the first host is sure to have ssh keys for the others.
             line += ["--mca", "plm_rsh_no_tree_spawn", "1"]
             line += ["--mca", "plm_rsh_args", " ".join(remote.SSH_OPTIONS)]
@@ -57,6 +62,21 @@ class Ranks:
         # -P, or a folder named distq in a rank's working directory would be imported.
         return [*line, python, "-P", "-m", "distq", *arguments]
 
+    @property
+    def rdma(self) -> str | None:
+        """As JSON, the RDMA device from each rank to each, if the hostfile has them all."""
+        matrix = [[host.rdma.get(peer.name) for peer in self.hosts] for host in self.hosts]
+        whole = all(row.count(None) == 1 for row in matrix) and len(matrix) > 1
+        return json.dumps(matrix) if whole and all(h.slots == 1 for h in self.hosts) else None
+
+    def max_memory(self, given: str | None) -> str | None:
+        """`--max-memory` for these ranks. A host's own limit holds over the flag."""
+        if not any(host.memory for host in self.hosts):
+            return given
+        if "," in (given or ""):
+            raise UsageError("The hostfile gives memory limits, so give --max-memory one size.")
+        return ",".join(h.memory or given or "auto" for h in self.hosts for _ in range(h.slots))
+
     def slowest_link(self) -> float | None:
         """In bytes a second, by `distq doctor`. None if the ranks cannot talk."""
         line = self.line(["doctor", "--json", f"--timeout={_MEASURE_TIMEOUT}"])
@@ -70,7 +90,11 @@ class Ranks:
 
 @contextlib.contextmanager
 def assemble(
-    hosts: Sequence[Host], interface: str | None, drop_lost: bool, say: Callable[[str], None]
+    hosts: Sequence[Host],
+    interface: str | None,
+    drop_lost: bool,
+    needs_mlx_vlm: bool,
+    say: Callable[[str], None],
 ) -> Iterator[Ranks]:
     """Get every host ready. With `drop_lost`, one that does not answer is left out."""
     if not remote.is_local(hosts[0]):
@@ -81,7 +105,7 @@ def assemble(
     sites = []
     for host in hosts:
         try:
-            sites.append(remote.prepare(host, say))
+            sites.append(remote.prepare(host, needs_mlx_vlm, say))
         except remote.Unreachable as error:
             if not drop_lost:
                 raise

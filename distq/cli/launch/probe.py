@@ -38,7 +38,8 @@ def build() -> str:
 
 
 def describe() -> dict[str, Any]:
-    return {"build": build(), "prefix": sys.prefix, "addresses": addresses()}
+    vision = next((found.version for found in metadata.distributions(name="mlx-vlm")), None)
+    return {"build": build(), "prefix": sys.prefix, "addresses": addresses(), "mlx_vlm": vision}
 
 
 if __name__ == "__main__":

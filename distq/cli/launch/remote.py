@@ -73,16 +73,17 @@ def is_local(host: Host) -> bool:
     return any(address == mine.partition("/")[0] for _, mine in addresses())
 
 
-def prepare(host: Host, say: Callable[[str], None]) -> Site:
+def prepare(host: Host, needs_mlx_vlm: bool, say: Callable[[str], None]) -> Site:
     """Check that a host answers, and install distq there unless it already has this build."""
     here = probe.describe()
     found = here
     if not is_local(host):
         answer = run(host, 'cd /; "$1" -m distq.cli.launch.probe', sys.executable)
         found = _last_json(answer.stdout)
-        if found.get("build") != here["build"]:
+        vision = [f"mlx-vlm=={here['mlx_vlm']}"] * needs_mlx_vlm
+        if found.get("build") != here["build"] or (vision and found["mlx_vlm"] != here["mlx_vlm"]):
             say(f"Installing distq on {host.name}, in ~/.cache/distq")
-            found = _install(host)
+            found = _install(host, probe.requirements() + vision)
     return Site(host, found["prefix"], [(name, address) for name, address in found["addresses"]])
 
 
@@ -135,12 +136,12 @@ def run(
     return done
 
 
-def _install(host: Host) -> dict[str, Any]:
+def _install(host: Host, pins: list[str]) -> dict[str, Any]:
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for file in probe.package_files():
             tar.add(file.resolve(), os.path.relpath(file, probe.PACKAGE.parent))
-    python, pins = "{}.{}".format(*sys.version_info), probe.requirements()
+    python = "{}.{}".format(*sys.version_info)
     name = "env-" + hashlib.sha256(" ".join([python, *pins]).encode()).hexdigest()[:12]
     done = run(
         host, _INSTALL, name, python, *pins, send=archive.getvalue(), seconds=_INSTALL_SECONDS

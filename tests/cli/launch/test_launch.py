@@ -1,12 +1,19 @@
 import json
+import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
+import mlx.core as mx
 import mlx_lm
 import pytest
 
 from distq.cli.launch.hostfile import Host, read_hostfile
+from distq.cli.launch.mpirun import Ranks
+from distq.cluster import Cluster, transport
 from distq.errors import DistqError
+from distq.settings import QuantizeSettings
 from tests import ranks, tiny
 
 
@@ -65,3 +72,33 @@ def test_smoke_quantize_verify_generate_and_load(make_model, text_file, tmp_path
     assert "tokens per second" in result.stderr
     model, tokenizer = mlx_lm.load(str(tmp_path / 'it\'s "out" *'))
     assert mlx_lm.generate(model, tokenizer, "dame", max_tokens=4)
+
+
+def test_each_host_has_its_own_memory_limit(tmp_path):
+    (tmp_path / "hosts").write_text("a slots=2 Memory = 48 GB\nb\nc max_memory=1.5GiB\n")
+    hosts = Ranks(read_hostfile(tmp_path / "hosts"), sys.prefix)
+    assert hosts.max_memory("8GB") == "48GB,48GB,8GB,1.5GiB"
+    settings = QuantizeSettings(model="m", max_memory=hosts.max_memory(None))
+    assert [settings.memory_of(rank, 4) for rank in range(4)] == [48e9, 48e9, None, 1.5 * 2**30]
+    (tmp_path / "hosts").write_text("a\nb memory=lots")
+    with pytest.raises(DistqError, match="line 2: the memory lots is not a size"):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_the_rdma_devices_of_the_working_ranks_reach_mlx(tmp_path, monkeypatch):
+    rows = [[None, "ab", "ac"], ["ba", None, "bc"], ["ca", "cb", None]]
+    entries = [{"ssh": name, "rdma": row} for name, row in zip("abc", rows, strict=True)]
+    (tmp_path / "hosts").write_text(json.dumps({"backend": "jaccl", "hosts": entries}))
+    line = Ranks(read_hostfile(tmp_path / "hosts"), sys.prefix).line([])
+    assert "--leave-session-attached" in line
+    monkeypatch.setattr(os, "environ", dict([line[line.index("-x") + 1].split("=")]))
+
+    def devices(**_):
+        return json.loads(Path(os.environ["MLX_IBV_DEVICES"]).read_text())
+
+    monkeypatch.setattr(mx.distributed, "is_available", lambda _: True)
+    monkeypatch.setattr(mx.distributed, "init", devices)
+    monkeypatch.setattr(transport, "_members", {})
+    transport._given_devices.cache_clear()
+    assert transport.connect_other("jaccl", Cluster(), [0, 2]) == [[None, "ac"], ["ca", None]]
+    transport._given_devices.cache_clear()

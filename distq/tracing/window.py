@@ -1,0 +1,106 @@
+"""Measure what one window takes in each kind of block, instead of a formula for each design.
+
+Zeros stand in for the weights, so this needs no download. Windows double in length for as long as
+the next one should fit, and the rest of the way is extrapolated.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+
+from distq.backend import device
+from distq.cluster import Cluster
+from distq.errors import DistqError, first_line
+from distq.tracing.backward import floats_of, pull_through
+from distq.tracing.experts import Experts, Loaded
+from distq.tracing.network import Network, Splits
+from distq.tracing.streams import Stream
+from distq.tracing.trees import arrays_of, map_arrays
+
+_SHORTEST = 64
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Bytes beside the weights, with the work cut into its smallest pieces."""
+
+    forward: int
+    backward: int
+
+
+def measure(network: Network, length: int, gradients: bool) -> Peaks:
+    lengths = [n for n in (length >> halved for halved in range(32)) if n >= min(_SHORTEST, length)]
+    found: list[np.ndarray] = []
+    # Windows of any length are run in each block that differs at the full length.
+    kinds = {kind: stream.index for kind, stream in _walk(network, length)}
+    while lengths:
+        streams = [s for _, s in _walk(network, lengths.pop()) if s.index in kinds.values()]
+        found.append(np.max([_peaks(stream, gradients) for stream in streams], axis=0))
+        ahead = _extrapolated(found, len(lengths))
+        is_ample = found[-1].max() * 4 ** len(lengths) < device.room() // 4
+        if len(found) > 1 and (is_ample or _extrapolated(found, 1).max() > device.room() // 2):
+            return Peaks(*map(int, ahead))
+    return Peaks(*map(int, found[-1]))
+
+
+def _extrapolated(found: list[np.ndarray], doublings: int) -> np.ndarray:
+    """As a · length + b · length², through the last two."""
+    last = found[-1]
+    square = np.clip(2 * last - 4 * found[-2], 0, last) if len(found) > 1 else 0
+    return np.asarray((last - square) * 2.0**doublings + square * 4.0**doublings)
+
+
+def _walk(network: Network, length: int) -> Iterator[tuple[str, Stream]]:
+    """Each block's kind, and a window before it. Nothing is evaluated."""
+    outer = {n: _lazy(shape) for n, shape in network.shapes.items() if network.part_of(n) is None}
+    stream = Stream.begin(network, outer, np.zeros((1, length), np.int32), Cluster())
+    for index in range(network.depth):
+        weights = {name: _lazy(shape) for name, shape in _shapes(network, index).items()}
+        trace = stream.trace(weights, 0)
+        yield repr([trace.given, [weight.shape for weight in weights.values()]]), stream
+        state = map_arrays(mx.zeros_like, trace.result)
+        stream = replace(stream, states={0: state}, index=index + 1)
+
+
+def _peaks(stream: Stream, gradients: bool) -> tuple[int, int]:
+    network = stream.network
+    weights: Loaded = {
+        name: Experts(shape, functools.partial(_expert, shape))
+        if network.holds_experts(name)
+        else mx.zeros(shape)
+        for name, shape in _shapes(network, stream.index).items()
+    }
+    mx.eval(arrays_of(weights), arrays_of(stream.states[0]))
+    network.splits, before = Splits(piece_bytes=0), mx.get_active_memory()
+    try:
+        device.restart_peak()
+        trace = stream.trace(weights, 0)
+        mx.eval(arrays_of(trace.result))
+        forward, pulls = mx.get_peak_memory() - before, floats_of(trace.result)
+        if gradients:
+            linears = [path for path in trace.outputs if path not in trace.repeated]
+            try:
+                pull_through(stream, weights, 0, pulls, of_outputs=linears, seen=trace)
+            except ValueError as error:
+                raise DistqError(
+                    f"Block {stream.index} has no gradient on this device: {first_line(error)}. "
+                    "Choose --preset fast, without a size target or the stages of other presets."
+                ) from error
+        return forward, (mx.get_peak_memory() - before) * gradients
+    finally:
+        network.splits = Splits()
+
+
+def _shapes(network: Network, index: int) -> dict[str, tuple[int, ...]]:
+    return {name: s for name, s in network.shapes.items() if network.part_of(name) == index}
+
+
+def _lazy(shape: tuple[int, ...]) -> mx.array:
+    return mx.broadcast_to(mx.array(0.0), shape)
+
+
+def _expert(shape: tuple[int, ...], _: int) -> mx.array:
+    return mx.zeros(shape[1:])
