@@ -23,7 +23,7 @@ from distq.backend.awake import keep_awake
 from distq.backend.kernels import fast_kernels
 from distq.cluster import Cluster, join
 from distq.cluster.members import require_same_versions
-from distq.errors import DistqError, UsageError
+from distq.errors import DistqError, UsageError, paths_explained
 from distq.evaluate import page
 from distq.evaluate import verify as evaluation
 from distq.events import Event, Info, Listener, Notice
@@ -130,6 +130,7 @@ def load(
 ) -> Model:
     """A folder or a hub id, ready to generate. With `vision`, through mlx-vlm, for images."""
 
+    @paths_explained()
     def start() -> Model:
         _prepare_device()
         session = Session(
@@ -156,7 +157,7 @@ def _command(
         try:
             require_same_versions(cluster.members)
             listener = _tell if cluster.rank == 0 else lambda _: None
-            with fast_kernels():
+            with fast_kernels(), paths_explained():
                 return work(_filled(settings, arguments, fields), cluster, listener)
         except BaseException:
             if not cluster.all_fail_too():  # the others would wait for this rank for ever

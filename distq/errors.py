@@ -1,5 +1,8 @@
 """Failures that a user can act on. Each message names the cause and the remedy."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class DistqError(Exception):
     """The job cannot be done with these inputs."""
@@ -17,3 +20,17 @@ def first_line(error: BaseException) -> str:
     """A library's reason, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def paths_explained() -> Iterator[None]:
+    """Any path that a user gives may be too long, or a loop of links, wherever it is first used."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # as pathlib has loops
+        if not isinstance(cause, OSError) or cause.filename is None:
+            raise
+        raise DistqError(
+            f"Cannot use {cause.filename}: {cause.strerror}. Check that path, or give another."
+        ) from error

@@ -25,6 +25,7 @@ from distq.run.report import QuantizeReport
 from distq.run.start import Start
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
+from distq.sources import misreadings
 from distq.sources.folder import locate, locate_source
 from distq.stages import (
     block,
@@ -47,6 +48,9 @@ def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> F
     """The plan. Its caller checks the disks, so that it can show the plan even if one is full."""
     with device.limited(settings.memory_of(cluster.rank, cluster.size)):
         folder = cluster.lead(lambda: locate_source(settings))
+        folder.remarks.extend(
+            misreadings.check(settings.model, folder.config, settings.allow_misreading)
+        )
         source = TracedModel(folder, settings.trust_remote_code, cluster)
         return planning.make_plan(settings, source, cluster, report).forecast
 
@@ -120,6 +124,7 @@ def _quantize_parts(
     """Returns the final plan, the journal's entries that hold the model, and how good that is."""
     network = source.network
     original = Stream.begin(network, source.read(None), corpus.windows, cluster, for_streams)
+    journal.check_source("embeddings", [original.outer])
 
     # Survey: where errors matter, and so which precision a size target gives each layer.
     chosen, surveyed = journal.resume("plan") if plan.target else None, None
@@ -150,6 +155,7 @@ def _quantize_parts(
     for index in range(len(blocks), network.depth):
         report(Progress("Blocks", index, network.depth))
         wanted = targets.run_source(source, original, anatomist, plan.recipe, for_caches)
+        journal.check_source(f"block-{index}", wanted.block.stored())
         original, cached = wanted.after, None
         if entry := journal.resume(f"block-{index}"):
             del wanted

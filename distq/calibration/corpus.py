@@ -12,7 +12,7 @@ from distq.calibration.drawing import Drawer, Drawn, Order
 from distq.errors import DistqError, UsageError
 from distq.events import Info, Listener, Notice
 from distq.generate.runtime import load_for_generation
-from distq.generate.self_text import sample
+from distq.generate.self_text import open_user_turn, sample
 from distq.settings import VerifySettings
 from distq.settings.data import PAPERS_LENGTH, SCORING_LENGTH, SCORING_WINDOWS, DataSettings, Source
 from distq.sources.folder import ModelFolder
@@ -85,7 +85,7 @@ class Reader:
         """
         avoided = overlap.Marks(marks)
         if data.follows_the_papers:
-            return self._as_the_papers(count, length, avoided)
+            return self._checked(self._as_the_papers(count, length, avoided))
         return self._read(data, Order(count or SCORING_WINDOWS, length + 1, seed, avoided))
 
     def built_in(self, length: int) -> Corpus:
@@ -93,7 +93,18 @@ class Reader:
         text = resources.files(__package__).joinpath("passage.txt").read_text("utf-8")
         tokens = np.array(self._drawer.encode(text), np.int32)
         length = min(length, len(tokens) // 2)
-        return Corpus("built-in passage", windows.spread(tokens, self._drawer.bos, 2, length - 1))
+        spread = windows.spread(tokens, self._drawer.bos, 2, length - 1)
+        return self._checked(Corpus("built-in passage", spread))
+
+    def _checked(self, corpus: Corpus) -> Corpus:
+        rows, last = self._folder.vocabulary_size, int(corpus.windows.max())
+        if rows is not None and last >= rows:
+            raise DistqError(
+                f"{corpus.name} has the token {self.tokenizer.decode([last])!r}, whose id "
+                f"{last:,} is beyond the {rows:,} rows of the model's embedding table. Give the "
+                "model its own tokenizer, resize its embeddings, or give text without that token."
+            )
+        return corpus
 
     def _read(self, settings: DataSettings, order: Order) -> Corpus:
         parts = self._mix(settings, order) if settings.sources else [self._default(order)]
@@ -102,11 +113,12 @@ class Reader:
             share = f" ({len(part.windows) / total:.0%})" * (len(parts) > 1)
             origin = f", from {part.origin}" * bool(part.origin)
             self._report(Info(f"{part.name}: {part.windows.size:,} tokens{share}{origin}."))
-        return Corpus(
+        corpus = Corpus(
             " + ".join(part.name for part in parts),
             windows.interleave([part.windows for part in parts]),
             tuple(mark for part in parts for mark in part.record_marks),
         )
+        return self._checked(corpus)
 
     def _mix(self, settings: DataSettings, order: Order) -> list[Drawn]:
         named = [
@@ -142,6 +154,8 @@ class Reader:
     def _draw(self, source: Source, order: Order) -> Drawn:
         if source.name != "self":
             return self._drawer.draw(source, order)
+        opening = [self._drawer.bos or 0, *open_user_turn(self.tokenizer)]
+        self._checked(Corpus("The chat template", np.array([opening])))
         model = load_for_generation(self._folder, self._trusted, self._report)
         shape, bos = (order.count, order.length), self._drawer.bos
         return Drawn("self", sample(model, self.tokenizer, bos, shape, order.draw, self._report))

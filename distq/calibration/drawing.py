@@ -102,6 +102,12 @@ class Drawer:
                 )
             )
         pieces, bos = sample.pieces(), self.bos
+        for reason, (_, first) in sample.skipped.items() if not pieces else ():
+            if "chat template" in reason:
+                raise DistqError(
+                    f"Every chat of {name} is {reason}, from {first} on. Change the chats to suit "
+                    "the template, repair it, or give plain text."
+                )
         if bos is None and any(piece.is_chat for piece in pieces):
             bos = self._template.bos
         packed = packing.pack(

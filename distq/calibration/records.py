@@ -1,5 +1,6 @@
 """A record as a reader hands it on, the limits on it, and how its fields are found."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,15 @@ from distq.errors import DistqError
 
 MOST_CHARACTERS = 32_000_000
 MOST_LEVELS = 64
-_SHAPES = (("messages",), ("conversations",), ("prompt", "completion"), ("text",))
+CHATS = ("messages", "conversations", "conversation")
+CONTEXTS = ("input", "context")  # more of the user's turn, beside an instruction or a question
+_ASKING = ("prompt", "instruction", "question", "query", "problem", "input")
+_ANSWERING = ("chosen", "output", "response", "completion", "solution", "answer")
+_SHAPES = (
+    *(("messages",), ("conversations",), ("prompt", "completion"), ("text",), ("conversation",)),
+    *itertools.product(_ASKING, _ANSWERING),
+    ("chosen",),
+)
 _LIKELY_TEXT = ("content", "body", "code", "document", "sentence", "article")
 
 
@@ -110,13 +119,16 @@ def needed(names: list[str], field: str | None, where: str) -> list[str]:
     """The columns of a table that are worth reading."""
     if not has_shape(names, field):
         raise no_field(where, names, field)
-    wanted = {"tools", "system"}.union(*shapes(field))
+    present = set(map(plain, names))
+    whole = [shape for shape in shapes(field) if present.issuperset(shape)]
+    exchanges = any(len(shape) == 2 and shape != ("prompt", "completion") for shape in whole)
+    wanted = {"tools", "system", *CONTEXTS * exchanges}.union(*whole)
     return [name for name in names if plain(name) in wanted]
 
 
 def no_field(where: str, names: Iterable[object], field: str | None) -> DistqError:
     found = [str(name) for name in names]
-    wanted = '"text", "messages", "conversations", or "prompt" and "completion"'
+    wanted = '"text", "messages", "conversations", or pair like "prompt" and "completion"'
     guess = next((name for name in found if plain(name) in _LIKELY_TEXT), "NAME")
     return DistqError(
         f"{where}: no {wanted if field is None else quoted(field)} field "

@@ -53,31 +53,47 @@ def _content(value: object, field: str | None, where: str) -> str | Chat:
         raise _wrong(where, "a record", value, 'an object like {"text": "..."}')
     if not records.has_shape(value, field):
         raise records.no_field(where, value, field)
-    for shape in records.shapes(field):
+    names = set(map(records.plain, value))
+    for shape in filter(names.issuperset, records.shapes(field)):
         found = [_get(value, name, where) for name in shape]
         # Tables give every row every column, so an empty one says nothing of the shape.
         if None in found or not any(item not in ("", []) for item in found):
             continue
         if len(shape) == 2:
-            return _exchange(found[0], found[1], value, where)
-        if shape[0] in ("messages", "conversations") or isinstance(found[0], list):
+            return _exchange(shape, value, where)
+        if shape[0] in records.CHATS or _is_turns(found[0]):
             return _chat(_array(found[0], shape[0], where), value, where)
-        return _text(found[0], shape[0], where)
+        return _spoken(found[0], where, shape[0])
     return ""
 
 
-def _exchange(prompt: object, completion: object, record: Message, where: str) -> Chat:
-    turns: list[object] = []
-    for role, name, side in (("user", "prompt", prompt), ("assistant", "completion", completion)):
-        if isinstance(side, list):
-            turns += side
-        else:
-            turns.append({"role": role, "content": _text(side, name, where)})
-    chat = _chat(turns, record, where)
-    if not (isinstance(prompt, str) and isinstance(completion, str)):
+def _is_turns(value: object) -> bool:
+    """Whether it is a list of messages, and not of one message's parts."""
+    return isinstance(value, list) and not all(
+        isinstance(part, str) or (isinstance(part, dict) and "type" in part and "role" not in part)
+        for part in value
+    )
+
+
+def _exchange(names: tuple[str, ...], record: Message, where: str) -> Chat:
+    """names: of the fields with what is asked, and with the answer."""
+    asked, answer = (_get(record, name, where) for name in names)
+    if isinstance(asked, str) and names != ("prompt", "completion"):
+        more = (_get(record, name, where) for name in records.CONTEXTS if name != names[0])
+        asked = "\n\n".join([asked, *(text for text in more if text and isinstance(text, str))])
+    before, after = (
+        [_message(turn, where) for turn in side]  # type: ignore[attr-defined]
+        if _is_turns(side)
+        else [{"role": role, "content": side}]
+        for role, side in (("user", asked), ("assistant", answer))
+    )
+    # A chosen answer often comes as the whole chat, with the prompt in it again.
+    repeats = names[1] == "chosen" and any(turn["role"] == "user" for turn in after)
+    chat = _chat(after if repeats else before + after, record, where)
+    if not (isinstance(asked, str) and isinstance(answer, str)):
         return chat
-    gap = "" if prompt[-1:].isspace() or completion[:1].isspace() else "\n"
-    return Chat(chat.messages, chat.tools, prompt + gap + completion)
+    gap = "" if asked[-1:].isspace() or answer[:1].isspace() else "\n"
+    return Chat(chat.messages, chat.tools, asked + gap + answer)
 
 
 def _chat(turns: list[Any], record: Message, where: str) -> Chat:
@@ -101,7 +117,14 @@ def _message(turn: object, where: str) -> Message:
             f"(found {', '.join(map(records.quoted, list(turn)[:12]))}). Rename its fields."
         )
     role = records.plain(role)
-    content = _spoken(message.pop("content", None) or message.pop("value", ""), where)
+    parts = message.pop("content", None)
+    parts = message.pop("value", "") if parts in (None, "", []) else parts
+    if isinstance(parts, list):
+        thoughts = [part for part in parts if isinstance(part, dict) and "thinking" in part]
+        if thoughts:
+            message["reasoning_content"] = _spoken([part["thinking"] for part in thoughts], where)
+            parts = [part for part in parts if part not in thoughts]
+    content = _spoken(parts, where)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if role == "function_call":  # ShareGPT's form of a call
         role, calls, content = "assistant", content, ""
@@ -127,13 +150,13 @@ def _call(call: object, where: str) -> Message:
     return named | {"type": "function", "function": function}
 
 
-def _spoken(content: object, where: str) -> str:
+def _spoken(content: object, where: str, name: str = "content") -> str:
     if not isinstance(content, list):
-        return _text(content, "content", where)
+        return _text(content, name, where)
     parts = [part.get("text") if isinstance(part, dict) else part for part in content]
     if None in parts:
         raise Unusable("with a part that is not text, such as an image")
-    return "\n".join(_text(part, "content", where) for part in parts)
+    return "\n".join(_text(part, name, where) for part in parts)
 
 
 def _text(value: object, name: str, where: str) -> str:

@@ -100,7 +100,11 @@ def _command(source: ModelFolder, settings: QuantizeSettings, made: Provenance) 
     words += [f"--revision={source.revision}"] if source.revision else []
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        shaped = field.name in made.job or field.name == "trust_remote_code" or not value
+        shaped = (
+            field.name in made.job
+            or field.name in ("trust_remote_code", "allow_misreading")
+            or not value
+        )
         if field.name in ("model", "parallel") or value == field.default or not shaped:
             continue
         if isinstance(value, bool):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ class Provenance:
     """source: a hub id or a folder. job: its fingerprint. shards: their sizes, by name.
 
     calibration_marks: see `distq.calibration.overlap`. adapter: its folder, if one was merged.
+    checksums: each shard's SHA-256. The first releases kept none.
     The file names a folder `local:NAME`; `read_provenance` puts back the run log's paths.
     """
 
@@ -33,6 +35,7 @@ class Provenance:
     report: dict[str, Any]
     calibration_marks: str
     adapter: str | None = None
+    checksums: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def with_adapter(self, source: ModelFolder) -> ModelFolder:
         """What the job quantized, if `source` is the model that it read."""
@@ -53,7 +56,9 @@ class Provenance:
         return dataclasses.replace(source, adapter=adapter)
 
     def is_whole(self, folder: Path) -> bool:
-        return shard_sizes(folder) == self.shards and (folder / "config.json").is_file()
+        if shard_sizes(folder) != self.shards or not (folder / "config.json").is_file():
+            return False
+        return not self.checksums or shard_checksums(folder) == self.checksums
 
     def write(self, folder: Path) -> None:
         document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -61,7 +66,15 @@ class Provenance:
 
 
 def shard_sizes(folder: Path) -> dict[str, int]:
-    return {file.name: file.stat().st_size for file in sorted(folder.glob("*.safetensors"))}
+    return {file.name: file.stat().st_size for file in sorted(folder.glob("model*.safetensors"))}
+
+
+def shard_checksums(folder: Path) -> dict[str, str]:
+    found = {}
+    for name in shard_sizes(folder):
+        with (folder / name).open("rb") as file:
+            found[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
 
 
 def read_provenance(folder: Path) -> Provenance | None:
@@ -75,6 +88,7 @@ def read_provenance(folder: Path) -> Provenance | None:
             raise DistqError(f"{file} was written by a newer distq. Upgrade distq to read it.")
         if document["format_version"] == 1:  # held a folder's path itself, and merged nothing
             document["adapter"] = None
+        document.setdefault("checksums", {})
         for key, setting in (("source", "model"), ("adapter", "adapter_path")):
             if str(document[key]).startswith(LOCAL):
                 paths = _noted_paths(folder.resolve())

@@ -13,8 +13,8 @@ import distq
 from distq import backend
 from distq.cli import doctor, export, generate, launch, quantize, verify
 from distq.cli.flags import Parser, early_timeout
-from distq.errors import DistqError, UsageError
-from distq.evaluate.wording import printable
+from distq.cli.remarks import remark
+from distq.errors import DistqError, UsageError, paths_explained
 from distq.settings import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command is launch:
             if cluster is not None:
                 raise UsageError("distq launch starts mpirun itself. Run it without mpirun.")
-            return launch.start(options)
+            with paths_explained():
+                return launch.start(options)
         if options.command in (quantize, verify, doctor):
             backend.ask_for_exact_products()
         settings = options.read_settings(options)
@@ -59,6 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+@paths_explained()
 def _run(options: argparse.Namespace, settings: object, cluster: "Cluster") -> int:
     from distq.backend.awake import keep_awake
     from distq.backend.kernels import fast_kernels
@@ -102,9 +104,9 @@ def _fail(cluster: "Cluster | None", message: str, status: int) -> int:
     """Say it once if every rank failed; otherwise name this rank and end the others."""
     if cluster is None or cluster.all_fail_too():
         if cluster is None or cluster.rank == 0:
-            print(f"distq: {printable(message)}", file=sys.stderr, flush=True)
+            remark(f"distq: {message}")
         return status
     where = f"{cluster.name_of(cluster.rank)}, at {cluster.activity}"
-    print(f"distq: {where}: {printable(message)}", file=sys.stderr, flush=True)
+    remark(f"distq: {where}: {message}")
     cluster.abort(status)
     return status

@@ -12,6 +12,7 @@ from rich import progress as bars
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from distq.cli.remarks import Tolerant, remark
 from distq.cli.terminal import reaches_terminal
 from distq.cluster import Cluster
 from distq.evaluate import wording
@@ -96,7 +97,7 @@ class Display:
     def warn(self, message: str) -> None:
         """Something about this rank's own host, so any rank may say it."""
         if os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "0") == "0":
-            print(f"Note: {message}", file=sys.stderr, flush=True)
+            remark(f"Note: {message}")
 
     def row(self, name: str, value: str, style: str = "") -> None:
         """A line of the result."""
@@ -137,4 +138,5 @@ class Display:
 
 def _console(stream: Any, leads: bool) -> Console:
     terminal = leads and reaches_terminal(stream)
-    return Console(file=stream, force_terminal=terminal, quiet=not leads, highlight=False)
+    file: Any = Tolerant(stream)
+    return Console(file=file, force_terminal=terminal, quiet=not leads, highlight=False)

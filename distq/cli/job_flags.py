@@ -15,6 +15,9 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     job.value("revision", str, "REV", "the hub model's branch, tag or commit")
     job.value("adapter_path", str, "PATH", "a LoRA adapter to merge first")
     job.switch("text_only", "leave a vision tower out")
+    job.switch(
+        "allow_misreading", "go on although mlx-lm runs the source otherwise than transformers"
+    )
     job.switch("overwrite", "replace a model in OUT, once the new one is complete")
     job.switch("restart", "discard the unfinished work of an earlier run")
     job.switch("dry_run", "print the plan and stop, without fetching weights")

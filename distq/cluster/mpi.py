@@ -18,7 +18,7 @@ from distq.cluster import guard, transport, wire
 from distq.cluster.collectives import Arrays, Cluster, Link, T
 from distq.cluster.members import Member
 from distq.cluster.watchdog import Watchdog
-from distq.errors import DistqError
+from distq.errors import DistqError, paths_explained
 
 _FAILURE_GRACE_SECONDS = 3.0
 _PINGS, _PROBE_BYTES = 30, 2**23
@@ -85,7 +85,8 @@ class MpiCluster(Cluster):
         outcome: T | DistqError | None = None
         if self.rank == 0:
             try:
-                outcome = work()
+                with paths_explained():
+                    outcome = work()
             except DistqError as error:
                 outcome = error
         return self._leads(outcome)

@@ -123,14 +123,9 @@ def _check_comparable(subjects: Subjects, trusted: bool) -> None:
                 f"{one.name} and {reference.name} have different tokenizers, so they do not "
                 "compare. Verify each checkpoint with --source the model that it was made from."
             )
-        mine, theirs = _logit_count(one.folder), _logit_count(reference)
+        mine, theirs = one.folder.vocabulary_size, reference.vocabulary_size
         if subjects.source and mine and theirs and mine != theirs:
             raise DistqError(
                 f"{one.name} has {mine:,} logits and {reference.name} has {theirs:,}, so "
                 "they do not compare. Give --source the model that the checkpoint was made from."
             )
-
-
-def _logit_count(folder: ModelFolder) -> int | None:
-    count = (folder.config.get("text_config") or folder.config).get("vocab_size")
-    return count if isinstance(count, int) else None

@@ -30,7 +30,7 @@ def sample(
     """(count, length). Every other window opens a user turn, if the model has a chat template."""
     count, length = shape
     randoms = [np.random.default_rng([*seed, window]) for window in range(count)]
-    chat = _open_user_turn(tokenizer)[: length // 2]
+    chat = open_user_turn(tokenizer)[: length // 2]
     # Early ids are the commoner tokens in most vocabularies.
     ordinary = sorted(set(range(tokenizer.vocab_size // 4)) - set(tokenizer.all_special_ids))
     openings = [
@@ -90,7 +90,7 @@ def _columns(
         yield column
 
 
-def _open_user_turn(tokenizer: Tokenizer) -> list[int]:
+def open_user_turn(tokenizer: Tokenizer) -> list[int]:
     if not tokenizer.has_chat_template:
         return []
     request = Request(PLACEHOLDER)

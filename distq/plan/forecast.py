@@ -88,7 +88,7 @@ def forecast(
         layers=layers,
         layers_estimated=work.allocates,
         size_bytes=work.stored_bytes,
-        bits_per_weight=8 * work.stored_bytes / work.weights,
+        bits_per_weight=8 * work.language_bytes / work.weights,
         seconds=round(sum(seconds.values()), 1),
         seconds_alone=round(sum(sharing.seconds(work, speeds[:1], None, 1).values()), 1),
         seconds_by_stage={stage: round(time, 1) for stage, time in seconds.items()},

@@ -203,7 +203,7 @@ def _written(
     output = Path(settings.mlx_path).expanduser().resolve()
     done = sum(file.stat().st_size for file in places.work_folder(output).rglob("*.safetensors"))
     return [
-        (Volume.of(output.parent), forecast.journal_bytes(work) - done),
+        (Volume.of(places.work_folder(output)), forecast.journal_bytes(work) - done),
         (Volume.of(hub_cache()), folder.bytes_to_download()),
     ]
 
@@ -235,6 +235,15 @@ def _announce(
     if (asked := device.memory_per_rank()) > (free := device.free_per_rank()) * 1.1:
         report(Notice(f"Rank 0 may use {amount(asked)}, but only {amount(free)} is free for it."))
     _report_new_remarks(source.folder, report)
+    if raised := plan.precisions.raised:
+        added = sum(raised.values())
+        report(
+            Notice(
+                f"mlx-lm's model asks for more bits in some layers, which adds {amount(added)}, or "
+                f"{8 * added / network.weight_count:.2f} bits a weight. To lift that, pass "
+                f"{' '.join(raised)}, or let --target-bits choose."
+            )
+        )
     if obstacle := swift.obstacle(source.folder, plan.forecast.layers):
         report(Notice(obstacle))
     alike: dict[tuple[str, str], list[str]] = {}

@@ -3,7 +3,7 @@
 import fnmatch
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from distq.checkpoint import swift
 from distq.errors import DistqError, UsageError
@@ -14,6 +14,7 @@ from distq.sources.folder import ModelFolder
 from distq.tracing.network import Layer, Network
 
 _SIDE_LAYER_BITS = 8  # position tables, routers and the like: small, and much depends on them
+_SLIGHT_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Precisions:
     precise: parameters that the model wants kept in float32.
     carried_bytes: of weights that are copied whole, such as a vision tower's.
     twice: layers that are stored a second time, under another name.
+    counts_all: whether a target counts those two, as a size does, and bits a weight do not.
+    raised: by the flag that would lift it, the bytes that a rule of mlx-lm's model adds.
     """
 
     layers: dict[str, Precision]
@@ -34,6 +37,16 @@ class Precisions:
     precise: frozenset[str] = frozenset()
     carried_bytes: int = 0
     twice: frozenset[str] = frozenset()
+    counts_all: bool = True
+    raised: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def of_the_language_model(self) -> "Precisions":
+        return replace(self, carried_bytes=0, twice=frozenset())
+
+    @property
+    def _counted(self) -> "Precisions":
+        return self if self.counts_all else self.of_the_language_model
 
     def stored_bytes(self, network: Network) -> int:
         return self.carried_bytes + sum(self.bytes_of(name, network) for name in network.shapes)
@@ -69,9 +82,10 @@ class Precisions:
 
     def check_reaches(self, target: int, network: Network) -> None:
         smallest = {path: min(options, key=_smallness) for path, options in self.choices.items()}
-        least = replace(self, layers=self.layers | smallest).stored_bytes(network)
-        if least > target:
-            bits = math.ceil(8000 * least / network.weight_count) / 1000
+        lean = replace(self, layers=self.layers | smallest)
+        if lean._counted.stored_bytes(network) > target:
+            language, least = (p.stored_bytes(network) for p in (lean.of_the_language_model, lean))
+            bits = math.ceil(8000 * language / network.weight_count) / 1000
             raise UsageError(
                 f"That target cannot be reached: with the layers that are pinned, the least is "
                 f"--target-bits {bits}, or --target-size {math.ceil(least / 1e3) / 1e3}MB."
@@ -81,16 +95,17 @@ class Precisions:
         self, target: int, costs: dict[str, dict[Precision, float]], network: Network
     ) -> dict[str, Precision]:
         """Make every choice. costs: by path, the expected KL at each precision."""
+        counted = self._counted
 
         def size(path: str, precision: Precision) -> int:
-            return self.bytes_of(f"{path}.weight", network, precision)
+            return counted.bytes_of(f"{path}.weight", network, precision)
 
         options = {
             # A layer that no token reached has no cost, and takes the least.
             path: [Option(size(path, p), costs.get(path, {}).get(p, 0), p) for p in precisions]
             for path, precisions in self.choices.items()
         }
-        fixed = self.stored_bytes(network) - sum(size(p, self.layers[p]) for p in options)
+        fixed = counted.stored_bytes(network) - sum(size(p, self.layers[p]) for p in options)
         return allocate(options, target - fixed)
 
 
@@ -100,7 +115,7 @@ def choose_precisions(
     dtype = settings.dtype or folder.declared_dtype
     head, pins = network.dataflow.head, _pinned_bits(network, settings)
     has_target = settings.target_bytes(network.weight_count) is not None
-    precisions, notes, choices = {}, {}, {}
+    precisions, notes, choices, raised = {}, {}, {}, Counter[str]()
     for path, layer in network.layers.items():
         (wanted, free), width = _wanted(network, path, head, settings), layer.shape[-1]
         sizes = [size for size in GROUP_SIZES if width % size == 0]
@@ -116,8 +131,13 @@ def choose_precisions(
         if (asked := _asked_bits(network, path)) == 0 and path not in pins:
             notes[path] = "not quantized, as the model asks"
             continue
+        if asked and asked > wanted.bits and path not in pins and not _is_slight(network, path):
+            pattern = path if layer.part is None else f"*.{network.local_name(path)}"
+            added = math.prod(layer.shape) * (asked - wanted.bits) // 8
+            raised[f"--layer-bits '{pattern}={wanted.bits}'"] += added * (not (has_target and free))
         if asked:
-            wanted, free = replace(wanted, bits=max(asked, wanted.bits)), False
+            wanted = replace(wanted, bits=max(asked, wanted.bits))
+            free = free and not _is_slight(network, path)
         fit = max(size for size in sizes if size <= wanted.group_size)
         precisions[path] = Precision(pins.get(path, wanted.bits), fit)
         if has_target and free and path not in pins:
@@ -126,14 +146,23 @@ def choose_precisions(
             notes[path] = f"groups of {fit}: {wanted.group_size} does not divide {width}"
     if not precisions:
         raise DistqError(
-            f"No layer of {settings.model} has a width that 32 divides, so MLX can quantize "
-            "none of it. Give another model."
+            f"No layer of {settings.model} has a width that 32 divides and a form that MLX can "
+            "quantize. Give another model."
         )
     casts = getattr(network.model, "cast_predicate", None) or bool  # not a decay rate, say
     precise = (
         name for name in network.shapes if _layer(name) not in precisions and not casts(name)
     )
-    return Precisions(precisions, head, dtype, notes, choices, frozenset(precise))
+    return Precisions(
+        precisions,
+        head,
+        dtype,
+        notes,
+        choices,
+        frozenset(precise),
+        counts_all=settings.target_bits is None,
+        raised=+raised,
+    )
 
 
 def _asked_bits(network: Network, path: str) -> int | None:
@@ -141,6 +170,13 @@ def _asked_bits(network: Network, path: str) -> int | None:
     predicate = getattr(network.model, "quant_predicate", None)
     wish = predicate(path, network.modules[path]) if predicate else True
     return wish.get("bits") if isinstance(wish, dict) else None if wish else 0
+
+
+def _is_slight(network: Network, path: str) -> bool:
+    """A model's wish for such a layer, such as a gate, is a need. For others it is a taste."""
+    layer = network.layers[path]
+    in_all_blocks = math.prod(layer.shape) * (1 if layer.part is None else network.depth)
+    return _is_router(network, layer) or in_all_blocks < _SLIGHT_SHARE * network.weight_count
 
 
 def _pinned_bits(network: Network, settings: QuantizeSettings) -> dict[str, int]:

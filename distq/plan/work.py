@@ -58,6 +58,7 @@ class Work:
     outer_weights: int
     outer_stored_bytes: int
     stored_bytes: int
+    language_bytes: int
     float_bytes: int
     group_size: int
     recipe: Recipe
@@ -125,6 +126,7 @@ def describe(
         outer_weights=sum(math.prod(network.shapes[name]) for name in outer),
         outer_stored_bytes=sum(precisions.bytes_of(name, network) for name in outer),
         stored_bytes=precisions.stored_bytes(network),
+        language_bytes=precisions.of_the_language_model.stored_bytes(network),
         float_bytes=float_bytes,
         group_size=precisions.commonest.group_size,
         recipe=settings.recipe,

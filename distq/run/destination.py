@@ -1,6 +1,10 @@
 """Which folders may be written to, and how a finished model takes its place."""
 
+import contextlib
 import ctypes
+import errno
+import fcntl
+import fnmatch
 import os
 import shutil
 import sys
@@ -9,6 +13,16 @@ from pathlib import Path
 
 from distq.errors import DistqError
 
+_INCOMPLETE = ".distq-incomplete"  # stands in the output while its files are replaced one by one
+_LEFT_BY_SYSTEMS = ("lost+found", "Thumbs.db", "desktop.ini", "System Volume Information")
+# What would mislead a loader if it outlived its model. Any other file is the user's.
+_OF_A_MODEL = (
+    *("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "config.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt"),
+    *("merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json", "distq.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
+    *("generation_config.json", "*processor_config.json"),
+)
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
@@ -37,7 +51,7 @@ def check_replaceable(output: Path, overwrite: bool) -> None:
         raise DistqError(
             f"The output {output} is or holds the current folder. Choose another --mlx-path."
         )
-    if not any(output.iterdir()):
+    if (output / _INCOMPLETE).exists() or all(map(_is_incidental, output.iterdir())):
         return
     if not ((output / "config.json").is_file() and any(output.glob("*.safetensors"))):
         raise DistqError(
@@ -52,15 +66,71 @@ def check_replaceable(output: Path, overwrite: bool) -> None:
 
 
 def move_into_place(finished: Path, output: Path) -> None:
-    """After this `output` is the new model; at no moment is it part of one."""
-    if not output.exists() or not any(output.iterdir()):
-        finished.replace(output)
-    elif _swap(finished, output):
-        shutil.rmtree(finished)
-    else:
-        old = output.rename(finished.with_name("replaced"))
+    """Replace the model's own files, and no others. A loader never finds part of a model."""
+    if not output.exists():
         finished.rename(output)
-        shutil.rmtree(old)
+        return
+    new = list(finished.iterdir())
+    old = [entry for entry in output.iterdir() if _is_replaced(entry, finished)]
+    if not os.path.ismount(output) and _adopts(finished, output, old) and _swap(finished, output):
+        return
+    # Without config.json no loader takes the folder for a model, so that goes first and comes last.
+    (output / _INCOMPLETE).touch()
+    flush(output)
+    for entry in sorted(old, key=lambda entry: entry.name != "config.json"):
+        if entry.name != _INCOMPLETE:
+            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+    for entry in sorted(new, key=lambda entry: entry.name == "config.json"):
+        flush(output)
+        _move(entry, output / entry.name)
+    flush(output)
+    (output / _INCOMPLETE).unlink()
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":
+            # macOS's fsync stops at the drive's cache. Network volumes offer nothing more.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(descriptor)
+
+
+def _is_incidental(entry: Path) -> bool:
+    return entry.name.startswith(".") or entry.name in _LEFT_BY_SYSTEMS
+
+
+def _is_replaced(entry: Path, finished: Path) -> bool:
+    named = any(fnmatch.fnmatchcase(entry.name, name) for name in (*_OF_A_MODEL, _INCOMPLETE))
+    return named or (finished / entry.name).exists()
+
+
+def _adopts(finished: Path, output: Path, replaced: list[Path]) -> bool:
+    """Link the user's files into the new folder, so that they are in both. Not every disk can."""
+
+    def skipped(folder: str, _: list[str]) -> list[str]:
+        if any(os.path.ismount(inner) for inner in Path(folder).iterdir()):
+            raise OSError(errno.EXDEV, "another disk is mounted inside")
+        return [entry.name for entry in replaced if entry.parent == Path(folder)]
+
+    try:
+        shutil.copytree(output, finished, True, skipped, os.link, dirs_exist_ok=True)
+    except OSError:
+        return False
+    return True
+
+
+def _move(file: Path, target: Path) -> None:
+    """Through a hidden name, since across disks it is a copy."""
+    arriving = target.with_name(".distq-arriving")
+    shutil.rmtree(arriving, ignore_errors=True)
+    arriving.unlink(missing_ok=True)
+    shutil.move(file, arriving)
+    flush(arriving)
+    arriving.rename(target)
 
 
 def _swap(first: Path, second: Path) -> bool:

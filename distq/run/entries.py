@@ -7,6 +7,7 @@ its facts, its checksum, and a digest of the job and of the steps that it was bu
 import functools
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from distq.checkpoint import writer
 from distq.cluster.wire import octets
 from distq.errors import DistqError
 from distq.methods.weights import Weights
+from distq.run.destination import flush
 from distq.run.fingerprint import Fingerprint, digest, upgraded
-from distq.run.workspace import Workspace, flush
+from distq.run.workspace import Workspace
 
 FORMAT_VERSION = 2
 _HEADER = "journal.json"
@@ -34,11 +36,15 @@ class Entry:
 
     @functools.cached_property
     def checksum(self) -> str:
-        digest = hashlib.sha256(json.dumps(self.facts, sort_keys=True).encode())
-        for name, array in sorted(self.arrays.items()):
-            digest.update(f"{name} {array.shape} {dtype_name(array.dtype)}".encode())
-            digest.update(octets(array).data)
-        return digest.hexdigest()
+        return checksum([self.arrays], json.dumps(self.facts, sort_keys=True))
+
+
+def checksum(groups: Iterable[Weights], text: str = "") -> str:
+    found = hashlib.sha256(text.encode())
+    for name, array in (item for arrays in groups for item in sorted(arrays.items())):
+        found.update(f"{name} {array.shape} {dtype_name(array.dtype)}".encode())
+        found.update(octets(array).data)
+    return found.hexdigest()
 
 
 class Damaged(Exception):

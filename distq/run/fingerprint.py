@@ -17,13 +17,13 @@ from distq.events import Info, Listener
 from distq.settings import QuantizeSettings, flag
 from distq.settings.gates import GateSettings
 from distq.sources.folder import ModelFolder
-from distq.sources.identity import identity
+from distq.sources.identity import identity, template_digest
 
 Fingerprint = dict[str, Any]
 
 _NO_EFFECT = (
     *("mlx_path", "overwrite", "restart", "trust_remote_code", "revision", "dry_run"),
-    *("max_memory", "work_dir", "backend", "shares"),
+    *("max_memory", "work_dir", "backend", "shares", "allow_misreading"),
     *(field.name for field in dataclasses.fields(GateSettings)),
 )
 # The first format held only what was given, and each preset's stages. These are those of its
@@ -46,7 +46,7 @@ def fingerprint(settings: QuantizeSettings, folder: ModelFolder) -> Fingerprint:
     derived += ["parallel"] * (settings.parallel == "auto")
     job |= effective | {"data": data_identity(settings), "derived": derived}
     try:
-        job |= identity(folder)
+        job |= identity(folder) | {"chat_template": template_digest(folder)}
     except OSError as error:
         raise DistqError(
             f"Cannot read {error.filename}: {error.strerror}. Check that it exists, and its "
@@ -90,10 +90,12 @@ def digest(job: Fingerprint) -> str:
 
 def difference(stored: Fingerprint, now: Fingerprint) -> str | None:
     """The first setting that differs, in words. One that a release lacked was off."""
+    if stored.get("chat_template", now["chat_template"]) != now["chat_template"]:
+        return "the source's chat template has changed"
     for name in now | stored:
         left_open = name in now["derived"] and (name in stored["derived"] or name not in stored)
         was, wanted = (job.get(name) or "off or unset" for job in (stored, now))
-        if was != wanted and not left_open and name not in ("derived", "parallel"):
+        if was != wanted and not left_open and name not in ("derived", "parallel", "chat_template"):
             return f"{flag(name)} was {was}, and is now {wanted}"
     return None
 

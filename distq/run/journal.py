@@ -2,14 +2,15 @@
 
 import copy
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, replace
 
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.events import Info, Listener, Notice
+from distq.methods.weights import Weights
 from distq.plan.planning import Plan
-from distq.run.entries import Damaged, Entries, Entry, Header
+from distq.run.entries import Damaged, Entries, Entry, Header, checksum, unresumable
 from distq.run.fingerprint import Fingerprint
 from distq.run.workspace import Workspace
 from distq.settings import Precision, QuantizeSettings
@@ -62,6 +63,17 @@ class Journal:
         }
         self.write_note("layout", Entry(facts=facts), self.root)
         return replace(plan, sharing=sharing, precisions=precisions), job
+
+    def check_source(self, part: str, arrays: Iterable[Weights]) -> None:
+        """Note what a part is made from, or refuse to go on from a source that has changed.
+
+        The fingerprint only samples the source's files, since reading them all takes minutes.
+        """
+        name, now = f"source-{part}", self._cluster.lead(lambda: checksum(arrays))
+        if (earlier := self.read_note(name, self.root)) is None:
+            self.write_note(name, Entry(facts={"checksum": now}), self.root)
+        elif earlier.facts["checksum"] != now:
+            raise unresumable(self.workspace, f"the source's weights have changed, in {part}")
 
     def resume(self, name: str) -> Entry | None:
         """The next step's result, if an earlier run recorded it."""

@@ -8,7 +8,7 @@ import mlx.core as mx
 from distq.calibration.corpus import Corpus
 from distq.checkpoint import contract, shards, swift, writer
 from distq.checkpoint.card import write_card
-from distq.checkpoint.provenance import Provenance, shard_sizes
+from distq.checkpoint.provenance import Provenance, shard_checksums, shard_sizes
 from distq.errors import DistqError
 from distq.evaluate.report import Findings
 from distq.evaluate.storage import stored_layers
@@ -51,6 +51,7 @@ def publish(
             revision=folder.revision,
             job=job,
             shards=shard_sizes(staged),
+            checksums=shard_checksums(staged),
             report=dataclasses.asdict(made),
             # Held-out windows chose between stages, so they count as calibration text too.
             calibration_marks=corpus.marks() if plan.train else "",

@@ -7,7 +7,7 @@ from distq.calibration.locating import find_files
 from distq.checkpoint.provenance import read_provenance
 from distq.cluster import Cluster
 from distq.errors import DistqError
-from distq.events import Info
+from distq.events import Info, Notice
 from distq.plan.planning import Plan
 from distq.run import destination
 from distq.run.entries import Entries, unresumable
@@ -16,6 +16,7 @@ from distq.run.log import RunLog
 from distq.run.report import QuantizeReport
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
+from distq.sources import misreadings
 from distq.sources.folder import ModelFolder, hub_cache, locate_source
 from distq.tracing.network import Network
 from distq.tracing.spill import Budget
@@ -36,7 +37,9 @@ def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Star
     _check_paths(settings, [workspace.output, workspace.folder, log.path])
     folder = locate_source(settings)
     job = fingerprint(settings, folder)
-    finished = None if settings.restart else _finished(workspace.output, job)
+    # A job that was stopped just as it had published has nothing to restart.
+    redo = settings.restart and (settings.overwrite or not workspace.folder.exists())
+    finished = None if redo else _finished(workspace.output, job, log)
     if finished is None:
         destination.check_replaceable(workspace.output, settings.overwrite)
     workspace.open()
@@ -48,6 +51,9 @@ def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Star
             workspace.clear()
     elif conflict:
         raise unresumable(workspace, conflict)
+    # A job that has begun is finished, whatever a later release has learnt about its source.
+    allowed = settings.allow_misreading or bool(earlier or finished)
+    folder.remarks.extend(misreadings.check(settings.model, folder.config, allowed))
     if earlier:
         return Start(folder, earlier.job, earlier.root, finished)
     return Start(folder, job, digest(job | {"derived": None, "parallel": None}), finished)
@@ -79,10 +85,13 @@ def _check_paths(settings: QuantizeSettings, written: list[Path]) -> None:
             destination.check_clear_of(path, {"the data": read})
 
 
-def _finished(output: Path, job: Fingerprint) -> QuantizeReport | None:
+def _finished(output: Path, job: Fingerprint, log: RunLog) -> QuantizeReport | None:
     try:
         made = read_provenance(output) if output.is_dir() else None
-        if made is None or difference(upgraded(made.job), job) or not made.is_whole(output):
+        if made is None or difference(upgraded(made.job), job):
+            return None
+        if not made.is_whole(output):
+            log(Notice(f"{output} holds this job's result, but its files are damaged."))
             return None
         if (made.job.get("parallel"), job["parallel"]) == ("blocks", "data"):
             return None  # the same job, but the user now asks for the exact way

@@ -4,13 +4,13 @@ import contextlib
 import fcntl
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from distq.checkpoint import places
 from distq.errors import DistqError
 from distq.run import destination
+from distq.run.destination import flush
 
 
 class Workspace:
@@ -66,6 +66,7 @@ class Workspace:
             destination.check_replaceable(self.output, overwrite)
             destination.move_into_place(staged, self.output)
             flush(self.output.parent)
+            shutil.rmtree(staged, ignore_errors=True)  # the old model, after a swap
         self.clear()
 
     @contextlib.contextmanager
@@ -74,18 +75,6 @@ class Workspace:
             yield
         except OSError as error:
             raise DistqError(
-                f"Cannot write in {self.output.parent}: {error.strerror or error}. "
+                f"Cannot write in {self.folder.parent}: {error.strerror or error}. "
                 "Check its free space and permissions; the same command then carries on."
             ) from error
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-        if sys.platform == "darwin":
-            # macOS's fsync stops at the drive's cache. Network volumes offer nothing more.
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    finally:
-        os.close(descriptor)

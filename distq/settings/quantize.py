@@ -89,6 +89,7 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     revision: str | None = None
     adapter_path: str | None = None
     text_only: bool = False
+    allow_misreading: bool = False
     trust_remote_code: bool = False
     overwrite: bool = False
     restart: bool = False

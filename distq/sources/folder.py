@@ -4,11 +4,13 @@ import contextlib
 import glob
 import importlib.util
 import json
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import mlx.core as mx
 from mlx_lm.utils import MODEL_REMAPPING
 
 from distq.errors import DistqError
@@ -16,10 +18,10 @@ from distq.settings import QuantizeSettings
 from distq.settings.quantize import DTYPES
 from distq.sources import hub, shards
 from distq.sources.adapter import Adapter, read_adapter
+from distq.sources.config import Config as Config
+from distq.sources.config import translated, untied
 from distq.sources.headers import INDEX_NAME, read_header, read_index
 from distq.sources.minifloats import is_minifloat_release
-
-Config = dict[str, Any]
 
 LOCAL = "local:"  # stands before a folder's name, where its path must not be published
 LICENCE_FILES = ("LICEN[CS]E*", "licen[cs]e*", "*_LICENSE*", "NOTICE*", "Notice*", "USE_POLICY*")
@@ -31,6 +33,7 @@ _SMALL_FILES = (
 )
 _OTHER_SUB_FOLDERS = ("*/*.json", "*/*.model", "*/*.tiktoken", "*/*.txt", "*/*.py")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
+_HEADS, _TABLE = ("lm_head.weight",), re.compile("embed|wte")
 _WRAPPERS_KEYS = ("dtype", "torch_dtype", "quantization_config", "eos_token_id")
 _ENCODER_TASKS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForMultipleChoice")
 
@@ -81,6 +84,11 @@ class ModelFolder:
         return next((value for value in found if isinstance(value, int) and value > 0), None)
 
     @property
+    def vocabulary_size(self) -> int | None:
+        found = (config.get("vocab_size") for config in self._configs)
+        return next((value for value in found if isinstance(value, int)), None)
+
+    @property
     def ties_head(self) -> bool:
         """For the models that mlx-lm ties when their weights hold no head."""
         if self.stores_head is not None:
@@ -103,6 +111,23 @@ class ModelFolder:
     def weight_files(self) -> list[Path]:
         names = shards.choose(self.name, self.path, shards.files_in(self.path))
         return [self.path / name for name in names]
+
+    def hides_own_head(self) -> bool:
+        """Whether a loader may drop a stored head as tied, although it repeats no table."""
+        flags = [config.get("tie_word_embeddings") for config in self._configs if config]
+        if self.stores_head is False or all(flag is False for flag in flags):
+            return False
+        try:
+            arrays: dict[str, Any] = {}
+            for file in self.weight_files():
+                read_header(file)
+                arrays.update(mx.load(str(file)))  # type: ignore[arg-type]
+        except (DistqError, RuntimeError, ValueError):
+            return False  # not downloaded yet, or damaged, which whoever reads the weights reports
+        heads = [array for name, array in arrays.items() if name.endswith(_HEADS)]
+        tables = [a for n, a in arrays.items() if not n.endswith(_HEADS) and _TABLE.search(n)]
+        tables = [table for table in tables if heads and table.shape == heads[0].shape]
+        return bool(tables) and not any(mx.array_equal(t, heads[0], stream=mx.cpu) for t in tables)
 
     def bytes_to_download(self) -> int:
         return sum(self._absent_weights().values())
@@ -153,10 +178,22 @@ def locate(name: str, revision: str | None = None) -> ModelFolder:
     else:
         path = hub.download(name, revision, _SMALL_FILES, _OTHER_SUB_FOLDERS)
         commit = path.name
-    config = _read_config(path, name, commit)
-    return ModelFolder(
+    raw = _read_config(path, name, commit)
+    # An MLX checkpoint is read as its loaders read it, right or wrong.
+    config = raw if "quantization" in raw else translated(raw)
+    folder = ModelFolder(
         name if commit else str(path), commit, path, config, _stores_head(path, commit)
     )
+    if "quantization" not in raw and folder.hides_own_head():
+        remark = (
+            f"{name} stores a head that differs from its embeddings, although tie_word_embeddings "
+            "ties them. That head is used, as transformers does."
+        )
+        said = [remark] * any(
+            c.get("tie_word_embeddings") for c in (config, config.get("text_config") or {})
+        )
+        return replace(folder, config=untied(config), stores_head=True, remarks=said)
+    return folder
 
 
 def locate_source(settings: QuantizeSettings) -> ModelFolder:
@@ -203,7 +240,7 @@ def _unwrapped(folder: ModelFolder) -> ModelFolder:
     outer = {key: folder.config[key] for key in _WRAPPERS_KEYS if key in folder.config}
     config = {k: v for k, v in folder.config["text_config"].items() if v is not None} | outer
     config.pop("architectures", None)
-    return replace(folder, config=config, unwrapped=True)
+    return replace(folder, config=translated(config), unwrapped=True)
 
 
 def hub_cache() -> Path:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from distq.sources.folder import ModelFolder
+from distq.sources.folder import TEMPLATE_FILES, ModelFolder
 
 _SAMPLES, _SAMPLE_BYTES = 512, 2**14
 
@@ -14,9 +14,18 @@ def identity(folder: ModelFolder) -> dict[str, str]:
     return found | ({"adapter_path": folder.adapter.digest} if folder.adapter else {})
 
 
+def template_digest(folder: ModelFolder) -> str:
+    """Of the chat templates that have files of their own."""
+    files = sorted(
+        f for name in (*TEMPLATE_FILES, "chat_template.json") for f in folder.path.glob(name)
+    )
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
 def _folder_digest(folder: ModelFolder) -> str:
     """Of the config, the tokenizer, and samples of the weights: reading all would take minutes."""
-    found = hashlib.sha256(json.dumps(folder.config, sort_keys=True).encode())
+    config = json.loads((folder.path / "config.json").read_bytes())
+    found = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     named = [*folder.path.glob("model*.safetensors"), *folder.path.glob("tokenizer*")]
     for path in sorted({*named, *folder.weight_files()}):
         size = path.stat().st_size

@@ -15,7 +15,7 @@ from distq.sources.headers import Tensor
 # What a weight's name gains to name its scales. Despite "inv", all of them multiply.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 # These serve 8-bit activations and caches, which the output does not have.
-_UNUSED = (".input_scale", ".input_scale_ub", "activation_scale", ".k_scale", ".v_scale")
+UNUSED = (".input_scale", ".input_scale_ub", "activation_scale", ".k_scale", ".v_scale")
 # By the number of 32-bit words that share a scale.
 _MLX_MODES = {2: "nvfp4", 4: "mxfp4", 8: "mxfp8"}
 _RELEASED_AS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "float-quantized", "mxfp4-pack-quantized")
@@ -83,7 +83,7 @@ def _expand(
             words = found[f"{path}.weight"]
             found[f"{path}.weight"] = _from_words(words, found.pop(name), overall, dtype)
     if any(tensor.dtype == "F8_E4M3" for tensor in tensors.values()):
-        return {name: array for name, array in found.items() if not name.endswith(_UNUSED)}
+        return {name: array for name, array in found.items() if not name.endswith(UNUSED)}
     return found
 
 

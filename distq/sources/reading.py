@@ -1,16 +1,17 @@
 """From a release's files to lazy arrays under the names that mlx-lm gives them."""
 
 import functools
+import io
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from distq.errors import DistqError, first_line
-from distq.methods.weights import Weights
-from distq.sources import minifloats
+from distq.methods.weights import Weights, is_float
+from distq.sources import experts, minifloats
 from distq.sources.folder import ModelFolder
 from distq.sources.headers import Tensor, read_header
 
@@ -93,17 +94,17 @@ def _language_model_alone(arrays: Weights) -> Weights:
     return found
 
 
-def sanitized(release: Release, sanitize: Transform, wanted: Collection[str]) -> Weights:
-    """The release after `sanitize`, in the layout that gives the most of the wanted names."""
+def sanitized(release: Release, sanitize: Transform, wanted: Shapes) -> Weights:
+    """The release after `sanitize`, in the layout that gives the most of what is wanted."""
     best: tuple[int, Weights] | None = None
     failures = []
-    for arrays in _layouts(release.transformed()):
+    for arrays in _layouts(release.transformed(), wanted):
         try:
             found = sanitize(arrays)
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             failures.append(error)
             continue
-        missing = sum(name not in found for name in wanted)
+        missing = sum(not _fits(found.get(name), shape) for name, shape in wanted.items())
         if not missing:
             return found
         if best is None or missing < best[0]:
@@ -111,6 +112,24 @@ def sanitized(release: Release, sanitize: Transform, wanted: Collection[str]) ->
     if best is None or (failures and best[0] == len(wanted)):
         raise mismatch(release.folder, f"missing or misshapen weights ({failures[0]!r})")
     return best[1]
+
+
+def _fits(array: mx.array | None, shape: tuple[int, ...]) -> bool:
+    """Packed layers are narrower, and a stack may hold only some of its experts."""
+    return array is not None and (not is_float(array) or array.shape[-2:] == shape[-2:])
+
+
+def unused(release: Release, used: list[mx.array]) -> list[str]:
+    """The release's tensors from which none of `used` is made, by MLX's own graph of them."""
+    graph, names = io.StringIO(), sorted(release.arrays)
+    named = {f"stored{number}": release.arrays[name] for number, name in enumerate(names)}
+    mx.export_to_dot(graph, *map(mx.stop_gradient, used), **named)
+    read = set(map(int, re.findall(r'"stored(\d+)" ->', graph.getvalue())))
+    return [
+        n
+        for i, n in enumerate(names)
+        if i not in read and not n.endswith(_BUFFERS + minifloats.UNUSED)
+    ]
 
 
 def language_weights(release: Release, model: nn.Module, shapes: Shapes) -> Weights:
@@ -150,17 +169,28 @@ def check(folder: ModelFolder, found: Shapes, expected: Shapes, what: str = "wei
         ("misshapen", {name for name in found if found[name] != expected.get(name)}),
     ):
         if names:
+            if problem == "surplus" and min(names).endswith("lm_head.weight"):
+                raise DistqError(
+                    f"{folder.name} stores a head that differs from its embeddings, and mlx-lm "
+                    "ties the two whatever tie_word_embeddings says. Give a model that ties them."
+                )
             raise mismatch(folder, f"{len(names)} {problem} {what}, such as {min(names)}")
 
 
 def mismatch(folder: ModelFolder, cause: str) -> DistqError:
     return DistqError(
-        f"{folder.name} does not match its config.json: {cause}. Download it again, or check "
-        "that mlx_lm.generate can run it."
+        f"{folder.name} does not match its config.json, as mlx-lm reads that: {cause}. Download "
+        "it again; if that does not help, mlx-lm's model lacks one of its settings."
     )
 
 
-def _layouts(arrays: Weights) -> Iterator[Weights]:
+def _layouts(arrays: Weights, wanted: Shapes) -> Iterator[Weights]:
+    yield from _prefixed(arrays)
+    if restacked := experts.restacked(arrays, wanted):
+        yield from _prefixed(restacked)
+
+
+def _prefixed(arrays: Weights) -> Iterator[Weights]:
     for prefixes in _LAYOUTS:
         if not prefixes or any(name.startswith(next(iter(prefixes))) for name in arrays):
             # New handles, because a `sanitize` may update arrays in place.

@@ -46,7 +46,9 @@ class Tower:
 
     def open(self, folder: ModelFolder) -> Weights:
         """Lazy arrays, under the names to store."""
-        arrays = reading.sanitized(reading.released(folder), self.sanitize, self.placeholders)
+        arrays = reading.sanitized(
+            reading.released(folder), self.sanitize, _shapes(self.placeholders)
+        )
         found = {name: arrays[name] for name in self.placeholders if name in arrays}
         if not found:
             raise NoTower("its files hold no vision weights")

@@ -1,6 +1,7 @@
 """A model's weight files, as arrays under the names that mlx-lm gives them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
@@ -30,7 +31,14 @@ class WeightFiles:
 
     def fetch(self) -> str:
         """Download the weights and check their names and shapes. Returns their main dtype."""
+        was_unseen = self.folder.bytes_to_download()
         self.folder.fetch_weights()
+        if was_unseen and self._lacks_head() and self.folder.hides_own_head():
+            raise DistqError(
+                f"{self.folder.name} stores a head that differs from its embeddings, although "
+                "tie_word_embeddings ties them. Now that its weights are downloaded, repeat the "
+                "command, and that head is kept."
+            )
         stored = self._with_spare_head()
         reading.drop_spare_head(stored, self._shapes)
         packed = {name.removesuffix(".scales") for name in stored if name.endswith(".scales")}
@@ -52,6 +60,7 @@ class WeightFiles:
             self.carried(self.folder.declared_dtype)
         except NoTower as reason:
             self._do_without_tower(reason)
+        self._remark_on_unused()
         return dtype_name(max(filter(is_float, stored.values()), key=lambda a: a.size).dtype)
 
     def open(self) -> Weights:
@@ -102,6 +111,24 @@ class WeightFiles:
         """The size of `carried`, which leaves out `copies`. Needs no download."""
         stored_as = getattr(mx, dtype or self.folder.declared_dtype)
         return self.tower.stored_bytes(stored_as) if self.tower else 0
+
+    def _lacks_head(self) -> bool:
+        return not any(name.endswith("lm_head.weight") for name in self._shapes)
+
+    def _remark_on_unused(self) -> None:
+        release = reading.released(self.folder)
+        used = [*reading.language_weights(release, self._model, self._shapes).values()]
+        if self.tower:
+            shapes = {name: array.shape for name, array in self.tower.placeholders.items()}
+            carried = reading.sanitized(release, self.tower.sanitize, shapes)
+            used += [carried[name] for name in shapes]
+        if unused := reading.unused(release, used):
+            groups = Counter(".".join(name.split(".")[:3]) for name in unused)
+            some = ", ".join(f"{name} ({count})" for name, count in sorted(groups.items())[:8])
+            self.folder.remarks.append(
+                f"Left out, as MLX's model has no place for them: {len(unused)} tensors, under "
+                f"{some}{', and more' * (len(groups) > 8)}."
+            )
 
     def _with_spare_head(self) -> Weights:
         return reading.language_weights(reading.released(self.folder), self._model, self._shapes)

@@ -38,6 +38,7 @@ def quantize(
         mine, ahead = [], quantized
         for turn, index in enumerate(group):
             wanted = targets.run_source(source, original, anatomist, plan.recipe, caches)
+            journal.check_source(f"block-{index}", wanted.block.stored())
             original, part = wanted.after, plan.of(index, network)
             if len(resumed) < len(group):
                 grams = survey.grams_of(index, journal, plan)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,11 @@ class StoredBlock:
     network: Network
     arrays: Weights
     experts: dict[str, Experts]
+    held: list[SpillMap]
+
+    def stored(self) -> Iterator[Weights]:
+        """All of its arrays, an expert at a time."""
+        return itertools.chain([self.arrays], *(layer.values() for layer in self.held))
 
     def load(self) -> dict[str, mx.array | Experts]:
         """Lazy float32 weights. They take up memory from their first use until they are dropped."""
@@ -71,13 +77,13 @@ class TracedModel:
     def read_block(self, index: int, budget: Budget) -> StoredBlock:
         """As `read`, but no rank has to hold all of the block's experts."""
         arrays, parts = self._open(index) if self._cluster.rank == 0 else ({}, {})
-        experts = {}
+        experts, held = {}, []
         for path, layer in self.network.layers.items():
             if (layer.part, layer.kind) == (index, "experts"):
-                held = self._take_experts(path, arrays, parts, budget)
-                matrix = functools.partial(_expert, held, path, layer.shape[-1])
+                held.append(self._take_experts(path, arrays, parts, budget))
+                matrix = functools.partial(_expert, held[-1], path, layer.shape[-1])
                 experts[f"{path}.weight"] = Experts(layer.shape, matrix)
-        return StoredBlock(self.network, self._cluster.lead_arrays(lambda: arrays), experts)
+        return StoredBlock(self.network, self._cluster.lead_arrays(lambda: arrays), experts, held)
 
     def _take_experts(
         self, path: str, arrays: Weights, parts: dict[str, list[mx.array]], budget: Budget

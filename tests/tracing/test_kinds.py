@@ -90,7 +90,7 @@ def test_a_late_error_fails_the_sweep_and_an_early_one_is_a_refusal(tmp_path, mo
 def test_metal_kernels_are_avoided_under_a_gradient_or_the_job_is_refused_early():
     line = [sys.executable, "-m", "benchmarks.sweep", "--metal", "--types"]
     done = subprocess.run(
-        [*line, "rwkv7", "qwen3_next", "muse_spark"], capture_output=True, text=True, cwd=ROOT
+        [*line, "rwkv7", "qwen3_next", "bitnet"], capture_output=True, text=True, cwd=ROOT
     )
     assert done.returncode == 0, done.stdout + done.stderr
     rwkv, hybrid, fused = done.stdout.splitlines()[:3]

@@ -14,8 +14,8 @@ from distq.checkpoint.places import transcript_file, work_folder
 from distq.cli.flags import add_timeout, as_flags, fill
 from distq.cli.job_flags import add_job_flags
 from distq.cli.launch.hostfile import Host, read_hostfile
+from distq.cli.remarks import remark
 from distq.errors import DistqError, UsageError
-from distq.evaluate.wording import printable
 from distq.settings import GenerateSettings, QuantizeSettings, VerifySettings
 from distq.settings.data import SCORING_WINDOWS
 from distq.settings.gates import GateSettings
@@ -70,23 +70,23 @@ def start(options: argparse.Namespace) -> int:
 
     needs_mlx_vlm = len(hosts) > 1 and _needs_mlx_vlm(settings)
     for attempt in range(options.retries + 1):
-        with mpirun.assemble(hosts, options.interface, attempt > 0, needs_mlx_vlm, _say) as ranks:
+        with mpirun.assemble(hosts, options.interface, attempt > 0, needs_mlx_vlm, remark) as ranks:
             job = dataclasses.replace(settings, max_memory=ranks.max_memory(settings.max_memory))
             if options.detach and not attempt:
                 _detach(transcript_file(output))
-            _say("\n== Quantize")
+            remark("\n== Quantize")
             status = mpirun.run(ranks.line(["quantize", *as_flags(job), timeout]))
             if settings.dry_run:
                 return status
             if status == 0:
-                _say("\n== Verify")
+                remark("\n== Verify")
                 status = mpirun.run(ranks.line(["verify", *_verify_flags(job, output), timeout]))
                 return status or _sample(settings, output)
         # Without a journal the job never began: its input is at fault, and would be again.
         if status in _FINAL_STATUSES or not work_folder(output).exists():
             break
         if attempt < options.retries:
-            _say(f"\nThe job failed. Resuming, retry {attempt + 1} of {options.retries}.")
+            remark(f"\nThe job failed. Resuming, retry {attempt + 1} of {options.retries}.")
             settings = dataclasses.replace(settings, restart=False)
     return status
 
@@ -126,7 +126,7 @@ def _sample(settings: QuantizeSettings, output: Path) -> int:
         max_tokens=64,
         trust_remote_code=settings.trust_remote_code,
     )
-    _say(f"\n== {_PROMPT}")
+    remark(f"\n== {_PROMPT}")
     return mpirun.run([sys.executable, "-P", "-m", "distq", "generate", *as_flags(sample)])
 
 
@@ -140,16 +140,12 @@ def _detach(transcript: Path) -> None:
             f"Cannot write {transcript}: {error.strerror}. Check --mlx-path."
         ) from error
     if child := os.fork():
-        _say(f"Detached. Watch: tail -f {shlex.quote(str(transcript))}   Stop: kill {child}")
+        remark(f"Detached. Watch: tail -f {shlex.quote(str(transcript))}   Stop: kill {child}")
         os._exit(0)  # without undoing the set-up that the child now owns
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(sink, 1)
     os.dup2(sink, 2)
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
 
 
 def _hosts(options: argparse.Namespace, default_ranks: int) -> list[Host]:
