@@ -1,7 +1,7 @@
 """Whether `--max-memory` holds, and how little of it a job needs, over a seeded grid of jobs.
 
-Each job's limit is raised to what its refusals say that it needs, until it runs. It then runs again
-with twice as much. No run may pass its limit, and the least limit must be near its peak.
+Each job's limit is raised to what its refusals say that it needs, until it runs. It must also run
+under 1.3 times the peak that it had then, and with twice that limit. No run may pass its limit.
 """
 
 import argparse
@@ -74,7 +74,7 @@ def attempt(flags: list[Any], limit: float, folder: Path) -> tuple[int, float | 
         return peak, None
     if "Block " in done.stderr or "memory" not in done.stderr.splitlines()[-1]:
         sys.exit(f"{done.stderr}That is no refusal before the first block.")
-    needed = re.search(r"needs ([\d.]+) (\w+) of memory", done.stderr)
+    needed = re.search(r"([\d.]+) (\w+) of memory on", done.stderr)
     return peak, 1.02 * float(needed[1]) * _UNITS[needed[2]] if needed else 1.1 * limit
 
 
@@ -84,22 +84,24 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", type=int, nargs="+", metavar="N", help="some of the jobs")
     options = parser.parse_args()
-    header = ["job", *AXES, "least limit, MB", "peak", "peak at twice that", "holds"]
+    header = ["job", *AXES, "limit, MB", "peak", "peak at twice that", "holds"]
     print(runs.table(header, []), end="")
     failures = 0
     for number, case in enumerate(grid(options.count, options.seed)):
         if options.only and number not in options.only:
             continue
         with tempfile.TemporaryDirectory() as name:
-            flags, limit, refusals_hold = prepare(case, Path(name)), 150e6, True
+            flags, limit, refusals_hold = prepare(case, Path(name)), 200e6, True
             for tries in itertools.count():
                 peak, asked = attempt(flags, limit, Path(name))
                 if asked is None:
                     break
                 refusals_hold &= peak <= limit or not tries  # the first is below Python's own need
                 limit = max(asked, 1.02 * limit)
+            if limit > MOST_SLACK * peak:
+                peak, asked = attempt(flags, limit := MOST_SLACK * peak, Path(name))
             roomy, _ = attempt(flags, 2 * limit, Path(name))
-        holds = refusals_hold and limit / MOST_SLACK <= peak <= limit and roomy <= 2 * limit
+        holds = refusals_hold and asked is None and peak <= limit and roomy <= 2 * limit
         failures += not holds
         figures = [f"{size / 1e6:.0f}" for size in (limit, peak, roomy)]
         cells = [number, *case.values(), *figures, "yes" if holds else "NO"]

@@ -17,13 +17,15 @@ from distq.events import ignore
 from distq.job import quantize
 from distq.settings import QuantizeSettings
 from distq.sources import misreadings
+from distq.sources.config import as_transformers_reads
 from distq.sources.folder import locate_source
 from distq.sources.loading import load_whole
+from distq.tracing.model import TracedModel
 from tests import tiny
 
 MOST_KL = 0.02
-# Unquantized, a reading is right if it leaves this little, which is far below any setting's effect.
-_MOST_UNQUANTIZED_KL = 2e-5
+# Unquantized, a reading is right if it leaves this little, as a near tie in a router may.
+_MOST_UNQUANTIZED_KL = 1e-3
 
 
 @dataclasses.dataclass
@@ -37,7 +39,7 @@ class Verdict:
     wrong: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def judge(made: Path, work: Path, quantizes: bool = True) -> Verdict:
+def judge(made: Path, work: Path) -> Verdict:
     verdict, expected = Verdict(), np.load(made / "expected.npz")
     configs = {"saved": None, "fused": None} | json.loads((made / "configs.json").read_text())
     for case, config in configs.items():
@@ -48,13 +50,15 @@ def judge(made: Path, work: Path, quantizes: bool = True) -> Verdict:
         settings = QuantizeSettings(model=str(source), text_only=True)
         try:
             folder = locate_source(settings)
-            misreadings.check(made.name, folder.config, allowed=False)
+            said = misreadings.check(made.name, folder.config, allowed=False)
+            assert as_transformers_reads(folder.config), "transformers refuses the new config"
+            TracedModel(folder, False, Cluster())
             model = load_whole(folder, False)
             kl = stock.mean_kl(wanted, stock.predict(model, expected["tokens"]))
-            if not kl < _MOST_UNQUANTIZED_KL:
+            if not kl < (MOST_KL if said else _MOST_UNQUANTIZED_KL):
                 verdict.wrong[case] = f"KL {kl:.2g} before rounding"
                 continue
-            if case == "saved" and quantizes:
+            if case == "saved":
                 _quantize(settings, work, expected["tokens"], wanted, verdict)
             verdict.agreed.append(case)
         except DistqError as error:

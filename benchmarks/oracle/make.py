@@ -137,6 +137,11 @@ def with_older_keys(saved):
         text |= {
             key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope
         }
+        if saved["model_type"] == "gpt_neox":
+            text |= {
+                "rotary_emb_base": text["rope_theta"],
+                "rotary_pct": text["partial_rotary_factor"],
+            }
         text["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
     return saved
 
@@ -154,7 +159,7 @@ def save(model_type, folder):
     configs = {}
     for name, changed in variants(config):
         try:
-            other = build(changed)
+            other = build(changed := type(changed).from_dict(changed.to_dict()))
             other.load_state_dict(model.state_dict())
             found = log_probs(other)
         except Exception:  # other weights, or a combination that the type does not have

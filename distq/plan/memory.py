@@ -36,7 +36,7 @@ def needs(work: Work) -> Needs:
     blocks = max(_block(work, block) for block in work.blocks) + max(measured, tuned)
     rows, inputs = work.head
     run = min(rows, WEIGHTS_AT_ONCE // inputs)
-    logits = (40 if work.takes_gradients else 24) * min(LOGITS_AT_ONCE, work.length * rows)
+    logits = (32 if work.takes_gradients else 24) * min(LOGITS_AT_ONCE, work.length * rows)
     rounding = _rounding(work, SetShape(inputs, run, 1, 1, 0)) if work.calibrates_head else 0
     # A table's packed runs are held beside their join.
     tables = max(rounding, 32 * run * inputs) + work.outer_stored_bytes // 2

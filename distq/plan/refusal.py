@@ -67,6 +67,6 @@ def _require_room_to_sample(work: Work, lead: Machine) -> None:
     needed = work.weights * work.float_bytes + sharing.overhead(lead)
     if needed > lead.memory:
         raise DistqError(
-            f"--data self needs the whole source on rank 0, {amount(needed)}, and that rank may "
-            f"use {amount(lead.memory)}. Give --data a file or a dataset."
+            f"--data self needs the whole source, and so {amount(needed)} of memory on rank 0, "
+            f"which may use {amount(lead.memory)}. Give --data a file or a dataset."
         )

@@ -31,6 +31,9 @@ _MAMBA_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
 # By type, what mlx-lm requires and transformers no longer writes.
 _IMPLIED: dict[str, Callable[[Config], Config]] = {
     "apertus": lambda _: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
+    "exaone4": lambda c: {
+        "sliding_window_pattern": "".join("GL"["sliding" in kind] for kind in c["layer_types"])
+    },
     "exaone_moe": lambda c: {"is_moe_layer": [kind == "sparse" for kind in c["mlp_layer_types"]]},
     "gemma4_text": lambda c: {"global_head_dim": _by_block(c, "head_dim")},
     "glm_moe_dsa": lambda _: {
@@ -64,15 +67,18 @@ def translated(raw: Config) -> Config:
     wanted, reference = loader_fields(raw), as_transformers_reads(raw)
     # A config that transformers did not write is meant for MLX's defaults.
     effective = reference if "transformers_version" in raw else None
-    _spell_out_rope(text, attribute(effective, "rope_parameters"))
+    if not (
+        "rope_parameters" in wanted and "full_attention" in (text.get("rope_parameters") or {})
+    ):
+        _spell_out_rope(text, attribute(effective, "rope_parameters"))
     for names in _SYNONYMS:
         if given := [text[name] for name in names if text.get(name) is not None]:
             text |= {name: given[0] for name in names if name in wanted and text.get(name) is None}
     for name, default in wanted.items():
         is_renamed = getattr(reference, "attribute_map", {}).get(name) in text
-        value = attribute(reference if is_renamed else effective, name)
-        if text.get(name) is None and value not in (None, default) and _may_add(reference, name):
-            text[name] = value
+        if text.get(name) is None and _may_add(reference, name):
+            value = attribute(reference if is_renamed else effective, name)
+            text |= {name: value} if value not in (None, default) else {}
     if effective is not None and wanted.get("rope_scaling") is dataclasses.MISSING:
         text.setdefault("rope_scaling", None)
     if effective is not None:
@@ -106,7 +112,7 @@ def _add_implied(config: Config, text: Config, wanted: dict[str, object]) -> Non
     if "sliding_window_pattern" in wanted and "full_attention" in kinds:
         text.setdefault("sliding_window_pattern", kinds.index("full_attention") + 1)
     for name, value in _IMPLIED.get(text.get("model_type", ""), lambda _: {})(text).items():
-        if name == "layer_types" or text.get(name) is None:
+        if name in ("layer_types", "sliding_window_pattern") or text.get(name) is None:
             text[name] = value
 
 
@@ -120,8 +126,9 @@ def loader_fields(config: Config) -> dict[str, object]:
     except (ImportError, AttributeError, SystemExit):
         return {}
     if "text_config" in module.ModelArgs.__dataclass_fields__:
-        inner = [m for m in vars(module).values() if inspect.ismodule(m) and "mlx_lm" in m.__name__]
-        members = (member for one in (module, *inner) for member in vars(one).values())
+        used = {inspect.getmodule(member) for member in vars(module).values()}
+        inner = sorted((m for m in used if m and "mlx_lm.models" in m.__name__), key=str)
+        members = (member for one in inner for member in vars(one).values())
         kinds = [k for k in members if isinstance(k, type) and dataclasses.is_dataclass(k)]
     fields = (field for kind in kinds for field in dataclasses.fields(kind))
     return {f.name: f.default for f in fields if f.name not in ("model_type", "text_config")}
@@ -164,6 +171,8 @@ def _spell_out_rope(text: Config, effective: Any) -> None:
     rope = text.get("rope_parameters")
     if not isinstance(rope, dict):
         return
+    if "type" in rope and "rope_type" in rope:
+        rope["type"] = rope["rope_type"]  # each library prefers another of the two
     rope = effective or rope
     if isinstance(local := rope.get("sliding_attention"), dict) and "rope_theta" in local:
         text["rope_local_base_freq"] = local["rope_theta"]

@@ -3,6 +3,7 @@
 `benchmarks/oracle` finds them by comparing the two libraries.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,21 +17,30 @@ _SETTINGS = (
     *("mamba_hidden_act", "rope_interleave", "clip_qkv", "scale_attn_weights"),
     *("scale_attn_by_inverse_layer_idx", "attn_logit_softcapping", "final_logit_softcapping"),
     *("layer_norm_epsilon", "use_bidirectional_attention", "no_rope_layer_interval"),
-    *("use_parallel_residual", "swiglu_limit", "attn_temperature_tuning", "norm_topk_prob"),
+    *(
+        "use_parallel_residual",
+        "swiglu_limit",
+        "swiglu_alpha",
+        "attn_temperature_tuning",
+        "norm_topk_prob",
+    ),
 )
 # By type, the values that mlx-lm's model is fixed to, whether or not it has the key.
 _FIXED: dict[str, Config] = {
+    "falcon_h1": {"key_multiplier": 1.0, "attention_in_multiplier": 1.0},
     "glm": {"partial_rotary_factor": 1.0},
     "nemotron": {"hidden_act": "relu2"},
-    "qwen3_5_moe_text": {"hidden_act": "silu"},
+    "gemma4_text": {"hidden_activation": "gelu"},
+    "llama4_text": {"rms_norm_eps": 1e-6},
+    "mamba2": {"layer_norm_epsilon": 1e-5},
     "glm4_moe_lite": {"rms_norm_eps": 1e-6},  # transformers fixes that of the latent norms
     "recurrent_gemma": {"rope_theta": 10000.0, "partial_rotary_factor": 0.5},
 }
 # By type, the only kinds of rotary scaling that it applies, although it has the key.
 _SCALINGS = {
     **dict.fromkeys(("lfm2", "lfm2_moe", "granitemoehybrid", "mixtral", "qwen2_moe"), ()),
-    **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe_text", "solar_open"), ()),
-    "ministral3": ("yarn", "llama3"),
+    **dict.fromkeys(("glm4_moe", "qwen3_moe", "qwen3_vl_moe_text", "solar_open"), ()),
+    "deepseek_v2": ("yarn",),
     "mellum": ("yarn",),
     "phi3": ("longrope", "su", "linear"),
 }
@@ -44,7 +54,7 @@ _LONG_ENOUGH = 2000  # tokens; published models with such windows are in wide us
 
 @dataclass(frozen=True)
 class Misreading:
-    """tolerable: it shows only in long texts."""
+    """tolerable: it is slight, or shows only in long texts."""
 
     cause: str
     tolerable: bool = False
@@ -91,12 +101,17 @@ def _alike(value: object, assumed: object) -> bool:
 
 
 def _of_rope(kind: str, text: Config, fields: dict[str, object]) -> Iterator[Misreading]:
-    scaling = text.get("rope_scaling") or {}
+    by_kind = text.get("rope_parameters") or {}
+    scaling = text.get("rope_scaling") or by_kind.get("full_attention") or {}
     named = scaling.get("rope_type") or scaling.get("type") or "default"
     reads = {"rope_scaling", "rope_parameters"} & fields.keys()
     if named not in ("default", "mrope") and not (reads and named in _SCALINGS.get(kind, [named])):
         yield Misreading(f"its rope_scaling is {named}, which mlx-lm ignores for this type")
-    by_kind = text.get("rope_parameters") or {}
+    if named == "yarn" and scaling.get("truncate") is False:
+        yield Misreading("mlx-lm ignores truncate in its rope_scaling, which matters little", True)
+    usual = 0.1 * math.log(scaling.get("factor") or 1) + 1
+    if named == "yarn" and not _alike(scaling.get("attention_factor"), usual):
+        yield Misreading("mlx-lm ignores attention_factor in its rope_scaling")
     if (local := by_kind.get("sliding_attention")) and "rope_parameters" not in fields:
         theta = local.get("rope_theta")
         moves = "rope_local_base_freq" not in fields and theta != text.get("rope_theta")

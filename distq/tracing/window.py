@@ -41,7 +41,7 @@ def measure(network: Network, length: int, gradients: bool) -> Peaks:
         found.append(np.max([_peaks(stream, gradients) for stream in streams], axis=0))
         ahead = _extrapolated(found, len(lengths))
         is_ample = found[-1].max() * 4 ** len(lengths) < device.room() // 4
-        if len(found) > 1 and (is_ample or _extrapolated(found, 1).max() > device.room() // 2):
+        if len(found) > 1 and (is_ample or _extrapolated(found, 1).max() > 0.8 * device.room()):
             return Peaks(*map(int, ahead))
     return Peaks(*map(int, found[-1]))
 

@@ -1,11 +1,13 @@
 import json
 import re
+import shlex
 
 import numpy as np
 import pytest
 from mlx_lm import load
 
-from tests import stock, tiny
+from benchmarks.sweep.sources import save_source
+from tests import stock, tiny, vision
 
 
 def fresh_kl(source, checkpoint):
@@ -71,3 +73,34 @@ def test_distillation_lowers_kl(quantize, llama):
     plain, _ = quantize(llama, *flags, name="plain")
     distilled, _ = quantize(llama, *flags, "--distill-steps", 24)
     assert fresh_kl(llama, distilled) < 0.95 * fresh_kl(llama, plain)
+
+
+def test_a_model_s_taste_for_bits_is_priced_and_a_target_overrules_it(distq, text_file, tmp_path):
+    job = [*tiny.job(save_source(tmp_path / "m", "granitemoe"), tmp_path / "o", text_file)]
+    job += ["--dry-run", "--json", "--group-size", 32]
+
+    def bits(*flags):
+        status, out, err = distq(*job, *flags)
+        assert status == 0, err
+        layers = json.loads(out)["layers"]
+        by_kind = {path.rpartition(".")[2]: layer["bits"] for path, layer in layers.items()}
+        return by_kind["down_proj"], by_kind["layer"], err
+
+    *found, said = bits()
+    assert found == [8, 8] and "bits a weight. To lift that" in said
+    *found, said = bits(*shlex.split(re.search("To lift that, pass (.*), or", said)[1]))
+    assert found == [4, 8] and "To lift that" not in said
+    down, router, _ = bits("--target-bits", 3.5)
+    assert down < 5 and router == 8
+
+
+def test_a_target_in_bits_is_the_language_model_s_and_a_size_is_the_whole(quantize, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    flags = ["--preset", "nearest", "--num-samples", 2]
+    _, report = quantize(vision.save_model(source), *flags, "--target-bits", 4.5)
+    assert 4.45 < report["bits_per_weight"] <= 4.5
+    size = f"{report['size_bytes'] / 1e3}kB"
+    assert (
+        quantize(source, *flags, "--target-size", size, name="sized")[1]["size_bytes"]
+        == report["size_bytes"]
+    )
