@@ -23,7 +23,7 @@ from tests import tiny
 AXES: dict[str, list[Any]] = {
     "type": ["llama", "mixtral", "qwen3_next", "gemma3_text"],
     "heads": [4, 32],
-    "length": [256, 2048, 1024],
+    "length": [256, 2048, 512],
     "vocabulary": [384, 32768, 4096],
     "preset": ["balanced", "fast", "best", "nearest", "balanced"],
     "data": ["text.txt", "self", "rows.jsonl"],

@@ -17,6 +17,7 @@ from distq.tracing.trees import arrays_of
 
 _TOKENS_AT_ONCE = 2**15
 _MOST_ROWS = 64
+_CACHE_STEP = 256  # tokens by which mlx-lm's caches grow
 
 
 def sample(
@@ -51,8 +52,10 @@ def sample(
 def _rows_that_fit(model: nn.Module, length: int) -> int:
     """By the shapes of one window's cache and logits. Nothing is evaluated."""
     cache = make_prompt_cache(model)
-    logits = model(mx.zeros((1, length), mx.int32), cache=cache)
-    held = sum(array.nbytes for array in arrays_of([layer.state for layer in cache]))
+    logits, steps = model(mx.zeros((1, 1), mx.int32), cache=cache), -(-length // _CACHE_STEP)
+    arrays = arrays_of([layer.state for layer in cache])
+    # Keys and values grow with the tokens, and a recurrence's state does not.
+    held = sum(a.nbytes * (steps if a.shape[2:3] == (_CACHE_STEP,) else 1) for a in arrays)
     # A cache is copied as it grows, and sampling keeps the logits several times.
     needed, room = 2 * held + 32 * logits.shape[-1], device.room()
     if needed > room:

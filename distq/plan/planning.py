@@ -122,9 +122,9 @@ def fitted(
 ) -> Plan:
     """Revise the plan by the windows drawn, by what one really takes, and by the weights."""
     gradients, length = plan.work.takes_gradients, windows.shape[1]
-    peaks = cluster.lead(lambda: window.measure(source.network, length, gradients))
     mx.clear_cache()
     residents = zip(plan.machines, cluster.all_gather(device.resident_bytes()), strict=True)
+    peaks = cluster.lead(lambda: window.measure(source.network, length, gradients))
     now = [replace(machine, resident=resident) for machine, resident in residents]
     _laid_out(settings, source, plan.precisions, now, peaks, cluster)  # refuses before a download
 

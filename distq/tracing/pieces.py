@@ -15,7 +15,8 @@ from mlx_lm.models import gated_delta
 
 Function = Callable[..., Sequence[mx.array]]
 
-_LEAST_STEPS = 16  # each piece of a recurrence leaves one state behind
+# Each piece of a recurrence leaves one state behind, and each step's graph takes memory too.
+_LEAST_STEPS, _MOST_STEPS = 16, 64
 
 
 @contextlib.contextmanager
@@ -82,7 +83,7 @@ def _attention(
 def _recurrence(whole: Function, size: int, *given: Any) -> Sequence[mx.array]:
     """By runs of tokens. given: five arrays of (batch, length, …), the state, and a mask."""
     *by_token, state, mask = given
-    step, length = max(_LEAST_STEPS, size // state.nbytes), by_token[0].shape[1]
+    step, length = min(max(_LEAST_STEPS, size // state.nbytes), _MOST_STEPS), by_token[0].shape[1]
     if step >= length or mask is not None:
         return whole(*given)
     outputs = []

@@ -15,12 +15,15 @@ from distq.backend import device
 from distq.cluster import Cluster
 from distq.errors import DistqError, first_line
 from distq.tracing.backward import floats_of, pull_through
+from distq.tracing.call import Steer
 from distq.tracing.experts import Experts, Loaded
 from distq.tracing.network import Network, Splits
 from distq.tracing.streams import Stream
 from distq.tracing.trees import arrays_of, map_arrays
 
 _SHORTEST = 64
+_NOISE = 2**24
+_TRACED = 11  # a prime, so that no other axis is taken for the tokens'
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,10 @@ class Peaks:
 def measure(network: Network, length: int, gradients: bool) -> Peaks:
     lengths = [n for n in (length >> halved for halved in range(32)) if n >= min(_SHORTEST, length)]
     found: list[np.ndarray] = []
-    # Windows of any length are run in each block that differs at the full length.
-    kinds = {kind: stream.index for kind, stream in _walk(network, length)}
+    kinds = dict(_kinds(network, length)).values()
     while lengths:
-        streams = [s for _, s in _walk(network, lengths.pop()) if s.index in kinds.values()]
-        found.append(np.max([_peaks(stream, gradients) for stream in streams], axis=0))
+        n = lengths.pop()
+        found.append(np.max([_peaks(_at(n, stream), gradients) for stream in kinds], axis=0))
         ahead = _extrapolated(found, len(lengths))
         is_ample = found[-1].max() * 4 ** len(lengths) < device.room() // 4
         if len(found) > 1 and (is_ample or _extrapolated(found, 1).max() > 0.8 * device.room()):
@@ -53,16 +55,29 @@ def _extrapolated(found: list[np.ndarray], doublings: int) -> np.ndarray:
     return np.asarray((last - square) * 2.0**doublings + square * 4.0**doublings)
 
 
-def _walk(network: Network, length: int) -> Iterator[tuple[str, Stream]]:
-    """Each block's kind, and a window before it. Nothing is evaluated."""
+def _kinds(network: Network, length: int) -> Iterator[tuple[str, Stream]]:
+    """Each block's kind at this length, and a short window before it. Nothing is evaluated."""
     outer = {n: _lazy(shape) for n, shape in network.shapes.items() if network.part_of(n) is None}
-    stream = Stream.begin(network, outer, np.zeros((1, length), np.int32), Cluster())
+    stream = Stream.begin(network, outer, np.zeros((1, _TRACED), np.int32), Cluster())
     for index in range(network.depth):
         weights = {name: _lazy(shape) for name, shape in _shapes(network, index).items()}
         trace = stream.trace(weights, 0)
-        yield repr([trace.given, [weight.shape for weight in weights.values()]]), stream
-        state = map_arrays(mx.zeros_like, trace.result)
-        stream = replace(stream, states={0: state}, index=index + 1)
+        # Only to the first layer, since a recurrence's graph alone may fill the memory.
+        given = (
+            _at(length, stream).trace(weights, 0, Steer(until=next(iter(trace.inputs), None))).given
+        )
+        yield repr([given, [weight.shape for weight in weights.values()]]), stream
+        stream = replace(
+            stream, states={0: map_arrays(mx.zeros_like, trace.result)}, index=index + 1
+        )
+
+
+def _at(length: int, stream: Stream) -> Stream:
+    def stretched(array: mx.array) -> mx.array:
+        return mx.zeros([length if size == _TRACED else size for size in array.shape], array.dtype)
+
+    tokens, state = mx.zeros(length, mx.int32), map_arrays(stretched, stream.states[0])
+    return replace(stream, tokens={0: tokens}, states={0: state}, length=length)
 
 
 def _peaks(stream: Stream, gradients: bool) -> tuple[int, int]:
@@ -75,11 +90,16 @@ def _peaks(stream: Stream, gradients: bool) -> tuple[int, int]:
     }
     mx.eval(arrays_of(weights), arrays_of(stream.states[0]))
     network.splits, before = Splits(piece_bytes=0), mx.get_active_memory()
+    queued = mx.set_memory_limit(1)  # MLX allocates ahead only where there is room, so not here
     try:
         device.restart_peak()
+        resident = device.resident_bytes() - mx.get_cache_memory() - before
         trace = stream.trace(weights, 0)
+        # The graph of a loop over tokens is large, and MLX does not count it.
+        graph = device.resident_bytes() - mx.get_cache_memory() - mx.get_active_memory() - resident
+        graph = graph if graph > _NOISE else 0
         mx.eval(arrays_of(trace.result))
-        forward, pulls = mx.get_peak_memory() - before, floats_of(trace.result)
+        forward, pulls = mx.get_peak_memory() - before + graph, floats_of(trace.result)
         if gradients:
             linears = [path for path in trace.outputs if path not in trace.repeated]
             try:
@@ -89,9 +109,10 @@ def _peaks(stream: Stream, gradients: bool) -> tuple[int, int]:
                     f"Block {stream.index} has no gradient on this device: {first_line(error)}. "
                     "Choose --preset fast, without a size target or the stages of other presets."
                 ) from error
-        return forward, (mx.get_peak_memory() - before) * gradients
+        return forward, (mx.get_peak_memory() - before + 3 * graph) * gradients
     finally:
         network.splits = Splits()
+        mx.set_memory_limit(queued)
 
 
 def _shapes(network: Network, index: int) -> dict[str, tuple[int, ...]]:
