@@ -1,6 +1,7 @@
 """Failures that a user can act on. Each message names the cause and the remedy."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 
 
@@ -33,4 +34,15 @@ def paths_explained() -> Iterator[None]:
             raise
         raise DistqError(
             f"Cannot use {cause.filename}: {cause.strerror}. Check that path, or give another."
+        ) from error
+
+
+@contextlib.contextmanager
+def temporary_files_in(folder: str | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DistqError(
+            f"Cannot write temporary files in {folder or tempfile.gettempdir()}: "
+            f"{error.strerror or error}. Free some space, or choose another --work-dir."
         ) from error

@@ -3,18 +3,30 @@ import os
 
 # Tests run side by side with the ranks that they start.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# On a CPU, MLX builds each fused kernel with g++, which takes longer than a tiny model's whole job.
+os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
 os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
 
 from distq import backend
 
 backend.prepare()
 
+import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 
 from distq.cli import main  # noqa: E402
 from tests import tiny  # noqa: E402
 
 REAL_MODEL = "openai-community/gpt2"
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """Kernels are fused, as they are for users."""
+    monkeypatch.delenv("MLX_DISABLE_COMPILE", raising=False)
+    mx.enable_compile()
+    yield
+    mx.disable_compile()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,17 @@
 """The sizes of models that people have, from their published configs. MLX is lazy, so they cost
 nothing until they are evaluated."""
 
+import functools
+from pathlib import Path
+
+from distq.backend import device
+from distq.cluster import Cluster
+from distq.events import ignore
+from distq.plan.planning import make_plan
+from distq.settings import QuantizeSettings
+from distq.sources.folder import ModelFolder
+from distq.tracing.model import TracedModel
+
 
 def _dense(kind, depth, width, mlp, heads, key_heads, vocabulary, **more):
     return {
@@ -58,3 +69,15 @@ SHAPES = {
     "DeepSeek-V3": (671, _dense("deepseek_v3", 61, 7168, 18432, 128, 128, 129280, **_DEEPSEEK)),
     "Qwen2.5-VL-7B": (7.6, _dense("qwen2_5_vl", 28, 3584, 18944, 28, 4, 152064, **_QWEN_VL)),
 }
+
+
+@functools.cache
+def traced(name):
+    config = SHAPES[name][1]
+    folder = ModelFolder(name, None, Path(), config, keeps_vision="vision_config" in config)
+    return TracedModel(folder, False, Cluster())
+
+
+def planned(name, memory, report=ignore, **flags):
+    with device.limited(memory):
+        return make_plan(QuantizeSettings(model=name, **flags), traced(name), Cluster(), report)

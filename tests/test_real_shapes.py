@@ -1,12 +1,10 @@
 """Models of real size through the plan, tracing, the wire, the journal and the writer."""
 
 import contextlib
-import functools
 import json
 import math
 import re
 import shutil
-from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -17,29 +15,13 @@ from distq.backend import device
 from distq.checkpoint import shards
 from distq.cluster import Cluster, wire
 from distq.errors import DistqError
-from distq.events import Notice, ignore
-from distq.plan.planning import make_plan
+from distq.events import Notice
 from distq.run.entries import Entries, Entry
 from distq.run.workspace import Workspace
-from distq.settings import QuantizeSettings
-from distq.sources.folder import ModelFolder
 from distq.sources.headers import read_header
-from distq.tracing.model import TracedModel
 from distq.tracing.streams import Stream
 from tests import ranks, tiny
-from tests.shapes import SHAPES
-
-
-@functools.cache
-def traced(name):
-    config = SHAPES[name][1]
-    folder = ModelFolder(name, None, Path(), config, keeps_vision="vision_config" in config)
-    return TracedModel(folder, False, Cluster())
-
-
-def planned(name, memory, report=ignore, **flags):
-    with device.limited(memory):
-        return make_plan(QuantizeSettings(model=name, **flags), traced(name), Cluster(), report)
+from tests.shapes import SHAPES, planned, traced
 
 
 def stored(name, plan, part):
@@ -93,10 +75,10 @@ def test_each_remedy_for_too_little_memory_works(name, memory):
         planned(name, memory * 10**9)
     for flag, value in re.findall(r"--([a-z-]+) (\w+)", str(refused.value)):
         if flag == "max-memory":
-            assert planned(name, int(value.removesuffix("MB")) * 10**6).sharing.ranks == (0,)
+            assert planned(name, int(value.removesuffix("MB")) * 10**6).sharing.layout.ranks == (0,)
         else:
             flags = {flag.replace("-", "_"): int(value) if value.isdigit() else value}
-            assert planned(name, memory * 10**9, **flags).sharing.ranks == (0,)
+            assert planned(name, memory * 10**9, **flags).sharing.layout.ranks == (0,)
 
 
 def test_the_plan_says_what_distillation_lacks():

@@ -64,6 +64,9 @@ _YARN = {
     "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 0.7}
 }
 _YARN["rope_parameters"]["original_max_position_embeddings"] = 64
+_FACTORS = dict.fromkeys(("short_factor", "long_factor"), (1.0, 2.0, 3.0, 5.0))
+_LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 256}
+_LONGROPE |= {key: list(factors) for key, factors in _FACTORS.items()}
 _NO_WINDOW = {"sliding_window": 256}  # mlx-lm has none for these; a shorter one is tried as a case
 _CONVOLUTIONS = {"layer_types": ["conv", FULL] * 2}
 _MAMBA = {"layer_types": ["mamba", "attention"] * 2}
@@ -75,7 +78,7 @@ OVERRIDES = {
     "deepseek_v32": _LATENT,
     "glm4_moe_lite": _LATENT | {"rms_norm_eps": 1e-5},
     "glm_moe_dsa": _LATENT,
-    "minicpm3": _LATENT | {"v_head_dim": 24},
+    "minicpm3": _LATENT | {"v_head_dim": 24, "rope_parameters": _LONGROPE},
     "mistral4": _LATENT,
     "youtu_llm": _LATENT,
     "longcat_flash": {

@@ -87,7 +87,7 @@ def keep_freed_buffers() -> None:
 
 
 def cache_bytes(memory: int) -> int:
-    return min(memory // 32, 2**27 if on_cpu() else 2**32)
+    return min(memory // 32, 2**29 if on_cpu() else 2**32)
 
 
 def resident_bytes() -> int:

@@ -44,6 +44,10 @@ def differentiating() -> Iterator[None]:
         _differentiating.reset(token)
 
 
+def is_differentiating() -> bool:
+    return _differentiating.get()
+
+
 def _constant(x: mx.array) -> mx.array:
     """MLX fuses nothing that stems from a gradient's variables, and a copy does not."""
     if _differentiating.get():

@@ -1,4 +1,4 @@
-"""How quick this machine is at the three kinds of work that a job consists of."""
+"""How quick this machine is at the kinds of work that a job consists of."""
 
 import functools
 import time
@@ -10,14 +10,31 @@ import numpy as np
 
 from distq.backend import device
 
+_CHAIN = 100
+
 
 @dataclass(frozen=True)
 class Speed:
-    """Per second: FLOP of float32 matmul, and elements of one pass in MLX and in NumPy."""
+    """Per second: FLOP of float32 matmul, and elements of one pass in MLX and in NumPy.
+
+    launches: of small kernels, each of which needs the one before. waits: round trips to a device.
+    """
 
     matmul: float
     elementwise: float
     host: float
+    launches: float
+    waits: float
+    on_cpu: bool
+
+    @property
+    def typical(self) -> "Speed":
+        """For choices that shape the result, and so must not follow a measurement's noise."""
+        return TYPICAL_CORE if self.on_cpu else TYPICAL_MAC
+
+
+TYPICAL_CORE = Speed(9e10, 2e9, 2e9, 2e5, 2e4, True)
+TYPICAL_MAC = Speed(1e13, 5e10, 5e9, 1e5, 4e3, False)  # assumed, not measured
 
 
 @functools.cache
@@ -25,19 +42,23 @@ def measure(seconds: float) -> Speed:
     """The best of many short trials: a mean would follow whatever else runs in that moment."""
     width = 384 if device.on_cpu() else 4096
     square, plain = mx.ones((width, width)), np.ones(2**21, np.float32)
-    long = mx.ones(2**21 if device.on_cpu() else 2**26)
+    long, short = mx.ones(2**21 if device.on_cpu() else 2**26), mx.ones(256)
     return Speed(
         2 * width**3 * _per_second(lambda: mx.eval(square @ square), 0.7 * seconds),
-        long.size * _per_second(lambda: mx.eval(long * 2), 0.2 * seconds),
-        plain.size * _per_second(lambda: plain * 2, 0.1 * seconds),
+        long.size * _per_second(lambda: mx.eval(long * 2), 0.15 * seconds),
+        plain.size * _per_second(lambda: plain * 2, 0.05 * seconds),
+        _CHAIN * _per_second(lambda: mx.eval(sum([short] * _CHAIN)), 0.05 * seconds),
+        _per_second(lambda: mx.eval(short * 2), 0.05 * seconds),
+        device.on_cpu(),
     )
 
 
 def _per_second(work: Callable[[], object], seconds: float) -> float:
     work()
-    times: list[float] = []
-    while sum(times) < seconds:
+    times, total = [], 0.0
+    while total < seconds:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
+        total += times[-1]
     return 1 / min(times)

@@ -59,7 +59,9 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     machines = Flags(parser, QuantizeSettings, "machines")
     add_memory_flag(machines)
     machines.value("work_dir", str, "DIR", "for what memory cannot hold (default: TMPDIR)")
-    machines.value("parallel", str, "MODE", "how ranks share TesseraQ: data, blocks or auto")
+    machines.value(
+        "parallel", str, "MODE", "ranks share windows (data), or runs of blocks; or auto"
+    )
     machines.value("backend", str, "NAME", "MLX's transport: mpi, ring or jaccl")
     machines.value("shares", str, "N,N", "each rank's share of the work (default: by its speed)")
 

@@ -2,22 +2,19 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import mlx.core as mx
-import numpy as np
 
 from distq.cluster.members import Member
+from distq.cluster.post import Post
 
 T = TypeVar("T")
 Arrays = dict[str, mx.array]
 
-# Each piece costs a column loop, so few rows make few pieces.
-_WORTH_HALVING, _LEAST_PIECE, _MOST_PIECES = 72, 512, 16
-_INT16_TOP = 2**15 - 1
+_TERMS_IN_A_SUM = 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +34,14 @@ class Cluster:
     shares: tuple[int, ...] = (1,)  # of the work, by rank
     sent_bytes = 0
     backend = "mpi"
+
+    @property
+    def posted_bytes(self) -> int:
+        return 0
+
+    @property
+    def post(self) -> Post:
+        raise NotImplementedError("One rank has nobody to write to.")
 
     @functools.cached_property
     def members(self) -> list[Member]:
@@ -58,45 +63,16 @@ class Cluster:
         return _evaluated(work())
 
     def all_sum(self, terms: Iterable[Arrays]) -> Arrays:
-        """Sum float32 arrays by name, over this rank's terms and then over the ranks.
+        """Sum float32 arrays by name, over this rank's terms and then over the ranks."""
+        return self.sum_for(lambda _: range(self.size), terms)
 
-        The sum is kept in float64, so how the terms were dealt out does not show in the float32
-        result. One differing bit would flip a rounding, and then the rest of the model's.
-        """
-        sums: dict[str, np.ndarray] = {}
-        for arrays in terms:
-            mx.eval(arrays)
-            for name, array in arrays.items():
-                if name not in sums:
-                    sums[name] = np.zeros(array.shape)
-                sums[name] += np.asarray(array)
-        self._add_other_ranks(sums)
-        return {name: mx.array(sums.pop(name).astype(np.float32)) for name in sorted(sums)}
+    def sum_for(self, ranks: Callable[[str], Sequence[int]], terms: Iterable[Arrays]) -> Arrays:
+        """As `all_sum`, but a sum goes only to the ranks that its name is for."""
+        return _summed(terms)
 
-    def all_sum_coarsely(self, terms: Sequence[Arrays], count: int) -> Arrays:
-        """As `all_sum`, in 16 bits, for gradients. count: the terms on all ranks together.
-
-        Each term is put on an integer grid that all share, so again their order does not show.
-        """
-        peaks = [{name: mx.abs(a).max() for name, a in term.items() if a.size} for term in terms]
-        mx.eval(terms, peaks)
-        mine = [{name: float(peak) for name, peak in term.items()} for term in peaks]
-        greatest: dict[str, float] = {}
-        for of_term in itertools.chain(*self.all_gather(mine)):
-            for name, peak in of_term.items():
-                greatest[name] = float(np.maximum(greatest.get(name, 1e-30), peak))  # keeps NaN
-        units = {name: peak / max(_INT16_TOP // count - 1, 1) for name, peak in greatest.items()}
-        sums: dict[str, np.ndarray] = {}
-        for term in terms:
-            steps = {n: mx.round(term[n] / units[n]).astype(mx.int16) for n in term if n in units}
-            mx.eval(steps)
-            for name, array in steps.items():
-                sums[name] = sums.get(name, np.int16(0)) + np.asarray(array)
-        self._add_other_ranks(sums)
-        return _evaluated({name: mx.array(sums[name]) * units[name] for name in sorted(sums)})
-
-    def _add_other_ranks(self, sums: dict[str, np.ndarray]) -> None:
-        """There are none."""
+    def all_sum_coarsely(self, terms: Iterable[Arrays]) -> Arrays:
+        """As `all_sum`, but what travels has 16 bits. For gradients."""
+        return _summed(terms)
 
     def all_gather(self, value: T) -> list[T]:
         """Each rank's small value, by rank."""
@@ -107,7 +83,7 @@ class Cluster:
         return _evaluated(arrays)
 
     def gather_rows(self, arrays: Arrays) -> Arrays:
-        """Join the rows that each rank has made from its `pieces`."""
+        """Join the rows that each rank has made, in the order of the ranks."""
         shared = self.share({f"{self.rank} {name}": rows for name, rows in arrays.items()})
         parts = {name: [shared[f"{rank} {name}"] for rank in range(self.size)] for name in arrays}
         return _evaluated({name: mx.concatenate(rows) for name, rows in parts.items()})
@@ -140,19 +116,6 @@ class Cluster:
         """This rank's link to rank 0."""
         return None
 
-    def pieces(self, count: int) -> list[slice]:
-        """This rank's pieces of `count` rows, which are contiguous. It may have none.
-
-        The cuts are the same for any number of ranks, since a matmul's last bits depend on them.
-        """
-        wanted = max(count // _LEAST_PIECE, 2 if count >= _WORTH_HALVING else 1)
-        total = min(count, _MOST_PIECES, 2 ** int(math.log2(wanted)))
-        first, last = (
-            math.floor(total * sum(self.shares[:rank]) / sum(self.shares) + 0.5)
-            for rank in (self.rank, self.rank + 1)
-        )
-        return [slice(count * i // total, count * (i + 1) // total) for i in range(first, last)]
-
     def owner(self, item: int) -> int:
         """Windows and candidates are dealt out in turn."""
         return owner_of(item, self.shares)
@@ -176,3 +139,31 @@ def _turns(shares: tuple[int, ...]) -> list[int]:
 def _evaluated(arrays: Arrays) -> Arrays:
     mx.eval(arrays)
     return arrays
+
+
+def _summed(terms: Iterable[Arrays]) -> Arrays:
+    """On the device. A few terms make a sum, a few such sums the next, and so on.
+
+    That keeps the error of a pairwise sum, with far fewer partial sums in memory.
+    """
+    levels: dict[str, list[mx.array | None]] = {}
+    counts: dict[str, int] = {}
+    for arrays in terms:
+        for name, carried in arrays.items():
+            sums, count = levels.setdefault(name, []), counts.get(name, 0) + 1
+            counts[name] = count
+            for level in itertools.count():
+                sums += [None] * (level == len(sums))
+                held = sums[level]
+                carried = carried if held is None else held + carried
+                count, left = divmod(count, _TERMS_IN_A_SUM)
+                sums[level] = carried if left else None
+                if left:
+                    break
+        names = list(arrays)
+        del arrays  # so that a term's memory can become its sum's
+        mx.eval([levels[name] for name in names])
+    totals = {}
+    for name in sorted(levels):
+        totals[name] = functools.reduce(mx.add, (a for a in levels.pop(name) if a is not None))
+    return _evaluated(totals)

@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import mlx.core as mx
@@ -17,11 +17,13 @@ import numpy as np
 from distq.cluster import guard, transport, wire
 from distq.cluster.collectives import Arrays, Cluster, Link, T
 from distq.cluster.members import Member
+from distq.cluster.post import Courier, Post
 from distq.cluster.watchdog import Watchdog
 from distq.errors import DistqError, paths_explained
 
 _FAILURE_GRACE_SECONDS = 3.0
-_PINGS, _PROBE_BYTES = 30, 2**23
+_PINGS, _PROBE_SECONDS, _MOST_PROBE_BYTES = 30, 0.2, 2**23
+_INT16_TOP = 2**15 - 1
 
 
 class MpiCluster(Cluster):
@@ -37,6 +39,7 @@ class MpiCluster(Cluster):
         self._bind(group, self._world)
         self._world_ranks = list(range(self.size))
         self._beats = self._world.Dup()
+        self._courier = Courier(self._world.Dup())
         self.members = self.all_gather(Member.here())
         self._watchdog = Watchdog(self._beats, timeout, self._lose)
         self.note(self.activity)
@@ -46,6 +49,14 @@ class MpiCluster(Cluster):
         self.rank, self.size = group.rank(), group.size()
         self.shares = (1,) * self.size
         self._control, self._failures = communicator.Dup(), communicator.Dup()
+
+    @property
+    def posted_bytes(self) -> int:
+        return self._courier.sent_bytes
+
+    @property
+    def post(self) -> Post:
+        return Post(self._courier, self._world_ranks)
 
     def use_backend(self, name: str) -> None:
         self._group, self.backend = self._mpi_group, name
@@ -114,15 +125,52 @@ class MpiCluster(Cluster):
             wire.scatter(received, spans if self.rank else [])
         return arrays
 
-    def _add_other_ranks(self, sums: dict[str, np.ndarray]) -> None:
+    def sum_for(self, ranks: Callable[[str], Sequence[int]], terms: Iterable[Arrays]) -> Arrays:
+        sums = super().sum_for(ranks, terms)
+        for name in sums:
+            sums[name] = mx.contiguous(sums[name] * 1)  # a copy of our own, to be written over
+            mx.eval(sums[name])
         # A rank that had no window knows no shapes.
-        for theirs in self.all_gather({name: (a.shape, a.dtype) for name, a in sums.items()}):
-            sums |= {name: np.zeros(*kind) for name, kind in theirs.items() if name not in sums}
-        sums |= {name: np.array(total, copy=None, order="C") for name, total in sums.items()}
-        for spans in wire.messages(sums[name].reshape(-1) for name in sorted(sums)):
-            # Float64 is plain data here, which only mx.cpu touches.
-            message = mx.array(np.concatenate(spans), getattr(mx, spans[0].dtype.name))
-            wire.scatter(self._collective(mx.distributed.all_sum, message), spans)
+        for theirs in self.all_gather(wire.kinds_of(sums)):
+            sums |= wire.blank({name: kind for name, kind in theirs.items() if name not in sums})
+        by_ranks: dict[tuple[int, ...], list[np.ndarray]] = {}
+        for name in sorted(sums):
+            by_ranks.setdefault(tuple(ranks(name)), []).append(np.asarray(sums[name]).reshape(-1))
+        for wanted_by, flats in by_ranks.items():
+            for spans in wire.messages(flats):
+                self._add_up(spans, wanted_by)
+        return {name: sums[name] for name in sorted(sums) if self.rank in ranks(name)}
+
+    def _add_up(self, spans: wire.Spans, ranks: tuple[int, ...]) -> None:
+        """In place, on those ranks. MLX has no sum that only some ranks get."""
+        message = np.concatenate(spans)
+        if len(ranks) == self.size:
+            wire.scatter(self._collective(mx.distributed.all_sum, mx.array(message)), spans)
+            return
+        total = np.empty_like(message)
+        self._control.Reduce(message, total if self.rank == ranks[0] else None, root=ranks[0])
+        self.sent_bytes += message.nbytes * (self.rank != ranks[0])
+        for sender, receiver in itertools.pairwise(ranks):
+            if self.rank == sender:
+                self._control.Send(total, receiver)
+                self.sent_bytes += total.nbytes
+            elif self.rank == receiver:
+                self._control.Recv(total, sender)
+        wire.scatter(mx.array(total), spans)
+
+    def all_sum_coarsely(self, terms: Iterable[Arrays]) -> Arrays:
+        sums = {name: a for name, a in super().sum_for(lambda _: (), terms).items() if a.size}
+        peaks = {name: mx.abs(array).max() for name, array in sums.items()}
+        mx.eval(peaks)
+        greatest: dict[str, float] = {}
+        for theirs in self.all_gather({name: float(peak) for name, peak in peaks.items()}):
+            for name, peak in theirs.items():
+                greatest[name] = float(np.maximum(greatest.get(name, 1e-30), peak))  # keeps NaN
+        units = {name: peak / (_INT16_TOP // self.size - 1) for name, peak in greatest.items()}
+        steps = {name: mx.round(sums[name] / units[name]).astype(mx.int16) for name in sums}
+        totals = {name: total * units[name] for name, total in self.all_sum([steps]).items()}
+        mx.eval(totals)
+        return totals
 
     def all_gather(self, value: T) -> list[T]:
         _wait(self._control.Ibarrier())
@@ -168,6 +216,7 @@ class MpiCluster(Cluster):
     def leave(self) -> None:
         _wait(self._control.Ibarrier())
         self._watchdog.stop()
+        self._courier.stop()
         self._guard.tell(guard.LEAVING)
 
     def measure_link(self) -> Link | None:
@@ -176,9 +225,19 @@ class MpiCluster(Cluster):
             _wait(self._control.Ibarrier())
             if self.rank in (0, peer):
                 latency = min(self._round_trip(peer, 1) for _ in range(_PINGS)) / 2
-                there_and_back = min(self._round_trip(peer, _PROBE_BYTES) for _ in range(2))
-                link = Link(2 * _PROBE_BYTES / there_and_back, latency) if self.rank else None
+                rate = self._rate(peer)
+                link = Link(rate, latency) if self.rank else None
         return link
+
+    def _rate(self, peer: int) -> float:
+        """Messages grow until one takes long enough, so a slow link is not kept for minutes."""
+        size, other = _MOST_PROBE_BYTES // 64, 0 if self.rank else peer
+        while True:
+            seconds = min(self._round_trip(peer, size) for _ in range(2))
+            seconds = max(seconds, self._control.sendrecv(seconds, other, source=other))
+            if seconds > _PROBE_SECONDS or size == _MOST_PROBE_BYTES:
+                return 2 * size / seconds
+            size *= 4
 
     def _round_trip(self, peer: int, size: int) -> float:
         message, start = bytearray(size), time.perf_counter()

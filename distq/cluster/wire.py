@@ -3,9 +3,10 @@
 MLX's dimensions and MPI's counts are 32-bit, so an array is only ever flattened in NumPy.
 """
 
+import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import mlx.core as mx
 import numpy as np
@@ -86,3 +87,18 @@ def take_apart(tree: Any) -> tuple[Any, Arrays]:
 
 def put_together(skeleton: Any, arrays: Arrays) -> Any:
     return tree_map(lambda leaf: arrays[leaf.name] if isinstance(leaf, _Slot) else leaf, skeleton)
+
+
+def dump(tree: Any, file: IO[bytes]) -> None:
+    skeleton, arrays = take_apart(tree)
+    pickle.dump((skeleton, kinds_of(arrays)), file)
+    file.writelines(octets(array).data for array in arrays.values())
+
+
+def load(file: Any) -> Any:
+    """The next tree that this job's own `dump` wrote."""
+    skeleton, kinds = pickle.load(file)
+    arrays = blank(kinds)
+    for array in arrays.values():
+        file.readinto(octets(array).data)
+    return put_together(skeleton, arrays)

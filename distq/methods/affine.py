@@ -7,10 +7,9 @@ with `path.scales` and `path.biases`, one of each for a group. Expanding is lazy
 import math
 
 import mlx.core as mx
-import numpy as np
 
 from distq.backend import device
-from distq.methods.grid import Grid, Rounded
+from distq.methods.grid import Grid, Rounded, no_offsets
 from distq.methods.weights import Weights, to_float32
 from distq.settings import Precision
 
@@ -31,12 +30,15 @@ def precision_of(stored: Weights, path: str, width: int) -> Precision:
 
 def pack_codes(codes: mx.array, bits: int) -> mx.array:
     """(..., columns) uint8 to (..., columns · bits / 32) uint32."""
-    eights = np.asarray(codes).reshape(-1, 8)
-    words = np.zeros(len(eights), "<u8")
-    for position in range(8):
-        words |= eights[:, position].astype("<u8") << np.uint64(position * bits)
-    stream = np.ascontiguousarray(words.view(np.uint8).reshape(-1, 8)[:, :bits])
-    return mx.array(stream.reshape(*codes.shape[:-1], -1).view("<u4"))
+    run = math.lcm(bits, 8)
+    apart = mx.contiguous(mx.moveaxis(mx.unflatten(codes, -1, (-1, run // bits)), -1, 0))
+    octets = [mx.array(0, mx.uint8)] * (run // 8)
+    for number, start in enumerate(range(0, run, bits)):
+        octet, shift = divmod(start, 8)
+        octets[octet] = octets[octet] | apart[number] << shift
+        if shift + bits > 8:
+            octets[octet + 1] = apart[number] >> (8 - shift)
+    return mx.stack(octets, axis=-1).flatten(-2).view(mx.uint32)
 
 
 def unpack_codes(packed: mx.array, bits: int) -> mx.array:
@@ -59,7 +61,7 @@ def unpack_codes(packed: mx.array, bits: int) -> mx.array:
 def unpack_layer(packed: mx.array, scales: mx.array, biases: mx.array, bits: int) -> Rounded:
     codes = unpack_codes(packed, bits)
     grid = Grid(to_float32(scales)[..., None], to_float32(biases)[..., None], bits)
-    return Rounded(grid, codes, mx.zeros(codes.shape, mx.float16))
+    return Rounded(grid, codes, no_offsets(codes.shape))
 
 
 def rows_of(

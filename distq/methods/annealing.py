@@ -8,6 +8,7 @@ The grid is always one that the checkpoint's dtype holds: at 8 bits, rounding it
 bfloat16 would cost several times the codes' own error.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -36,22 +37,22 @@ class Basis:
         return Basis(spread, mx.array(values.clip(1e-6)), mx.array(np.ascontiguousarray(vectors)))
 
 
-def column_bases(gram: mx.array, cluster: Cluster) -> list[tuple[slice, Basis]]:
-    """Wide layers are annealed one band of columns after another."""
-    width = -(-len(gram) // (128 * -(-len(gram) // _WIDEST_BAND))) * 128
-    bands = [slice(start, start + width) for start in range(0, len(gram), width)]
-    mine = {i: vars(Basis.of(gram[band, band])) for i, band in enumerate(bands) if cluster.owns(i)}
+def column_bases(
+    gram: mx.array | None, inputs: int, owners: Sequence[int], cluster: Cluster
+) -> list[tuple[slice, Basis]]:
+    """Wide layers are annealed one band of columns after another. Only `owners` have the Gram."""
+    width = -(-inputs // (128 * -(-inputs // _WIDEST_BAND))) * 128
+    bands = [slice(start, start + width) for start in range(0, inputs, width)]
+    mine = {
+        i: vars(Basis.of(gram[band, band]))
+        for i, band in enumerate(bands)
+        if gram is not None and owners[i % len(owners)] == cluster.rank
+    }
     shared = cluster.share({f"{i} {k}": a for i, basis in mine.items() for k, a in basis.items()})
     return [
         (band, Basis(*(shared[f"{i} {key}"] for key in ("spread", "values", "vectors"))))
         for i, band in enumerate(bands)
     ]
-
-
-def row_tiles(rows: int, output_gram: mx.array | None) -> list[slice]:
-    """Rows of different tiles are independent."""
-    size = _ROWS_WITHOUT_GRAM if output_gram is None else output_gram.shape[-1]
-    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def anneal(
@@ -63,7 +64,28 @@ def anneal(
     steps: int,
     dtype: mx.Dtype,
 ) -> Rounded:
-    """One tile of rows. weight: (rows, inputs). output_gram: (rows, rows). Never worse."""
+    """Never worse. Rows of different tiles of the output Gram are independent."""
+    size = _ROWS_WITHOUT_GRAM if output_gram is None else output_gram.shape[-1]
+    tiles = []
+    for start in range(0, len(weight), size):
+        rows = slice(start, start + size)
+        felt = None if output_gram is None else output_gram[start // size]
+        tiles.append(
+            _anneal_tile(weight[rows], rounded.rows(rows), gram, bands, felt, steps, dtype)
+        )
+        mx.eval(tiles[-1].arrays())
+    return Rounded.join(tiles)
+
+
+def _anneal_tile(
+    weight: mx.array,
+    rounded: Rounded,
+    gram: mx.array,
+    bands: list[tuple[slice, Basis]],
+    output_gram: mx.array | None,
+    steps: int,
+    dtype: mx.Dtype,
+) -> Rounded:
     rows = None if output_gram is None else Basis.of(output_gram)
     size = weight.shape[1] // rounded.grid.scales.shape[1]
     parts = [rounded.columns(band, size) for band, _ in bands]

@@ -7,7 +7,7 @@ at α = 1/2 that is the optimum if rounding errors are uniform. It goes from coa
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -59,17 +59,15 @@ def search_scales(
         return mx.array(np.exp2(np.rint(np.log2(np.asarray(scales))))) if powers_of_two else scales
 
     def log_errors(options: list[tuple[int, float]]) -> dict[tuple[int, float], float]:
-        def terms() -> Iterator[dict[str, mx.array]]:
-            trials = itertools.product(enumerate(options), samples)
-            for turn, ((index, option), (sample, precision)) in enumerate(trials):
-                if cluster.owns(turn):
-                    scales = scales_of(*option)
-                    scaled, cost = sample * scales, importance / mx.square(scales)
-                    errors = group_errors(scaled, cost, grid_for(scaled, cost, precision)).sum(1)
-                    yield {str(index): mx.log(errors + 1e-30).mean() / len(samples)}
-
-        sums = cluster.all_sum(terms())
-        return {option: float(sums[str(index)]) for index, option in enumerate(options)}
+        """A rank tries all of its options as one stack."""
+        mine, terms = [i for i in range(len(options)) if cluster.owns(i)], []
+        for sample, precision in samples if mine else ():
+            scales = mx.stack([scales_of(*options[i]) for i in mine])[:, None]
+            scaled, cost = sample * scales, importance / mx.square(scales)
+            errors = group_errors(scaled, cost, grid_for(scaled, cost, precision)).sum(-2)
+            means = mx.log(errors + 1e-30).mean((1, 2)) / len(samples)
+            terms.append({"means": mx.zeros(len(options)).at[mx.array(mine)].add(means)})
+        return dict(zip(options, np.asarray(cluster.all_sum(terms)["means"]).tolist(), strict=True))
 
     identity = (0, 0.0)
     found = log_errors([identity, *itertools.product((0, 1), _COARSE_EXPONENTS)])

@@ -3,101 +3,188 @@
 GPTQ (arXiv:2210.17323), in its LDL form: with H = L Lᵀ, columns are taken from the last to the
 first, column j is rounded from w_j + Σ_{k>j} (w_k − ŵ_k) L_kj / L_jj, and the output error is
 Σ_j L_jj² · miss_j². Groups stay fixed, so the checkpoint needs no permutation.
+
+A weight is (rows, inputs), or a stack of them. Inside, each is transposed, so that a column is
+contiguous. A step costs two kernels, however many rows and experts it has, and rounds a few
+columns at once. Those cannot make up for one another, but are under 2% of a column's partners.
 """
+
+import functools
+from collections.abc import Callable
 
 import mlx.core as mx
 import numpy as np
 
-from distq.methods.factors import Factors, spans
-from distq.methods.grid import Grid, Rounded, held_as, round_positions
+from distq.methods.factors import Factors, Split, Triangle, diagonal, flipped, halves, rows_at
+from distq.methods.grid import Grid, Rounded, held_as, no_offsets, round_positions
 
-_TILE = 48
-_GROUPS_AT_ONCE = 8
+_TILE, _STEPS_AT_LEAST = 64, 64
+COLUMNS_IN_A_WAIT = 2048
+
+# (the span's first column, what later columns push onto it, its links) -> its errors
+Settle = Callable[[int, mx.array, mx.array], mx.array]
+
+
+def columns_in_a_step(inputs: int) -> int:
+    return next(
+        count for count in (16, 8, 4, 2, 1) if count == 1 or count * _STEPS_AT_LEAST <= inputs
+    )
 
 
 def round_with_compensation(weight: mx.array, factors: Factors, grid: Grid) -> Rounded:
-    """weight: (rows, inputs)."""
-    return _sweep(weight, weight, factors.panels, factors.order, grid)
-
-
-def polish(weight: mx.array, gram: mx.array, rounded: Rounded) -> Rounded:
-    """One pass of coordinate descent: each code becomes the best one given all the others."""
-    current = rounded.expand()
-    aims = current + (weight - current) @ gram / mx.diag(gram)
-    panels = [gram[span.start :, span] for span in spans(len(gram))]
-    return _sweep(current, aims, panels, mx.arange(len(gram)), rounded.grid)
-
-
-def _sweep(
-    base: mx.array, aims: mx.array, panels: list[mx.array], order: mx.array, grid: Grid
-) -> Rounded:
-    """Round `aims` in reverse order. Column k adds (base_k − ŵ_k) · L_kj / L_jj to an earlier j."""
-    groups = np.asarray(order) // (base.shape[1] // grid.scales.shape[1])
-    scales, biases = (np.array(a)[..., 0].T.copy() for a in (grid.scales, grid.biases))
-    ordered = mx.contiguous(base.T)[order]
-    aims = ordered if aims is base else mx.contiguous(aims.T)[order]
-    bases, positions = np.asarray(ordered), np.empty(ordered.shape, np.float32)
-    low, top = np.zeros(len(base), np.float32), np.full(len(base), grid.top, np.float32)
-
-    def tile(start: int, aims: mx.array, links: mx.array) -> mx.array:
-        # One column is too little work for a kernel launch, so a tile's loop runs in NumPy.
-        span = slice(start, start + len(aims))
-        steps, floors, within = scales[groups[span]], biases[groups[span]], np.array(links).T.copy()
-        # Row j holds column j's aim until it is rounded, and its error from then on.
-        rows, heights, found = np.asarray(aims) - floors, bases[span] - floors, positions[span]
-        for j in reversed(range(len(rows))):
-            code = np.rint(np.divide(within[j, j:] @ rows[j:], steps[j], out=found[j]))
-            np.subtract(heights[j], np.minimum(np.maximum(code, low), top) * steps[j], out=rows[j])
-        return mx.array(rows)
-
-    def halves(start: int, aims: mx.array, links: mx.array) -> mx.array:
-        if len(aims) <= _TILE:
-            return tile(start, aims, links)
-        half = len(aims) // 2
-        later = halves(start + half, aims[half:], links[half:, half:])
-        pushed = aims[:half] + links[half:, :half].T @ later
-        return mx.concatenate([halves(start, pushed, links[:half, :half]), later])
-
-    errors = ordered[:0]
-    for span, panel in zip(spans(len(order))[::-1], panels[::-1], strict=True):
-        width, pivots = panel.shape[1], mx.diagonal(panel)
-        pushed = aims[span] + panel[width:].T @ errors / pivots[:, None]
-        errors = mx.concatenate([halves(span.start, pushed, panel[:width] / pivots), errors])
-    return round_positions(grid, mx.contiguous(mx.array(positions)[mx.argsort(order)].T))
-
-
-def refit(weight: mx.array, gram: mx.array, rounded: Rounded, dtype: mx.Dtype) -> Rounded:
-    """With codes fixed, solve each group's scale and bias by least squares under H, in turn.
-
-    A group moves only if it gains once `dtype` has rounded it, and later groups see it rounded.
-    """
-    grid = rounded.grid
-    codes = grid.grouped(rounded.codes)
-    _, groups, size = codes.shape
-    error = mx.contiguous((weight - rounded.expand()).T)
-    scales, biases = (list(mx.contiguous(a[..., 0].T)) for a in (grid.scales, grid.biases))
-    for group in range(groups):
-        span = slice(group * size, (group + 1) * size)
-        pull, own = gram[span] @ error, mx.contiguous(codes[:, group].T).astype(mx.float32)
-        ones_gram = gram[span, span].sum(0)
-        mass = ones_gram.sum()
-        # Centring the codes under H makes the scale's and the bias's equations independent.
-        centre = ones_gram @ own / mass
-        centred = own - centre
-        spread = ((gram[span, span] @ centred) * centred).sum(0) + 1e-4 * mass
-        tilt, lift = (pull * centred).sum(0), pull.sum(0)
-        scale = held_as(scales[group] + tilt / spread, dtype)
-        stretch = scale - scales[group]
-        bias = held_as(biases[group] + lift / mass - stretch * centre, dtype)
-        shift = bias - biases[group] + stretch * centre
-        gains = stretch * (2 * tilt - stretch * spread) + shift * (2 * lift - shift * mass) > 0
-        gains &= scale != 0
-        scales[group] = mx.where(gains, scale, scales[group])
-        biases[group] = mx.where(gains, bias, biases[group])
-        error[span] -= (stretch * gains) * centred + shift * gains
-        if group % _GROUPS_AT_ONCE == _GROUPS_AT_ONCE - 1:
-            mx.eval(error, scales, biases)
-    fitted = Grid(
-        mx.stack(scales, axis=1)[..., None], mx.stack(biases, axis=1)[..., None], grid.bits
+    step = columns_in_a_step(weight.shape[-1])
+    columns, groups = (
+        rows_at(flipped(weight), factors.order),
+        factors.order // (weight.shape[-1] // grid.scales.shape[-2]),
     )
-    return Rounded(fitted, rounded.codes, rounded.offsets)
+    scales, biases = _by_group(grid)
+    codes: list[mx.array] = []
+
+    def settle(start: int, pushed: mx.array, links: mx.array) -> mx.array:
+        span = slice(start, start + links.shape[-1])
+        heights = columns[..., span, :] - rows_at(biases, groups[..., span])
+        steps = rows_at(scales, groups[..., span])
+        inverses = flipped(links * _within_steps(links.shape[-1], step))
+        aims = mx.addmm(heights, inverses, pushed)
+        shares = inverses @ flipped(links * _before_steps(links.shape[-1], step))
+        found = grid.nearest(_tile(aims, heights, steps, grid.top, shares, step))
+        codes.append(found.astype(mx.uint8))
+        errors = heights - found * steps
+        _pause(span, errors, codes)
+        return errors
+
+    links = _with_inverses(factors.lower, factors.inverse, step)
+    _backwards(links, mx.broadcast_to(mx.array(0.0), columns.shape), _TILE, settle)
+    found = flipped(rows_at(mx.concatenate(codes[::-1], axis=-2), mx.argsort(factors.order)))
+    return Rounded(grid, mx.contiguous(found), no_offsets(found.shape))
+
+
+def revise(weight: mx.array, gram: mx.array, rounded: Rounded, dtype: mx.Dtype) -> Rounded:
+    """One pass of coordinate descent under H: each group's scale and bias, and then its codes."""
+    grid, codes = rounded.grid, mx.contiguous(flipped(rounded.codes))
+    size, by_group = weight.shape[-1] // grid.scales.shape[-2], _by_group(grid)
+    step = columns_in_a_step(weight.shape[-1])
+    fitted: list[tuple[mx.array, mx.array]] = []
+    positions: list[mx.array] = []
+
+    def settle_group(start: int, pull: mx.array, links: mx.array) -> mx.array:
+        span, own = slice(start, start + size), slice(start // size, start // size + 1)
+        old, (scale, bias) = (
+            codes[..., span, :].astype(mx.float32),
+            (a[..., own, :] for a in by_group),
+        )
+        new_scale, new_bias = _refit(pull, links, old, scale, bias, dtype)
+        fitted.append((new_scale, new_bias))
+        moved = old * (scale - new_scale) + (bias - new_bias)
+        pull, pivots, heights = (
+            mx.addmm(pull, links, moved),
+            diagonal(links)[..., None],
+            old * new_scale,
+        )
+        shares = flipped(links * _before_steps(size, step)) / pivots
+        found = _tile(heights + pull / pivots, heights, new_scale, grid.top, shares, step)
+        change = heights - grid.nearest(found) * new_scale
+        # Codes that move in one step can overshoot together.
+        harms = mx.ones((1, size)) @ (change * mx.addmm(pull, links, change, 0.5)) > 0
+        positions.append(mx.where(harms, old, found))
+        errors = moved + change * ~harms
+        _pause(span, errors, positions, fitted)
+        return errors
+
+    pull = gram @ flipped(weight - rounded.expand())
+    mx.eval(pull)
+    _backwards(gram, pull, size, settle_group)
+    scales, biases = (
+        mx.contiguous(flipped(mx.concatenate(list(parts), axis=-2)))[..., None]
+        for parts in zip(*fitted[::-1], strict=True)
+    )
+    found = mx.contiguous(flipped(mx.concatenate(positions[::-1], axis=-2)))
+    return round_positions(Grid(scales, biases, grid.bits), found)
+
+
+def _backwards(
+    links: Triangle, pushed: mx.array, width: int, settle: Settle, start: int = 0
+) -> mx.array:
+    """Settle spans of columns from last to first. Column k pushes error_k · links_kj onto j."""
+    if isinstance(links, mx.array) and links.shape[-1] <= width:
+        return settle(start, pushed, links)
+    split = halves(links, width)
+    later = _backwards(
+        split.second, pushed[..., split.half :, :], width, settle, start + split.half
+    )
+    pushed = mx.addmm(pushed[..., : split.half, :], flipped(split.below), later)
+    return mx.concatenate([_backwards(split.first, pushed, width, settle, start), later], axis=-2)
+
+
+def _tile(
+    aims: mx.array, heights: mx.array, steps: mx.array, top: int, shares: mx.array, step: int
+) -> mx.array:
+    """Where each column falls, in codes, when its turn comes.
+
+    aims, heights: above their biases. shares: [j, k], of column k's error that moves j's aim.
+    """
+    greatest, steps = mx.array(top, mx.float32), mx.broadcast_to(steps, heights.shape)
+    for start in reversed(range(step, aims.shape[-2], step)):
+        own = ..., slice(start, start + step), slice(None)
+        miss = _miss(aims[own], heights[own], steps[own], greatest)
+        aims = mx.addmm(aims, shares[..., own[1]], miss)
+    return aims / steps
+
+
+def _with_inverses(lower: Triangle, inverse: Triangle, step: int) -> Triangle:
+    """L, with the small triangle of each step inverted."""
+    if isinstance(lower, Split) and isinstance(inverse, Split):
+        first = _with_inverses(lower.first, inverse.first, step)
+        return Split(first, lower.below, _with_inverses(lower.second, inverse.second, step))
+    assert isinstance(lower, mx.array) and isinstance(inverse, mx.array)
+    return mx.where(_within_steps(lower.shape[-1], step), inverse, lower)
+
+
+def _within_steps(width: int, step: int) -> mx.array:
+    return mx.array(np.equal.outer(*[np.arange(width) // step] * 2))
+
+
+def _before_steps(width: int, step: int) -> mx.array:
+    return mx.array(np.greater.outer(*[np.arange(width) // step] * 2))
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _miss(aim: mx.array, height: mx.array, step: mx.array, top: mx.array) -> mx.array:
+    return height - mx.clip(mx.round(aim / step), 0, top) * step
+
+
+def _refit(
+    pull: mx.array,
+    gram: mx.array,
+    codes: mx.array,
+    scale: mx.array,
+    bias: mx.array,
+    dtype: mx.Dtype,
+) -> tuple[mx.array, mx.array]:
+    """A group's least-squares scale and bias, where they gain once `dtype` has rounded them."""
+    ones = mx.ones((1, codes.shape[-2]))  # on a CPU a matmul is several times quicker than `sum`
+    ones_gram = ones @ gram
+    mass = ones_gram.sum(-1, keepdims=True)
+    # Centring the codes under H makes the scale's and the bias's equations independent.
+    centre = ones_gram @ codes / mass
+    centred = codes - centre
+    spread = ones @ ((gram @ centred) * centred) + 1e-4 * mass
+    tilt, lift = ones @ (pull * centred), ones @ pull
+    new_scale = held_as(scale + tilt / spread, dtype)
+    stretch = new_scale - scale
+    new_bias = held_as(bias + lift / mass - stretch * centre, dtype)
+    shift = new_bias - bias + stretch * centre
+    gains = stretch * (2 * tilt - stretch * spread) + shift * (2 * lift - shift * mass) > 0
+    gains &= new_scale != 0
+    return mx.where(gains, new_scale, scale), mx.where(gains, new_bias, bias)
+
+
+def _by_group(grid: Grid) -> tuple[mx.array, mx.array]:
+    """Scales and biases: (groups, rows)."""
+    return mx.contiguous(flipped(grid.scales[..., 0])), mx.contiguous(flipped(grid.biases[..., 0]))
+
+
+def _pause(span: slice, *results: object) -> None:
+    """Bounds the graph, and the work behind one wait."""
+    if -span.start % COLUMNS_IN_A_WAIT < span.stop - span.start:
+        mx.eval(results)

@@ -13,30 +13,36 @@ from distq.methods.factors import Factors
 from distq.methods.statistics import Observation, Statistics
 
 _SAMPLED_ROWS = 384
+_WEIGHTS_AT_ONCE = 2**24
 
 
 def corrected(
     weight: mx.array,
-    train: Statistics,
+    own: slice,
+    train: Statistics | None,
     held_out: Iterable[Observation],
-    factors: Factors,
+    factors: Factors | None,
     cluster: Cluster,
 ) -> mx.array:
-    """W* for every row. weight: (rows, inputs). held_out: this rank's windows."""
-    steps = [weight[:0]]
-    for rows in cluster.pieces(len(weight)):
-        steps.append(factors.solve(train.drift(weight, rows)))
+    """W* for this rank's `own` rows, which need `train` and `factors`. held_out: its windows."""
+    steps, count = [weight[:0]], max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
+    for start in range(own.start, own.stop, count):
+        assert train and factors
+        drift = train.drift(weight, slice(start, min(start + count, own.stop)))
+        steps.append(mx.contiguous(factors.solve(drift).T))
         mx.eval(steps[-1])
-    step = cluster.gather_rows({"step": mx.concatenate(steps)})["step"]
+    step = mx.concatenate(steps)
     del steps
-    sample = slice(None, None, max(1, len(weight) // _SAMPLED_ROWS))
+    stride = -(-len(weight) // _SAMPLED_ROWS)
+    mine = step[-own.start % stride :: stride].astype(mx.bfloat16)
+    sampled = cluster.gather_rows({"step": mine})["step"].astype(mx.float32)
 
     def parabola(seen: Observation) -> dict[str, mx.array]:
         """The held-out error is a parabola in the share."""
-        moves = seen.inputs @ step[sample].T
+        moves = seen.inputs @ sampled.T
         weighted = moves * seen.weights
-        slope = (weighted * seen.misses(weight, sample)).sum()
+        slope = (weighted * seen.misses(weight, slice(None, None, stride))).sum()
         return {"slope": slope, "curvature": (weighted * moves).sum()}
 
     sums = cluster.all_sum(map(parabola, held_out))
-    return weight + mx.clip(sums["slope"] / (sums["curvature"] + 1e-30), 0, 1) * step
+    return weight[own] + mx.clip(sums["slope"] / (sums["curvature"] + 1e-30), 0, 1) * step

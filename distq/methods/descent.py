@@ -10,8 +10,8 @@ from distq.cluster import Cluster
 from distq.methods.grid import Grid
 from distq.methods.weights import Unpacked, Weights
 
-# (weights, window) -> the loss summed over the window's tokens, and how many tokens that is.
-WindowLoss = Callable[[Weights, int], tuple[mx.array, int]]
+# (weights, windows) -> the loss summed over their tokens, and how many tokens that is.
+WindowLoss = Callable[[Weights, tuple[int, ...]], tuple[mx.array, int]]
 
 _MOMENTUM, _VARIANCE_DECAY = 0.9, 0.99
 
@@ -28,9 +28,11 @@ def batches(windows: int, size: int, seed: Sequence[int]) -> Iterator[range]:
             yield range(start, min(start + size, windows))
 
 
-def mean_loss(loss: WindowLoss, weights: Weights, windows: range, cluster: Cluster) -> float:
-    """The loss per token over some windows, wherever they live."""
-    terms = (loss(weights, window) for window in filter(cluster.owns, windows))
+def mean_loss(
+    loss: WindowLoss, weights: Weights, bundles: Sequence[tuple[int, ...]], cluster: Cluster
+) -> float:
+    """The loss per token over all ranks' windows. bundles: this rank's."""
+    terms = (loss(weights, bundle) for bundle in bundles)
     sums = cluster.all_sum({"loss": total, "tokens": mx.array(float(n))} for total, n in terms)
     return float(sums["loss"] / sums["tokens"])
 
@@ -46,14 +48,14 @@ def mean_gradients(
 
     def of_window(window: int) -> tuple[Weights, int]:
         def window_loss(variables: Weights) -> tuple[mx.array, mx.array]:
-            total, tokens = loss(expand(variables), window)
+            total, tokens = loss(expand(variables), (window,))
             return total, mx.array(tokens)
 
         (_, tokens), gradients = mx.value_and_grad(window_loss)(variables)
         mx.eval(gradients)
         return gradients, int(tokens)
 
-    return average([of_window(w) for w in batch if cluster.owns(w)], len(batch), cluster)
+    return average([of_window(w) for w in batch if cluster.owns(w)], cluster)
 
 
 def pull_back(expand: Callable[[Weights], Weights], variables: Weights, pulls: Weights) -> Weights:
@@ -70,13 +72,10 @@ def pull_back(expand: Callable[[Weights], Weights], variables: Weights, pulls: W
     return dict(zip(variables, gradients, strict=True))
 
 
-def average(terms: Sequence[tuple[Weights, int]], count: int, cluster: Cluster) -> Weights:
-    """Sum (gradients, tokens) and divide by all ranks' tokens: a mean of means would be wrong.
-
-    count: the terms on all ranks together.
-    """
+def average(terms: Sequence[tuple[Weights, int]], cluster: Cluster) -> Weights:
+    """Sum (gradients, tokens) and divide by all ranks' tokens: a mean of means would be wrong."""
     tokens = sum(cluster.all_gather(sum(tokens for _, tokens in terms)))
-    sums = cluster.all_sum_coarsely([gradients for gradients, _ in terms], count)
+    sums = cluster.all_sum_coarsely(gradients for gradients, _ in terms)
     return {name: total / tokens for name, total in sums.items()}
 
 

@@ -1,120 +1,177 @@
-"""H = L Lᵀ, a panel of columns at a time, with each panel's rows shared out over ranks.
+"""H = L Lᵀ, by halves. Only small panels on the diagonal need LAPACK; the rest is matmul.
 
-Only a panel's corner needs LAPACK; the rest is matmul, which runs on the GPU.
+A matrix here is (size, size), or (experts, size, size) for a stack that is handled as one.
 """
 
 import functools
-import itertools
 from dataclasses import dataclass
 
 import mlx.core as mx
-import numpy as np
 
-from distq.cluster import Cluster
-
-_WIDEST_PANEL = 640
+WIDEST_PANEL = 256
 _DAMPING_TRIES = 8
 
 
 @dataclass(frozen=True)
-class Factors:
-    """H[order][:, order] = L Lᵀ. order: (inputs,), by rising diag(H).
+class Split:
+    """The lower triangle of [[first, ·], [below, second]]."""
 
-    panels: L[span.start:, span] for each of `spans(inputs)`. inverses: of their corners.
-    """
+    first: "Triangle"
+    below: mx.array
+    second: "Triangle"
+
+    @property
+    def half(self) -> int:
+        return self.below.shape[-1]
+
+
+Triangle = mx.array | Split
+
+
+@dataclass(frozen=True)
+class Factors:
+    """H[order][:, order] = L Lᵀ. order: by rising diag(H). inverse: L with its panels inverted."""
 
     gram: mx.array
     order: mx.array
-    panels: list[mx.array]
-    inverses: list[mx.array]
+    lower: Triangle
+    inverse: Triangle
 
     @functools.cached_property
     def importance(self) -> mx.array:
         """What a miss in each column costs once those rounded after it have made up for it."""
-        pivots = mx.concatenate([mx.diagonal(panel) for panel in self.panels])
-        return mx.square(pivots)[mx.argsort(self.order)]
+        return mx.take_along_axis(mx.square(_pivots(self.lower)), mx.argsort(self.order), -1)
 
-    def solve(self, rows: mx.array) -> mx.array:
-        """rows · H⁻¹"""
-        rest, halfway = mx.contiguous(rows.T)[self.order], []
-        for panel, inverse in zip(self.panels, self.inverses, strict=True):
-            halfway.append(inverse @ rest[: len(inverse)])
-            rest = rest[len(inverse) :] - panel[len(inverse) :] @ halfway[-1]
-        solved = rest
-        for panel, inverse in zip(self.panels[::-1], self.inverses[::-1], strict=True):
-            head = inverse.T @ (halfway.pop() - panel[len(inverse) :].T @ solved)
-            solved = mx.concatenate([head, solved])
-        return mx.contiguous(solved[mx.argsort(self.order)].T)
+    def solve(self, columns: mx.array) -> mx.array:
+        """H⁻¹ · columns"""
+        halfway = _forward(self.inverse, rows_at(columns, self.order))
+        mx.eval(halfway)
+        return rows_at(_backward(self.inverse, halfway), mx.argsort(self.order))
 
 
-def spans(inputs: int) -> list[slice]:
-    count = -(-inputs // _WIDEST_PANEL)
-    edges = (inputs * panel // count for panel in range(count + 1))
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+class _Indefinite(Exception):
+    def __init__(self, which: mx.array) -> None:
+        self.which = which
 
 
-def damping(diagonal: np.ndarray, tokens: int) -> np.ndarray:
-    """What to add to diag(H): the more, the fewer tokens there were per channel."""
-    share = 4 * len(diagonal) / tokens + 0.01
-    # The flat part leads to plain rounding where a channel, or an expert, saw next to nothing.
-    flat = (1e-4 + share * (8 / tokens) ** 2) * diagonal.mean() + 1e-20
-    return np.asarray(share * diagonal + flat, np.float32)
+def flipped(matrix: mx.array) -> mx.array:
+    return matrix.swapaxes(-1, -2)
 
 
-def damp(gram: mx.array, tokens: int) -> mx.array:
-    return gram + mx.diag(mx.array(damping(np.array(mx.diag(gram)), tokens)))
+def diagonal(matrix: mx.array) -> mx.array:
+    return mx.diagonal(matrix, axis1=-2, axis2=-1)
+
+
+def rows_at(matrix: mx.array, rows: mx.array) -> mx.array:
+    """Each matrix's own choice of rows. Gathering whole rows is several times quicker on a CPU."""
+    if matrix.ndim == 3:
+        rows = rows + matrix.shape[1] * mx.arange(len(matrix), dtype=rows.dtype)[:, None]
+    return mx.contiguous(matrix).flatten(0, -2)[rows]
 
 
 def reorder(symmetric: mx.array, rows: mx.array, columns: mx.array) -> mx.array:
-    """symmetric[rows][:, columns]. Gathering whole rows twice is several times quicker."""
-    return mx.contiguous(symmetric[columns].T)[rows]
+    """symmetric[rows][:, columns]"""
+    return rows_at(flipped(rows_at(symmetric, columns)), rows)
 
 
-def factorise(gram: mx.array, cluster: Cluster) -> Factors:
+def halves(matrix: Triangle, multiple: int) -> Split:
+    """The first half is a multiple of so many columns, unless the matrix is split already."""
+    if isinstance(matrix, Split):
+        return matrix
+    half = -(-matrix.shape[-1] // (2 * multiple)) * multiple
+    return Split(matrix[..., :half, :half], matrix[..., half:, :half], matrix[..., half:, half:])
+
+
+def damping(diagonal: mx.array, tokens: int | mx.array) -> mx.array:
+    """What to add to diag(H): the more, the fewer tokens there were per channel."""
+    share = 4 * diagonal.shape[-1] / tokens + 0.01
+    # The flat part leads to plain rounding where a channel, or an expert, saw next to nothing.
+    flat = (1e-4 + share * (8 / tokens) ** 2) * diagonal.mean(-1, keepdims=True) + 1e-20
+    return share * diagonal + flat
+
+
+def plus_diagonal(matrix: mx.array, added: mx.array) -> mx.array:
+    """The matrix may be wider than it is high."""
+    return matrix + mx.eye(matrix.shape[-2], matrix.shape[-1]) * added[..., None]
+
+
+def damp(gram: mx.array, tokens: int) -> mx.array:
+    return plus_diagonal(gram, damping(diagonal(gram), tokens))
+
+
+def factorise(gram: mx.array) -> Factors:
     """Factorise a damped H, damping it further if it proves not to be positive definite."""
     if not mx.isfinite(gram.sum()):
         raise FloatingPointError("its input statistics are not finite")
-    order = cluster.lead_arrays(lambda: {"order": mx.argsort(mx.diag(gram))})["order"]
-    for attempt in range(_DAMPING_TRIES):
-        factors = Factors(gram, order, [], [])
-        if all(_add_panel(factors, span, cluster) for span in spans(len(gram))):
-            return factors
-        gram = gram + mx.diag(mx.abs(mx.diag(gram)) * 0.01 * 4**attempt)
+    order, failures = mx.argsort(diagonal(gram)), mx.zeros((*gram.shape[:-2], 1))
+    while failures.max() < _DAMPING_TRIES:
+        try:
+            return Factors(gram, order, *_cholesky(_ordered(gram, order)))
+        except _Indefinite as error:
+            which = error.which[..., None]
+            gram = plus_diagonal(gram, mx.abs(diagonal(gram)) * 0.01 * 4**failures * which)
+            failures += which
     raise FloatingPointError("its input statistics cannot be factorised")
 
 
-def _add_panel(factors: Factors, span: slice, cluster: Cluster) -> bool:
-    inputs, order = len(factors.order), factors.order
-    columns = mx.contiguous(factors.gram[order[span]].T)
-
-    def remainder(start: int, stop: int) -> mx.array:
-        """What earlier panels leave of some rows of this one."""
-        left = columns[order[start:stop]]
-        for panel in factors.panels:
-            top = inputs - len(panel)
-            left -= panel[start - top : stop - top] @ panel[span.start - top : span.stop - top].T
-        return left
-
-    corner = cluster.lead_arrays(lambda: _cholesky(remainder(span.start, span.stop)))
-    if not corner:
-        return False
-    below = [
-        remainder(span.stop + rows.start, span.stop + rows.stop) @ corner["inverse"].T
-        for rows in cluster.pieces(inputs - span.stop)
-    ]
-    whole = cluster.gather_rows({"rows": mx.concatenate([corner["lower"][:0], *below])})["rows"]
-    factors.panels.append(mx.concatenate([corner["lower"], whole]))
-    factors.inverses.append(corner["inverse"])
-    mx.eval(factors.panels[-1])
-    return True
+def _ordered(gram: mx.array, order: mx.array) -> Triangle:
+    """In quarters, so that there is never a whole copy."""
+    if order.shape[-1] <= WIDEST_PANEL:
+        return reorder(gram, order, order)
+    half = -(-order.shape[-1] // 32) * 16
+    first, second = order[..., :half], order[..., half:]
+    columns = mx.contiguous(flipped(rows_at(gram, first)))
+    left = rows_at(columns, first), rows_at(columns, second)
+    del columns
+    mx.eval(left)
+    return Split(*left, reorder(gram, second, second))
 
 
-def _cholesky(matrix: mx.array) -> dict[str, mx.array]:
-    """Empty if it fails. It then returns garbage without raising, so check it rebuilds diag(H)."""
+def _cholesky(matrix: Triangle) -> tuple[Triangle, Triangle]:
+    """L, and L with its panels inverted."""
+    if isinstance(matrix, mx.array) and matrix.shape[-1] <= WIDEST_PANEL:
+        return _panel(matrix)
+    split = halves(matrix, 16)
+    first, first_inverse = _cholesky(split.first)
+    below = flipped(_forward(first_inverse, flipped(split.below)))
+    assert isinstance(split.second, mx.array)
+    rest = mx.addmm(split.second, below, flipped(below), alpha=-1)
+    del matrix, split
+    second, second_inverse = _cholesky(rest)
+    return Split(first, below, second), Split(first_inverse, below, second_inverse)
+
+
+def _panel(matrix: mx.array) -> tuple[mx.array, mx.array]:
+    """A failed Cholesky returns garbage without raising, so check that it rebuilds diag(H)."""
     mx.eval(matrix)
     lower = mx.linalg.cholesky(matrix, stream=mx.cpu)
     mx.eval(lower)
-    rebuilt = mx.square(lower).sum(1) / mx.diag(matrix)
-    if not mx.all((mx.abs(rebuilt - 1) < 1e-2) & (mx.diag(lower) > 0)):
-        return {}
-    return {"lower": lower, "inverse": mx.linalg.tri_inv(lower, stream=mx.cpu)}
+    rebuilt = mx.square(lower).sum(-1) / diagonal(matrix)
+    sound = mx.all((mx.abs(rebuilt - 1) < 1e-2) & (diagonal(lower) > 0), axis=-1)
+    if not mx.all(sound):
+        raise _Indefinite(~sound)
+    return lower, mx.linalg.tri_inv(lower, stream=mx.cpu)
+
+
+def _pivots(lower: Triangle) -> mx.array:
+    if isinstance(lower, Split):
+        return mx.concatenate([_pivots(lower.first), _pivots(lower.second)], axis=-1)
+    return diagonal(lower)
+
+
+def _forward(inverse: Triangle, columns: mx.array) -> mx.array:
+    """L⁻¹ · columns"""
+    if isinstance(inverse, mx.array):
+        return inverse @ columns
+    top = _forward(inverse.first, columns[..., : inverse.half, :])
+    rest = mx.addmm(columns[..., inverse.half :, :], inverse.below, top, alpha=-1)
+    return mx.concatenate([top, _forward(inverse.second, rest)], axis=-2)
+
+
+def _backward(inverse: Triangle, columns: mx.array) -> mx.array:
+    """L⁻ᵀ · columns"""
+    if isinstance(inverse, mx.array):
+        return flipped(inverse) @ columns
+    bottom = _backward(inverse.second, columns[..., inverse.half :, :])
+    rest = mx.addmm(columns[..., : inverse.half, :], flipped(inverse.below), bottom, alpha=-1)
+    return mx.concatenate([_backward(inverse.first, rest), bottom], axis=-2)

@@ -1,6 +1,7 @@
 """The affine grid that MLX stores: weight = scale · code + bias, per group of columns."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -14,7 +15,10 @@ _LEAST_SCALE = 1e-7  # float16 can still hold it
 
 @dataclass(frozen=True)
 class Grid:
-    """scales, biases: (rows, groups, 1), to broadcast over `grouped` weights."""
+    """scales, biases: (rows, groups, 1), to broadcast over `grouped` weights.
+
+    A stack of experts has a further axis in front, here and in `Rounded`.
+    """
 
     scales: mx.array
     biases: mx.array
@@ -35,7 +39,7 @@ class Grid:
         return (self.grouped(codes) * self.scales + self.biases).reshape(codes.shape)
 
     def grouped(self, matrix: mx.array) -> mx.array:
-        return matrix.reshape(*self.scales.shape[:2], matrix.shape[1] // self.scales.shape[1])
+        return matrix.reshape(*self.scales.shape[:-1], matrix.shape[-1] // self.scales.shape[-2])
 
     def through(self, dtype: mx.Dtype) -> "Grid":
         """The grid as a checkpoint of this dtype will hold it."""
@@ -69,7 +73,10 @@ class Rounded:
         return grid | {"codes": self.codes, "offsets": self.offsets}
 
     def rows(self, rows: slice | mx.array) -> "Rounded":
-        return Rounded.from_arrays({k: a[rows] for k, a in self.arrays().items()}, self.grid.bits)
+        return self.changed(lambda a: a[:, rows] if self.codes.ndim == 3 else a[rows])
+
+    def changed(self, change: Callable[[mx.array], mx.array]) -> "Rounded":
+        return Rounded.from_arrays({k: change(a) for k, a in self.arrays().items()}, self.grid.bits)
 
     def columns(self, span: slice, group_size: int) -> "Rounded":
         groups = slice(span.start // group_size, span.stop // group_size)
@@ -104,6 +111,11 @@ def held_as(values: mx.array, dtype: mx.Dtype) -> mx.array:
     return values.astype(dtype).astype(mx.float32)
 
 
+def no_offsets(shape: tuple[int, ...]) -> mx.array:
+    """Zeros that take no memory."""
+    return mx.broadcast_to(mx.array(0, mx.float16), shape)
+
+
 def round_positions(grid: Grid, positions: mx.array) -> Rounded:
     codes = grid.nearest(positions)
     offsets = mx.clip(positions - codes, -0.5, 0.5).astype(mx.float16)
@@ -122,7 +134,7 @@ def full_range(weight: mx.array, precision: Precision) -> Grid:
 
 
 def search_range(weight: mx.array, importance: mx.array, precision: Precision) -> Grid:
-    """Per group, the shrunken range with the least error. importance: (columns,).
+    """Per group, the shrunken range with the least error. importance: by column.
 
     The full range is the first candidate. Both ends move in together, then each alone.
     """
@@ -144,6 +156,7 @@ def search_range(weight: mx.array, importance: mx.array, precision: Precision) -
     for steps in (2, -2, 1, -1):
         consider(low + steps * step, high)
         consider(low, high - steps * step)
+    mx.eval(low, high)
     return _spanning(low, high, precision.bits)
 
 
@@ -167,8 +180,7 @@ def _squared_misses(positions: mx.array, top: mx.array) -> mx.array:
 
 
 def _extremes(weight: mx.array, precision: Precision) -> tuple[mx.array, mx.array]:
-    rows, columns = weight.shape
-    groups = weight.reshape(rows, columns // precision.group_size, precision.group_size)
+    groups = mx.unflatten(weight, -1, (-1, precision.group_size))
     return groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
 
 

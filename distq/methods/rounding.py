@@ -1,34 +1,27 @@
 """The gradient-free stages in their order, for linears that share one input."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 import mlx.core as mx
 
 from distq.cluster import Cluster
 from distq.methods import annealing, awq, compensation
 from distq.methods.correction import corrected
-from distq.methods.factors import Factors, factorise
-from distq.methods.grid import Grid, Rounded, round_positions, search_range, stock_range
+from distq.methods.factors import Factors, diagonal, factorise
+from distq.methods.grid import Grid, Rounded, no_offsets, round_positions, search_range, stock_range
+from distq.methods.owners import Deal, Linear, parts, spans
 from distq.methods.sensitivity import RowFeedback
 from distq.methods.statistics import Observation, Statistics
 from distq.settings import Precision, Recipe
 
 WEIGHTS_AT_ONCE = 2**23
-_ROW_CHUNKS, _LEAST_CHUNK = 8, 48
+WEIGHTS_IN_A_SWEEP = 2**27  # far more, since each sweep over the columns has a fixed cost
+ROW_CHUNKS, _LEAST_CHUNK = 8, 48
 # Compensation does most of what AWQ would; smaller promises did not hold on held-out text.
 _AWQ_MARGIN_WITH_COMPENSATION = 0.1
 _DELICATE_CODES = 0.2  # from 5 bits in bfloat16, and at 8 bits in float16
-
-
-@dataclass(frozen=True)
-class Linear:
-    """weight: (rows, inputs). output_gram: see `distq.methods.sensitivity`."""
-
-    weight: mx.array
-    precision: Precision
-    output_gram: mx.array | None = None
 
 
 @dataclass(frozen=True)
@@ -51,21 +44,30 @@ class Absorber:
 
 @dataclass(frozen=True)
 class Rounder:
+    """Statistics and factors are None on a rank that has none of the rows."""
+
     recipe: Recipe
     dtype: mx.Dtype
     cluster: Cluster
     warn: Callable[[str], None]
 
-    def factors(self, train: Statistics) -> Factors:
-        factors = factorise(train.gram, self.cluster)
-        if factors.gram is not train.gram:
+    def factors(self, gram: mx.array | None) -> Factors | None:
+        """If this fails on any rank, it fails on all."""
+        factors, failure = None, None
+        try:
+            factors = None if gram is None else factorise(gram)
+        except FloatingPointError as error:
+            failure = error
+        for failure_of_any in filter(None, self.cluster.all_gather(failure)):
+            raise failure_of_any
+        if factors and factors.gram is not gram:
             self.warn("its input statistics needed more damping")
         return factors
 
     def round_linears(
         self,
         linears: Sequence[Linear],
-        train: Statistics,
+        train: Statistics | None,
         held_out: Iterable[Observation] | None,
         absorber: Absorber | None,
         factors: Factors | None = None,
@@ -74,134 +76,158 @@ class Rounder:
 
         factors: those of `train`, if several calls share them.
         """
-        factors = factors or self.factors(train)
-        aims = [linear.weight for linear in linears]
+        cluster, deal = self.cluster, Deal.of(linears, self.cluster.shares)
+        own, inputs, aims = deal.rows[cluster.rank], linears[0].weight.shape[1], None
+        factors = factors or self.factors(train.gram if train else None)
         if self.recipe.correction and held_out is not None:
-            stacked = corrected(mx.concatenate(aims), train, held_out, factors, self.cluster)
-            mx.eval(stacked)
-            aims = [stacked[rows] for rows in _spans(aims)]
+            stacked = mx.concatenate([linear.weight for linear in linears])
+            aims = corrected(stacked, own, train, held_out, factors, cluster)
             del stacked
+            mx.eval(aims)
+        mine = parts(linears, own, aims)
+        del aims
 
-        scales = mx.ones(train.gram.shape[0])
-        if self.recipe.awq and absorber is not None:
-            found = awq.search_scales(
-                [(aim, linear.precision) for aim, linear in zip(aims, linears, strict=True)],
-                self._importance(factors),
-                absorber.channels,
-                self._grid,
-                _AWQ_MARGIN_WITH_COMPENSATION if self.recipe.compensation else 0,
-                self.cluster,
-                absorber.is_delicate(self.dtype),
-            )
-            if mx.any(found != 1):
-                scales = absorber.realise(found)
-                factors = factorise(factors.gram / scales / scales[:, None], self.cluster)
-                aims = [aim * scales for aim in aims]
-        scaled = [replace(one, weight=aim) for one, aim in zip(linears, aims, strict=True)]
+        scales = mx.ones(inputs)
+        if self.recipe.awq and absorber:
+            scales = self._awq_scales(linears, factors, absorber)
+        if mx.any(scales != 1):
+            factors = self.factors(factors.gram / scales / scales[:, None] if factors else None)
+            mine = {i: replace(one, weight=one.weight * scales) for i, one in mine.items()}
 
-        # Linears of one precision go through the column loop together.
-        results: dict[int, Rounded] = {}
-        for precision in sorted({linear.precision for linear in linears}):
-            members = [i for i, linear in enumerate(linears) if linear.precision == precision]
-            together = self._round_together([scaled[i] for i in members], precision, factors)
-            results |= zip(members, together, strict=True)
-        rounded = [results[i] for i in range(len(linears))]
-        if self.recipe.anneal_steps:
-            rounded = self._annealed(scaled, rounded, factors.gram)
-        mx.eval([one.arrays() for one in rounded])
-        return rounded, scales
+        rounded = self._by_precision(mine, factors) if factors else {}
+        if steps := self.recipe.anneal_steps:
+            gram = factors.gram if factors else None
+            bands = annealing.column_bases(gram, inputs, deal.owners, cluster)
+            for i, one in mine.items():
+                assert gram is not None
+                rounded[i] = annealing.anneal(
+                    one.weight, rounded[i], gram, bands, one.output_gram, steps, self.dtype
+                )
+        return self._gathered(rounded, linears), scales
 
-    def _annealed(
-        self, linears: list[Linear], rounded: list[Rounded], gram: mx.array
-    ) -> list[Rounded]:
-        """Tiles of rows are dealt out to the ranks."""
-        bands, steps = annealing.column_bases(gram, self.cluster), self.recipe.anneal_steps
-        tiles = [annealing.row_tiles(len(one.weight), one.output_gram) for one in linears]
-        turns = itertools.count()
-        mine: dict[str, mx.array] = {}
-        for i, (linear, start) in enumerate(zip(linears, rounded, strict=True)):
-            for tile, rows in enumerate(tiles[i]):
-                if self.cluster.owns(next(turns)):
-                    felt = None if linear.output_gram is None else linear.output_gram[tile]
-                    weight = linear.weight[rows]
-                    done = annealing.anneal(
-                        weight, start.rows(rows), gram, bands, felt, steps, self.dtype
-                    )
-                    mine |= {f"{i} {tile} {key}": array for key, array in done.arrays().items()}
-                    mx.eval(done.arrays())
-        shared = self.cluster.share(mine)
+    def round_stacks(self, stacks: Sequence[Linear], train: Statistics) -> list[Rounded]:
+        """Layers of experts that share their input, all as one batch on this rank."""
+        factors = self.factors(train.gram)
+        assert factors is not None
+        rounded = self._by_precision(dict(enumerate(stacks)), factors)
+        if steps := self.recipe.anneal_steps:
+            annealed: list[list[Rounded]] = [[] for _ in stacks]
+            for expert, gram in enumerate(factors.gram):
+                bands = annealing.column_bases(gram, len(gram), [0], self.cluster)
+                for i, stack in enumerate(stacks):
+                    weight, start = stack.weight[expert], rounded[i].changed(itemgetter(expert))
+                    done = annealing.anneal(weight, start, gram, bands, None, steps, self.dtype)
+                    annealed[i].append(done.changed(itemgetter(None)))
+            return [Rounded.join(experts) for experts in annealed]
+        return [rounded[i] for i in range(len(stacks))]
 
-        def whole(i: int, key: str) -> mx.array:
-            return mx.concatenate([shared[f"{i} {tile} {key}"] for tile in range(len(tiles[i]))])
+    def round_blind(self, weight: mx.array, precision: Precision) -> Rounded:
+        """Round a weight whose inputs are unknown, such as a lookup table."""
+        linears, everywhere = [Linear(weight, precision)], mx.ones(weight.shape[-1])
+        if not self.recipe.range_search or self.cluster.size == 1:  # quicker to do than to send
+            return self._nearest(weight, everywhere, precision)
+        own = Deal.of(linears, self.cluster.shares).rows[self.cluster.rank]
+        mine = parts(linears, own, None).items()
+        rounded = {i: self._nearest(one.weight, everywhere, precision) for i, one in mine}
+        return self._gathered(rounded, linears)[0]
 
+    def _awq_scales(
+        self, linears: Sequence[Linear], factors: Factors | None, absorber: Absorber
+    ) -> mx.array:
+        def importance() -> dict[str, mx.array]:
+            assert factors is not None
+            return {"of columns": self._importance(factors)}
+
+        found = awq.search_scales(
+            [(linear.weight, linear.precision) for linear in linears],
+            self.cluster.lead_arrays(importance)["of columns"],
+            absorber.channels,
+            self._grid,
+            _AWQ_MARGIN_WITH_COMPENSATION if self.recipe.compensation else 0,
+            self.cluster,
+            absorber.is_delicate(self.dtype),
+        )
+        return absorber.realise(found) if mx.any(found != 1) else found
+
+    def _gathered(self, mine: dict[int, Rounded], linears: Sequence[Linear]) -> list[Rounded]:
+        """Every rank's rows. Offsets are large, and only TesseraQ reads them."""
+        arrays = {}
+        for i, linear in enumerate(linears):
+            rounded = mine.get(i) or Rounded.empty(linear.weight.shape[1], linear.precision)
+            for key, array in rounded.arrays().items():
+                if key != "offsets" or self.recipe.tesseraq_steps:
+                    arrays[f"{i} {key}"] = array
+        whole = self.cluster.gather_rows(arrays)
         return [
-            Rounded.from_arrays({key: whole(i, key) for key in start.arrays()}, start.grid.bits)
-            for i, start in enumerate(rounded)
+            Rounded(
+                Grid(whole[f"{i} scales"], whole[f"{i} biases"], linear.precision.bits),
+                whole[f"{i} codes"],
+                whole.get(f"{i} offsets", no_offsets(linear.weight.shape)),
+            )
+            for i, linear in enumerate(linears)
         ]
+
+    def _by_precision(self, linears: dict[int, Linear], factors: Factors) -> dict[int, Rounded]:
+        """Linears of one precision go through the column loop together."""
+        results: dict[int, Rounded] = {}
+        for precision in sorted({linear.precision for linear in linears.values()}):
+            alike = {i: one for i, one in linears.items() if one.precision == precision}
+            together = self._round_together(list(alike.values()), precision, factors)
+            results |= zip(alike, together, strict=True)
+        return results
 
     def _round_together(
         self, linears: list[Linear], precision: Precision, factors: Factors
     ) -> list[Rounded]:
-        def round_rows(rows: mx.array, precision: Precision) -> Rounded:
-            return self._round_rows(rows, precision, factors)
-
         if not self.recipe.compensation or all(x.output_gram is None for x in linears):
             weights = [linear.weight for linear in linears]
-            rounded = self._shared_out(mx.concatenate(weights), precision, round_rows)
-            return [rounded.rows(rows) for rows in _spans(weights)]
-        chunks = min(_ROW_CHUNKS, -(-max(len(x.weight) for x in linears) // _LEAST_CHUNK))
-        feeds = [RowFeedback(x.weight, x.output_gram, chunks, self.cluster) for x in linears]
+            rounded = self._round_rows(mx.concatenate(weights, axis=-2), precision, factors)
+            return [rounded.rows(rows) for rows in spans(weights)]
+        chunks = min(ROW_CHUNKS, -(-max(x.tile for x in linears) // _LEAST_CHUNK))
+        feeds = [RowFeedback(x.weight, x.output_gram, chunks) for x in linears]
         for _ in range(chunks):
             aims = [feed.next_aims() for feed in feeds]
-            rounded = self._shared_out(mx.concatenate(aims), precision, round_rows)
-            for feed, rows in zip(feeds, _spans(aims), strict=True):
+            rounded = self._round_rows(mx.concatenate(aims), precision, factors)
+            for feed, rows in zip(feeds, spans(aims), strict=True):
                 feed.settle(rounded.rows(rows))
         return [feed.result() for feed in feeds]
 
-    def round_blind(self, weight: mx.array, precision: Precision) -> Rounded:
-        """Round a weight whose inputs are unknown, such as a lookup table."""
-
-        def round_rows(rows: mx.array, precision: Precision) -> Rounded:
-            grid = self._grid(rows, mx.ones(rows.shape[1]), precision)
-            return round_positions(grid, grid.positions(rows))
-
-        return self._shared_out(weight, precision, round_rows)
-
-    def _shared_out(
-        self,
-        weight: mx.array,
-        precision: Precision,
-        round_rows: Callable[[mx.array, Precision], Rounded],
-    ) -> Rounded:
-        """Each rank rounds its share of the rows, a bounded number at a time."""
-        count, columns = weight.shape
-        step = max(1, WEIGHTS_AT_ONCE // columns)
-        parts = [Rounded.empty(columns, precision)]
-        for piece in self.cluster.pieces(count):
-            for start in range(piece.start, piece.stop, step):
-                parts.append(round_rows(weight[start : min(start + step, piece.stop)], precision))
-                mx.eval(parts[-1].arrays())
-        whole = self.cluster.gather_rows(Rounded.join(parts).arrays())
-        return Rounded.from_arrays(whole, precision.bits)
-
-    def _round_rows(self, rows: mx.array, precision: Precision, factors: Factors) -> Rounded:
-        grid = self._grid(rows, self._importance(factors), precision)
+    def _round_rows(self, weight: mx.array, precision: Precision, factors: Factors) -> Rounded:
+        importance = self._importance(factors)[..., None, :]
         if not self.recipe.compensation:
-            return round_positions(grid, grid.positions(rows))
-        rounded = compensation.round_with_compensation(rows, factors, grid)
-        rounded = compensation.refit(rows, factors.gram, rounded, self.dtype)
-        return compensation.polish(rows, factors.gram, rounded)
+            return self._nearest(weight, importance, precision)
+        swept = []
+        for rows in _runs(weight.shape[-2], weight.size, WEIGHTS_IN_A_SWEEP):
+            some = weight[..., rows, :]
+            grid = self._grid(some, importance, precision)
+            rounded = compensation.round_with_compensation(some, factors, grid)
+            swept.append(compensation.revise(some, factors.gram, rounded, self.dtype))
+            del rounded
+            mx.eval(swept[-1].arrays())
+        return Rounded.join(swept, weight.ndim - 2)
 
-    def _grid(self, rows: mx.array, importance: mx.array, precision: Precision) -> Grid:
-        if self.recipe.range_search:
-            return search_range(rows, importance, precision).through(self.dtype)
-        return stock_range(rows, precision).through(self.dtype)
+    def _nearest(self, weight: mx.array, importance: mx.array, precision: Precision) -> Rounded:
+        done = []
+        for rows in _runs(weight.shape[-2], weight.size, WEIGHTS_AT_ONCE):
+            grid = self._grid(weight[..., rows, :], importance, precision)
+            done.append(round_positions(grid, grid.positions(weight[..., rows, :])))
+            mx.eval(done[-1].arrays())
+        return Rounded.join(done, weight.ndim - 2)
+
+    def _grid(self, weight: mx.array, importance: mx.array, precision: Precision) -> Grid:
+        if not self.recipe.range_search:
+            return stock_range(weight, precision).through(self.dtype)
+        runs = _runs(weight.shape[-2], weight.size, WEIGHTS_AT_ONCE)
+        grids = [search_range(weight[..., rows, :], importance, precision) for rows in runs]
+        scales = mx.concatenate([grid.scales for grid in grids], axis=-3)
+        biases = mx.concatenate([grid.biases for grid in grids], axis=-3)
+        return Grid(scales, biases, precision.bits).through(self.dtype)
 
     def _importance(self, factors: Factors) -> mx.array:
-        return factors.importance if self.recipe.compensation else mx.diag(factors.gram)
+        return factors.importance if self.recipe.compensation else diagonal(factors.gram)
 
 
-def _spans(arrays: Sequence[mx.array]) -> list[slice]:
-    """Where each array's rows lie once they are concatenated."""
-    edges = itertools.accumulate((array.shape[0] for array in arrays), initial=0)
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+def _runs(rows: int, weights: int, most: int) -> list[slice]:
+    """Even runs of rows, each with about `most` of the weights at most."""
+    count = min(rows, -(-weights // most))
+    return [slice(rows * run // count, rows * (run + 1) // count) for run in range(count)]

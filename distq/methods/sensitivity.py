@@ -12,8 +12,7 @@ import itertools
 
 import mlx.core as mx
 
-from distq.cluster import Cluster
-from distq.methods.factors import reorder
+from distq.methods.factors import diagonal, flipped, reorder
 from distq.methods.grid import Rounded
 
 _GREATEST_TILE = 1024
@@ -38,10 +37,10 @@ def output_gram(first: mx.array, second: mx.array) -> mx.array:
     Correlations are kept as far as the halves agree on them.
     """
     identity = mx.eye(first.shape[-1])
-    diagonal = mx.diagonal(first + second, axis1=1, axis2=2)
-    unit = diagonal.mean() + 1e-30
-    diagonal = diagonal / unit + 1e-3
-    spread = mx.sqrt(diagonal[:, :, None] * diagonal[:, None, :])
+    powers = diagonal(first + second)
+    unit = powers.mean() + 1e-30
+    powers = powers / unit + 1e-3
+    spread = mx.sqrt(powers[:, :, None] * powers[:, None, :])
     one, other = (half / unit / spread * (1 - identity) for half in (first, second))
     trust = mx.clip(4 * (one * other).sum() / (mx.square(one + other).sum() + 1e-30), 0, 1)
     return (_GREATEST_TRUST * trust * (one + other) + identity) * spread
@@ -52,63 +51,47 @@ def weigh(errors: mx.array, gram: mx.array) -> mx.array:
     return (_tiled(errors, gram.shape[-1]) @ gram).swapaxes(0, 1).reshape(errors.shape)
 
 
-def _factorise(tile: mx.array, power: mx.array) -> tuple[mx.array, mx.array]:
-    """A tile's order of rows, costliest first, and U with G = U Uᵀ in that order."""
-    backwards = mx.argsort(mx.diag(tile) * power)
-    reordered = reorder(tile, backwards, backwards)
+def _factorise(gram: mx.array, weight: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+    """By tile: its order of rows, costliest first, and in that order their power and G = U Uᵀ."""
+    power = mx.square(weight).mean(1).reshape(gram.shape[:2])
+    backwards = mx.argsort(diagonal(gram) * power)
+    reordered = reorder(gram, backwards, backwards)
     mx.eval(reordered)
     lower = mx.linalg.cholesky(reordered, stream=mx.cpu)
     mx.eval(lower)
-    return backwards[::-1], mx.contiguous(lower[::-1, ::-1])
+    order = backwards[:, ::-1]
+    return order, mx.take_along_axis(power, order, 1), mx.contiguous(lower[:, ::-1, ::-1])
 
 
-def share_left(gram: mx.array, weight: mx.array, cluster: Cluster) -> mx.array:
+def share_left(gram: mx.array, weight: mx.array) -> mx.array:
     """How much of a layer's cost remains once its rows make up for one another."""
-
-    def of_tile(index: int) -> dict[str, mx.array]:
-        power = _row_power(weight, index, gram.shape[-1])
-        order, upper = _factorise(gram[index], power)
-        left = (mx.square(mx.diag(upper)) * power[order]).sum()
-        return {"left": left, "whole": (mx.diag(gram[index]) * power).sum()}
-
-    sums = cluster.all_sum(map(of_tile, filter(cluster.owns, range(len(gram)))))
-    return sums["left"] / (sums["whole"] + 1e-30)
+    order, power, upper = _factorise(gram, weight)
+    whole = (mx.take_along_axis(diagonal(gram), order, 1) * power).sum()
+    return (mx.square(diagonal(upper)) * power).sum() / (whole + 1e-30)
 
 
 class RowFeedback:
     """Hands out a weight's rows in chunks, each aimed to cancel the errors of those before."""
 
-    def __init__(
-        self, weight: mx.array, gram: mx.array | None, chunks: int, cluster: Cluster
-    ) -> None:
+    def __init__(self, weight: mx.array, gram: mx.array | None, chunks: int) -> None:
         self._weight = weight
         coupled = gram is not None and gram.shape[-1] >= chunks
         size = gram.shape[-1] if gram is not None and coupled else len(weight)
         self._edges = [size * chunk // chunks for chunk in range(chunks + 1)]
-        self._order, self._links = mx.arange(len(weight))[None], {}
+        self._order = mx.arange(len(weight))[None]
+        self._links: dict[int, mx.array] = {}  # how earlier rows' errors move a chunk's aims
         if gram is not None and coupled:
-            mine = [self._plan(gram[i], i) for i in range(len(gram)) if cluster.owns(i)]
-            shared = cluster.share({name: a for plan in mine for name, a in plan.items()})
-            self._order = mx.stack([shared[f"{i} order"] for i in range(len(gram))])
-            self._links = {
-                start: mx.stack([shared[f"{i} {start}"] for i in range(len(gram))])
-                for start in self._edges[1:-1]
-            }
+            order, _, upper = _factorise(gram, weight)
+            self._order = order + size * mx.arange(len(gram), dtype=order.dtype)[:, None]
+            for start, stop in itertools.pairwise(self._edges[1:]):
+                corner = mx.contiguous(upper[:, start:stop, start:stop])
+                mx.eval(corner)
+                inverse = mx.linalg.tri_inv(corner, upper=True, stream=mx.cpu)
+                self._links[start] = flipped(inverse) @ flipped(upper[:, :start, start:stop])
+            mx.eval(self._links)
         self._rows: list[mx.array] = []
         self._settled: list[Rounded] = []
         self._errors: list[mx.array] = []
-
-    def _plan(self, tile: mx.array, index: int) -> dict[str, mx.array]:
-        """A tile's order, and for each chunk how the earlier rows' errors move its aims."""
-        order, upper = _factorise(tile, _row_power(self._weight, index, len(tile)))
-        plan = {f"{index} order": index * len(tile) + order}
-        for start, stop in itertools.pairwise(self._edges[1:]):
-            corner = mx.contiguous(upper[start:stop, start:stop])
-            mx.eval(corner)
-            inverse = mx.linalg.tri_inv(corner, upper=True, stream=mx.cpu)
-            mx.eval(inverse)
-            plan[f"{index} {start}"] = inverse.T @ upper[:start, start:stop].T
-        return plan
 
     def next_aims(self) -> mx.array:
         """(rows in the chunk, inputs)"""
@@ -129,10 +112,6 @@ class RowFeedback:
     def result(self) -> Rounded:
         handed_out = mx.concatenate([rows.reshape(-1) for rows in self._rows])
         return Rounded.join(self._settled).rows(mx.argsort(handed_out))
-
-
-def _row_power(weight: mx.array, tile: int, size: int) -> mx.array:
-    return mx.square(weight[tile * size : (tile + 1) * size]).mean(1)
 
 
 def _tiled(matrix: mx.array, size: int) -> mx.array:

@@ -18,7 +18,7 @@ import numpy as np
 
 from distq.cluster import Cluster
 from distq.methods import descent
-from distq.methods.grid import Rounded, group_sums
+from distq.methods.grid import Rounded, group_sums, no_offsets
 from distq.methods.weights import Unpacked, Weights
 
 SOFT_SHARES = (
@@ -97,7 +97,7 @@ class Rounding:
         for path, rounded in unpacked.rounded.items():
             ups = (self.variables[f"lean:{path}"] > 0).astype(mx.uint8)
             codes = _raised(self.codes[path], self.places[path], ups).reshape(rounded.codes.shape)
-            unpacked.rounded[path] = Rounded(rounded.grid, codes, mx.zeros(codes.shape, mx.float16))
+            unpacked.rounded[path] = Rounded(rounded.grid, codes, no_offsets(codes.shape))
         return unpacked
 
 

@@ -1,90 +1,132 @@
 """Count each stage's arithmetic and traffic, and turn the counts into seconds.
 
-Matmul counts are exact. The factors on elementwise passes and on Python's own time are fitted
-to `benchmarks/speed.py`.
+Matmul counts are exact. Waits, launches and the host's work follow `benchmarks/census.py`, and
+the factors on elementwise passes are fitted to `benchmarks/speed.py`.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from distq.backend.speed import Speed
 from distq.cluster.collectives import Link
+from distq.methods.compensation import COLUMNS_IN_A_WAIT, columns_in_a_step
+from distq.methods.factors import WIDEST_PANEL
+from distq.methods.rounding import ROW_CHUNKS, WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
 from distq.methods.tesseraq import HELD_OUT_CHECKS, REACH_OF_HARD_CODES, SOFT_SHARES
 from distq.plan.work import BlockShape, SetShape, Work
 
 _OUTPUT_TILE = 768  # typical of an output Gram
-_WAITING = 1.2  # each collective waits for whichever rank is slowest just then
+_WAITING = 1.08  # each collective waits for whichever rank is slowest just then
+_LAUNCHES_A_STEP = 7
 
 
 @dataclass(frozen=True)
 class Cost:
-    """passes, host: elements through MLX and NumPy. python: seconds.
+    """Ranks that share windows divide these: flop, passes and host, which are elements through MLX
+    and NumPy, and python, in seconds. Each repeats these: own_flop, launches and waits.
 
-    summed: bytes that go through an all-sum or, counted half, an all-gather. waits: collectives.
+    summed: bytes that go through an all-sum or, counted half, an all-gather. meetings: collectives.
     """
 
     flop: float = 0
     passes: float = 0
     host: float = 0
     python: float = 0
-    summed: float = 0
+    own_flop: float = 0
+    launches: float = 0
     waits: float = 0
+    summed: float = 0
+    meetings: float = 0
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Cost(**{name: part + vars(other)[name] for name, part in vars(self).items()})
 
     def __rmul__(self, times: float) -> "Cost":
-        return Cost(*(times * part for part in astuple(self)))
-
-    def computing(self, speed: Speed) -> float:
-        device = self.flop / speed.matmul + self.passes / speed.elementwise
-        return device + self.host / speed.host + self.python
+        return Cost(*(times * part for part in vars(self).values()))
 
     def sent(self, ranks: int) -> float:
         """Bytes from each rank."""
         return 2 * self.summed * (ranks - 1) / ranks
 
-    def seconds(self, speeds: Sequence[Speed], link: Link | None, busy: float) -> float:
+    def seconds(
+        self, speeds: Sequence[Speed], link: Link | None = None, busy: float = math.inf
+    ) -> float:
         """busy: the most ranks that the work can keep busy."""
-        rates = sorted((1 / max(self.computing(speed), 1e-9) for speed in speeds), reverse=True)
-        alone = 1 / (sum(rates) * min(1, busy / len(rates)))
+        rate = sum(1 / max(self._divided(speed), 1e-9) for speed in speeds)
+        computing = 1 / (rate * min(1, busy / len(speeds))) + max(map(self._repeated, speeds))
         if link is None or len(speeds) == 1:
-            return alone
+            return computing
         latency = 4 * link.seconds * math.log2(len(speeds))
+        sending = self.sent(len(speeds)) / link.bytes_per_second
+        return _WAITING * computing + sending + self.meetings * latency
+
+    def _divided(self, speed: Speed) -> float:
+        device = self.flop / speed.matmul + self.passes / speed.elementwise
+        return device + self.host / speed.host + self.python
+
+    def _repeated(self, speed: Speed) -> float:
         return (
-            _WAITING * alone + self.sent(len(speeds)) / link.bytes_per_second + self.waits * latency
+            self.own_flop / speed.matmul + self.launches / speed.launches + self.waits / speed.waits
         )
 
 
-def stages(work: Work, blocks_at_once: int) -> dict[str, Cost]:
-    """Each stage's cost, over all ranks. Stages are named as the run log times them."""
-    recipe, total = work.recipe, defaultdict[str, Cost](Cost)
+Stages = dict[str, Cost]  # named as the run log times them
+
+
+def before_blocks(work: Work) -> Stages:
+    searches = 200 if work.recipe.range_search else 20
+    tables = Cost(passes=searches * work.outer_weights, summed=work.outer_weights / 2)
+    survey = 2 * work.surveyed * _logits(work)
+    for block, count in work.blocks.items() if work.surveyed else ():
+        rows = sum(one.rows for one in block if not one.experts)
+        grams = rows * min(rows, _OUTPUT_TILE)
+        products = Cost(2 * work.length * grams, 3 * grams, waits=len(block) * 2)
+        each = work.surveyed * (3.4 * _forward(work, block, 1) + products) + 2 * _reading(
+            work, block
+        )
+        survey += count * (each + Cost(passes=40 * grams, summed=12 * grams))
+    return {"embeddings": tables, "survey": survey}
+
+
+def blocks(work: Work) -> Stages:
+    total = defaultdict[str, Cost](Cost)
     for block, count in work.blocks.items():
-        for stage, cost in _block(work, block, blocks_at_once).items():
+        for stage, cost in _block(work, block).items():
             total[stage] += count * cost
+    return total
+
+
+def after_blocks(work: Work) -> Stages:
     rows, inputs = work.head
-    logits = Cost(2 * work.length * rows * inputs, host=12 * work.length * rows)
-    searches = 200 if recipe.range_search else 20
-    total["embeddings"] += Cost(passes=searches * work.outer_weights, host=12 * work.outer_weights)
-    if work.calibrates_head:
-        head = SetShape(inputs, rows, 1, 1, 0)
-        total["embeddings"] += _statistics(work, head) + _rounding(work, head, False)
-    total["head"] += 2 * work.held_out * (logits + Cost(host=12 * work.length * rows))
-    total["head"] += 2 * work.surveyed * logits
-    total["distillation"] += recipe.distill_steps * work.batch * 3 * logits
-    total["files"] += Cost(host=8 * work.stored_bytes, python=1)
-    return {stage: cost for stage, cost in total.items() if cost != Cost()}
+    head = SetShape(inputs, min(rows, WEIGHTS_AT_ONCE // inputs), 1, 1, 0)
+    rounding = _statistics(work, head) + _factorising(head)
+    rounding += rows / head.rows * _rounding(work, head, False)
+    return {
+        "embeddings": work.calibrates_head * rounding,
+        "head": 2 * work.held_out * (_logits(work) + Cost(host=12 * work.length * rows)),
+        "files": Cost(host=8 * work.stored_bytes, python=1),
+    }
 
 
-def _block(work: Work, block: BlockShape, blocks_at_once: int) -> dict[str, Cost]:
-    recipe, forward = work.recipe, _forward(work, block)
+def distillation(work: Work) -> Cost:
+    steps = work.recipe.distill_steps
+    total = steps * work.batch * 3 * _logits(work)
+    for block, count in work.blocks.items() if steps else ():
+        weights, forward = sum(one.weights for one in block), _forward(work, block, 1)
+        step = work.batch * (4.3 * forward + Cost(passes=12 * weights))
+        step += Cost(passes=45 * weights, summed=4 * weights / work.group_size, meetings=4)
+        total += count * (steps * step + 3 * work.held_out * forward + Cost(summed=weights / 2))
+    return total
+
+
+def _block(work: Work, block: BlockShape) -> Stages:
+    recipe, forward = work.recipe, _forward(work, block, work.together)
     weights = sum(one.weights for one in block)
-    reading = Cost(host=2 * weights, python=0.1, summed=work.float_bytes * weights, waits=8)
     cost = defaultdict[str, Cost](Cost)
-    cost["source"] = work.windows * forward + reading
-    cost["rounding"] = Cost(passes=30 * weights, host=12 * weights, summed=1.5 * weights)
+    cost["source"] = work.windows * forward + _reading(work, block)
+    cost["rounding"] = Cost(passes=30 * weights, waits=weights / WEIGHTS_AT_ONCE + 30)
     cost["scoring"] = 1.4 * work.held_out * forward
     cost["advancing"] = work.windows * forward + Cost(passes=20 * weights)
     if recipe.needs_statistics:
@@ -94,63 +136,78 @@ def _block(work: Work, block: BlockShape, blocks_at_once: int) -> dict[str, Cost
         cost["rounding"] += work.held_out * forward
         for one in block:
             cost["statistics"] += _statistics(work, one)
+            cost["rounding"] += _factorising(one)
             cost["rounding"] += _rounding(work, one, recipe.sensitivity and not one.experts)
-    if work.surveyed:
-        rows = sum(one.rows for one in block if not one.experts)
-        grams = rows * min(rows, _OUTPUT_TILE)
-        products = Cost(2 * work.length * grams, host=3 * grams)
-        cost["survey"] = work.surveyed * (3.4 * forward + products) + 2 * reading
-        cost["survey"] += Cost(passes=40 * grams, summed=20 * grams)
-    backward = 3.3 * forward + Cost(passes=12 * weights)
-    grids = 2 * weights / work.group_size
     if steps := recipe.tesseraq_steps:
         soft = sum(SOFT_SHARES) / len(SOFT_SHARES) * weights
         soft *= REACH_OF_HARD_CODES if recipe.compensation else 1
-        cost["tesseraq"] = steps * work.batch * backward + Cost(passes=60 * weights)
+        backward = 3.3 * _forward(work, block, 1) + Cost(passes=12 * weights)
+        averaging = Cost(summed=2 * (2 * weights / work.group_size + soft), meetings=6)
+        cost["tesseraq"] = steps * (work.batch * backward + averaging) + Cost(passes=60 * weights)
         cost["scoring"] += HELD_OUT_CHECKS * work.held_out * forward
-        if blocks_at_once == 1:
-            cost["tesseraq"] += steps * Cost(summed=2 * (grids + soft), waits=6)
-        else:
-            windows = min(work.train, steps * work.batch) + work.held_out
-            moved = windows * work.window_bytes + weights / 4
-            cost["exchange"] = Cost(summed=moved, waits=2 * windows)
-            cost["advancing"] += 0.25 * work.windows * forward
-    step = work.batch * (backward + forward) + Cost(passes=45 * weights, summed=2 * grids, waits=4)
-    cost["distillation"] = recipe.distill_steps * step
-    cost["distillation"] += 3 * bool(recipe.distill_steps) * work.held_out * forward
     return cost
 
 
-def _forward(work: Work, block: BlockShape) -> Cost:
-    """One window."""
+def _reading(work: Work, block: BlockShape) -> Cost:
+    """With its checksum, and the probes of its wiring."""
+    stored = work.float_bytes * sum(one.weights for one in block)
+    return Cost(host=4 * stored, python=0.05, waits=90, meetings=8)
+
+
+def _logits(work: Work) -> Cost:
+    rows, inputs = work.head
+    return Cost(2 * work.length * rows * inputs, host=12 * work.length * rows)
+
+
+def _forward(work: Work, block: BlockShape, together: int) -> Cost:
+    """One window's part of a bundle."""
     length, width = work.length, min((one.inputs for one in block), default=0)
-    flop = 2 * length * sum(one.matrix * one.uses for one in block) + 2 * length**2 * width
-    passes = 12 * length * sum(one.rows * one.uses for one in block) + length**2 * width / 4
-    routed = sum(one.weights for one in block if one.experts)
-    python = 1e-3 + 3e-4 * sum(one.experts * one.layers for one in block)
-    return Cost(flop, passes + 2 * routed, python=python)
+    padded = sum(one.matrix * one.uses * (1.25 if one.experts else 1) for one in block)
+    flop = 2 * length * padded + 2 * length**2 * width
+    passes = 10 * length * sum(one.rows * one.uses for one in block) + length**2 * width / 4
+    runs = sum(one.layers * one.experts / work.experts_in_a_run for one in block)
+    expanding = 2 * sum(one.weights for one in block if one.experts)
+    return Cost(flop, passes) + 1 / together * Cost(0, expanding, 0, 1e-3 + 2e-4 * runs, waits=2)
 
 
 def _statistics(work: Work, one: SetShape) -> Cost:
     corrects = work.recipe.correction and not one.experts
     cells = one.inputs * (0.6 * one.inputs + corrects * min(one.inputs, one.rows))
-    held = cells * max(one.experts, 1)
-    window = Cost(2 * work.length * one.uses * cells, 6 * work.length * one.inputs, 3 * held, 1e-3)
-    return work.train * window + Cost(host=10 * held, summed=8 * held, waits=2)
+    held, bundles = cells * max(one.experts, 1), work.train / work.together
+    window = Cost(2 * work.length * one.uses * cells, 10 * work.length * one.uses * one.inputs)
+    # An expert's sums go to its owner alone.
+    totals = Cost(passes=12 * held, summed=(2 if one.experts else 4) * held, meetings=2)
+    return work.train * window + bundles * Cost(passes=2 * held, waits=2) + totals
+
+
+def _factorising(one: SetShape) -> Cost:
+    panels = 2 ** math.ceil(math.log2(max(one.inputs / WIDEST_PANEL, 1)))
+    each = Cost(passes=30 * one.inputs**2, host=40 * one.inputs * WIDEST_PANEL)
+    flop, waits = one.inputs**3 / 2, 4 * panels * _sweeps(one)
+    if one.experts:
+        return one.experts * (each + Cost(flop)) + Cost(waits=waits)
+    return each + Cost(own_flop=flop, waits=waits)
+
+
+def _sweeps(one: SetShape) -> int:
+    return -(-one.weights // WEIGHTS_IN_A_SWEEP)
 
 
 def _rounding(work: Work, one: SetShape, two_sided: bool) -> Cost:
-    recipe, inputs, matrix = work.recipe, one.inputs, one.matrix
-    sweeps = 2 * recipe.compensation * (8 if two_sided else 1) * (1 if one.experts else 2)
-    flop = inputs**3 / 2 + matrix * inputs * (8 * recipe.compensation + 4 * recipe.correction)
-    passes = matrix * (200 * recipe.range_search + 120 * recipe.compensation) + 30 * inputs**2
-    cost = Cost(flop, passes, 20 * matrix, sweeps * inputs * 2e-5 + 0.02)
+    recipe, inputs, weights = work.recipe, one.inputs, one.weights
+    corrects = recipe.correction and not one.experts
+    columns = 2 * inputs * recipe.compensation * max(_sweeps(one), ROW_CHUNKS * two_sided)
+    cost = Cost(
+        weights * inputs * (4 * recipe.compensation + 4 * corrects),
+        weights * (200 * recipe.range_search + 160 * recipe.compensation),
+        launches=(_LAUNCHES_A_STEP / columns_in_a_step(inputs) + 1) * columns,
+        waits=columns / COLUMNS_IN_A_WAIT + 2 * recipe.range_search * weights / WEIGHTS_AT_ONCE,
+    )
     if recipe.awq and not one.experts:
-        cost += Cost(passes=5 * 48 * 200 * inputs * one.layers, python=0.02 * one.layers)
+        cost += Cost(passes=5 * 48 * 200 * inputs * one.layers, waits=3 * one.layers)
     if recipe.anneal_steps:
         turned = min(inputs, 2048) + two_sided * _OUTPUT_TILE
-        cost += (recipe.anneal_steps + 4) * Cost(4 * matrix * turned, 30 * matrix)
-        cost += Cost(12 * inputs * min(inputs, 2048) ** 2)
-    if one.experts:
-        return one.experts * cost + Cost(summed=one.weights / 4)
-    return cost + Cost(summed=3.5 * matrix + inputs**2, waits=12 + 16 * two_sided)
+        cost += (recipe.anneal_steps + 4) * Cost(4 * weights * turned, 30 * weights)
+        cost += max(one.experts, 1) * Cost(host=inputs * min(inputs, 2048) ** 2 / 4)
+    gathered = weights / 4 if one.experts else weights * (1.6 if recipe.tesseraq_steps else 0.6)
+    return cost + Cost(summed=gathered, meetings=12)

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 
 from distq.errors import DistqError
 from distq.events import Info, Notice, amount
-from distq.plan import cost, memory, sharing
-from distq.plan.machines import Machine, Volume, slowest_link
+from distq.plan import layouts, memory, sharing
+from distq.plan.layouts import Layout
+from distq.plan.machines import Machine, Volume
 from distq.plan.sharing import Sharing
 from distq.plan.work import Work
 from distq.settings import Precision
-
-_WORTH_SAYING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,9 @@ class DiskPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """layers_estimated: a size target has yet to choose. sent_bytes: from each rank.
+    """layers_estimated: a size target has yet to choose. sent_bytes: from rank 0.
 
-    seconds_alone: on rank 0 by itself.
+    seconds_alone: on rank 0 by itself. blocks_at_once: the runs that the blocks are cut into.
     """
 
     layers: dict[str, Precision]
@@ -74,10 +73,7 @@ def forecast(
     """written: what rank 0 stores, besides what it spills."""
     if not chosen.distilling:
         work = replace(work, recipe=replace(work.recipe, distill_steps=0))
-    working = [machines[rank] for rank in chosen.ranks]
-    speeds, link = [machine.speed for machine in working], slowest_link(working)
-    seconds = sharing.seconds(work, speeds, link, chosen.blocks_at_once)
-    whole = sum(cost.stages(work, chosen.blocks_at_once).values(), cost.Cost())
+    seconds = layouts.seconds(work, machines, chosen.layout)
     ranks = [_rank_plan(work, chosen, rank, machine) for rank, machine in enumerate(machines)]
     spilled = [(m.spills_to, rank.spilled_bytes) for m, rank in zip(machines, ranks, strict=True)]
     volumes: dict[tuple[str, int], list[tuple[Volume, int]]] = defaultdict(list)
@@ -90,10 +86,12 @@ def forecast(
         size_bytes=work.stored_bytes,
         bits_per_weight=8 * work.language_bytes / work.weights,
         seconds=round(sum(seconds.values()), 1),
-        seconds_alone=round(sum(sharing.seconds(work, speeds[:1], None, 1).values()), 1),
+        seconds_alone=round(
+            sum(layouts.seconds(work, machines, Layout((0,), (1,), (), 1)).values()), 1
+        ),
         seconds_by_stage={stage: round(time, 1) for stage, time in seconds.items()},
-        sent_bytes=int(whole.sent(len(working))),
-        blocks_at_once=chosen.blocks_at_once,
+        sent_bytes=layouts.sent_bytes(work, machines, chosen.layout),
+        blocks_at_once=len(chosen.layout.cuts) + 1,
         ranks=ranks,
         disks=[
             DiskPlan(first.host, first.path, sum(size for _, size in uses), first.free_bytes)
@@ -105,31 +103,45 @@ def forecast(
 
 def journal_bytes(work: Work) -> int:
     """The journal, and the checkpoint that is put together beside it."""
-    rows = sum(count * one.rows for b, count in work.blocks.items() for one in b if not one.experts)
-    grams = 4 * rows * min(work.state, 1024) * work.recipe.sensitivity
     distilled = work.stored_bytes + 64 * work.block_weights // work.group_size
-    kept = work.outer_stored_bytes + grams + distilled * bool(work.recipe.distill_steps)
+    kept = (
+        work.outer_stored_bytes
+        + work.output_gram_bytes
+        + distilled * bool(work.recipe.distill_steps)
+    )
     return 2 * work.stored_bytes + kept
 
 
 def _rank_plan(work: Work, chosen: Sharing, rank: int, machine: Machine) -> RankPlan:
-    host = machine.spills_to.host
-    if rank not in chosen.ranks:
+    host, layout = machine.spills_to.host, chosen.layout
+    if rank not in layout.ranks:
         return RankPlan(host, 0, machine.memory, machine.resident, 0, False)
-    place, needs = chosen.ranks.index(rank), memory.needs(work)
-    share, room = chosen.shares[place] / sum(chosen.shares), chosen.rooms[place]
-    streams = memory.streams(work, share, chosen.blocks_at_once)
+    place, needs = layout.ranks.index(rank), memory.needs(work)
+    share, room = chosen.part_of_windows(place), chosen.rooms[place]
+    streams = memory.streams(work, share)
     working = (needs.least if chosen.splits.head_rows else needs.whole_head) + max(
         (chosen.experts_measured - 1) * needs.measured_expert,
-        (chosen.experts_tuned - 1) * needs.tuned_expert,
+        (chosen.experts_tuned // work.experts_in_a_run - 1) * needs.tuned_run,
     )
+    working += chosen.splits.holds_experts * memory.held_experts(work)
     peak = working + min(room, streams + memory.caches(work, share))
     if distills := place in chosen.distilling:
         peak = max(peak, needs.distilling + min(room, streams))
-    surveyed = int(work.depth * work.surveyed * share * work.window_bytes)
-    spilled = max(surveyed, (streams - room) * 4 // 3)
+    surveyed = work.depth * work.surveyed * work.window_bytes // layout.scouts
+    spilled = max(surveyed * (place < layout.scouts), (streams - room) * 4 // 3, 0)
+    spilled += _by_post(work, layout, place, machine)
     peak += sharing.overhead(machine)
-    return RankPlan(host, chosen.shares[place], machine.memory, peak, spilled, distills)
+    return RankPlan(host, layout.shares[place], machine.memory, peak, spilled, distills)
+
+
+def _by_post(work: Work, layout: Layout, place: int, machine: Machine) -> int:
+    """The bytes that wait on a rank's disk, to be sent or used."""
+    blocks, waiting = 2, 0
+    if layout.by_blocks:
+        waiting = work.windows * work.window_bytes * (1 if place else len(layout.cuts))
+        blocks += len(layout.runs(work.depth).get(place, ())) * (layout.scouts > 1)
+    weights = max(work.outer_weights, blocks * work.block_weights // work.depth)
+    return waiting + work.float_bytes * weights * (not machine.has_source)
 
 
 def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Notice]:
@@ -137,15 +149,21 @@ def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Not
     layers = ", ".join(f"{n} at {p.bits} bits in groups of {p.group_size}" for p, n in counts)
     yield Info(f"Layers{' (an estimate)' * plan.layers_estimated}: {layers}.")
     yield Info(f"Output: {amount(plan.size_bytes)}, {plan.bits_per_weight:.2f} bits a weight.")
-    distilling = amount(memory.needs(work).distilling)
+    distilling, layout = amount(memory.needs(work).distilling), chosen.layout
     for number, rank in enumerate(plan.ranks):
         who, limit = f"Rank {number} on {rank.host}", amount(rank.max_memory_bytes)
         if not rank.share:
-            yield Notice(f"{who} sits this job out: {limit} of memory is too little.")
+            why = f"{limit} of memory is too little"
+            if number in chosen.slowing:
+                why = "it would not make the job quicker. --shares makes every rank work"
+            yield Notice(f"{who} sits this job out: {why}.")
             continue
-        part = f", {rank.share / sum(chosen.shares):.0%} of the work" * (len(plan.ranks) > 1)
+        part = f", {rank.share / sum(layout.shares):.0%} of the work" * (len(plan.ranks) > 1)
+        if layout.by_blocks:
+            run = layout.runs(work.depth).get(layout.ranks.index(number))
+            part = f", blocks {run.start} to {run[-1]}" if run else ", no blocks"
         yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
-        if chosen.distilling and not rank.distills:
+        if chosen.distilling and not rank.distills and layout.scouts > 1:
             yield Notice(f"{who} sits distillation out: that needs {distilling}.")
     if work.recipe.distill_steps and not chosen.distilling:
         limit = amount(plan.ranks[0].max_memory_bytes)
@@ -156,19 +174,15 @@ def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Not
     for disk in plan.disks:
         needed, free = amount(disk.needed_bytes), amount(disk.free_bytes)
         yield Info(f"Disk: {needed} at {disk.path} on {disk.host}, of {free} free.")
-    if chosen.reason:
-        mode = "data" if chosen.blocks_at_once == 1 else f"blocks, {chosen.blocks_at_once} at once"
+    if chosen.reason and (len(layout.ranks) > 1 or layout.cuts):
+        turn = "at once" if layout.by_blocks else "in turn"
+        mode = f"blocks, {plan.blocks_at_once} runs {turn}" if layout.cuts else "data"
         yield Info(f"Parallel: {mode}; {chosen.reason}.")
     if plan.sent_bytes:
-        yield Info(f"Traffic: about {amount(plan.sent_bytes)} from each rank.")
+        yield Info(f"Traffic: about {amount(plan.sent_bytes)} from rank 0.")
     yield Info(
         f"Time: about {_duration(plan.seconds)} from the start, not counting downloads or sampling."
     )
-    if plan.seconds_alone < plan.seconds - _WORTH_SAYING_SECONDS:
-        yield Notice(
-            f"The link is too slow for this job: rank 0 alone would take about "
-            f"{_duration(plan.seconds_alone)}. Use Thunderbolt, or run it without the other hosts."
-        )
 
 
 def _duration(seconds: float) -> str:

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,9 +44,10 @@ class Machine:
     spills_to: Volume
     link: Link | None
     largest_array: int
+    has_source: bool
 
 
-def measure(settings: QuantizeSettings, cluster: Cluster) -> list[Machine]:
+def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = True) -> list[Machine]:
     folder = Path(settings.work_dir or tempfile.gettempdir()).expanduser().absolute()
     for rank, usable in enumerate(cluster.all_gather(_can_write(folder))):
         if not usable:
@@ -64,11 +66,12 @@ def measure(settings: QuantizeSettings, cluster: Cluster) -> list[Machine]:
         spills_to=Volume.of(folder),
         link=cluster.measure_link(),
         largest_array=device.largest_array(),
+        has_source=has_source,
     )
     return cluster.all_gather(mine)
 
 
-def slowest_link(machines: list[Machine]) -> Link | None:
+def slowest_link(machines: Sequence[Machine]) -> Link | None:
     links = [machine.link for machine in machines if machine.link is not None]
     return min(links, key=lambda link: link.bytes_per_second, default=None)
 

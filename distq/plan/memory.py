@@ -1,8 +1,8 @@
 """The bytes that each stage needs on a rank. The factors are fitted to measured peaks."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
-from distq.methods.rounding import WEIGHTS_AT_ONCE
+from distq.methods.rounding import WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
 from distq.plan.work import BlockShape, SetShape, Work
 from distq.tracing.streams import LOGITS_AT_ONCE
 from distq.tracing.window import Peaks
@@ -17,21 +17,22 @@ class Needs:
     """least: for the job without distillation, with all that can wait on disk there.
 
     whole_head: the same, if the head is expanded once and not a run of rows at a time.
-    measured_expert, tuned_expert: more for each expert that is handled at the same time.
+    measured_expert, tuned_run: more for each expert, or run of them, that is handled at the same time.
     """
 
     least: int
     whole_head: int
     distilling: int
     measured_expert: int
-    tuned_expert: int
+    tuned_run: int
 
 
 def needs(work: Work) -> Needs:
     routed = [[one for one in block if one.experts] for block in work.blocks]
-    measured = max((9 * one.inputs**2 for block in routed for one in block), default=0)
+    each = (16 * one.inputs**2 + 28 * one.matrix for block in routed for one in block)
+    measured = max(each, default=0) * work.recipe.needs_statistics
     tuned = _BYTES_PER_TUNED_WEIGHT * max(sum(one.matrix for one in block) for block in routed)
-    tuned *= bool(work.recipe.tesseraq_steps)
+    tuned *= work.experts_in_a_run * bool(work.recipe.tesseraq_steps)
     outer = work.float_bytes * work.outer_weights + work.outer_stored_bytes
     blocks = max(_block(work, block) for block in work.blocks) + max(measured, tuned)
     rows, inputs = work.head
@@ -51,14 +52,16 @@ def needs(work: Work) -> Needs:
     return Needs(least, whole_head, outer + distilling, measured, tuned)
 
 
-def streams(work: Work, share: float, blocks_at_once: int) -> int:
+def streams(work: Work, share: float) -> int:
     """What must be kept, in memory or on disk. share: this rank's part of the windows."""
-    routed = max(sum(one.weights for one in block if one.experts) for block in work.blocks)
-    held = (3 + (blocks_at_once > 1)) * share * work.windows
-    if blocks_at_once > 1:
-        tuned = min(work.train, work.recipe.tesseraq_steps * work.batch) + work.held_out
-        held += 2 * tuned * max(1, share * blocks_at_once)
-    return int(held * work.window_bytes) + work.float_bytes * routed
+    return (
+        int(4 * share * work.windows * work.window_bytes) + work.float_bytes * work.expert_weights
+    )
+
+
+def held_experts(work: Work) -> int:
+    """A block's experts in float32, as the source and as the checkpoint have them."""
+    return 8 * work.expert_weights
 
 
 def caches(work: Work, share: float) -> int:
@@ -71,12 +74,16 @@ def caches(work: Work, share: float) -> int:
 def _block(work: Work, block: BlockShape) -> int:
     dense = sum(one.weights for one in block if not one.experts)
     packed_experts = sum(one.weights for one in block if one.experts)
-    window, backward = astuple(window_of(work))
+    window, backward = work.together * window_of(work).forward, window_of(work).backward
+    window += (
+        8 * work.experts_in_a_run * max((one.matrix for one in block if one.experts), default=0)
+    )
     peaks = [4 * dense + window]
     if work.recipe.needs_statistics:
         for one in block:
             cells = one.inputs * (0.6 * one.inputs + min(one.inputs, one.rows))
-            peaks += [4 * dense + 12 * cells + window, _rounding(work, one)]
+            peaks += [4 * dense + int(10 * cells) + window]
+            peaks += [] if one.experts else [_rounding(work, one)]
     if work.recipe.tesseraq_steps:
         peaks.append(_BYTES_PER_TUNED_WEIGHT * dense + backward)
     elif work.surveyed:
@@ -92,5 +99,5 @@ def window_of(work: Work) -> Peaks:
 
 
 def _rounding(work: Work, one: SetShape) -> int:
-    grams = 6 * one.inputs**2 + 4 * one.inputs * min(one.inputs, one.rows)
-    return grams + 16 * one.matrix + 24 * min(one.matrix // 2, WEIGHTS_AT_ONCE)
+    grams = 10 * one.inputs**2 + 4 * one.inputs * min(one.inputs, one.rows)
+    return grams + 16 * one.matrix + 16 * min(one.matrix, WEIGHTS_IN_A_SWEEP)

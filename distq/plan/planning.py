@@ -18,7 +18,7 @@ from distq.plan import forecast, machines, refusal, sharing
 from distq.plan.forecast import Forecast
 from distq.plan.machines import Machine, Volume
 from distq.plan.precisions import Precisions, choose_precisions
-from distq.plan.sharing import Sharing
+from distq.plan.sharing import Begun, Sharing
 from distq.plan.work import Work, describe
 from distq.settings import Precision, QuantizeSettings, Recipe
 from distq.settings.quantize import LENGTH_WITH_TESSERAQ
@@ -26,6 +26,8 @@ from distq.sources.folder import ModelFolder, hub_cache
 from distq.tracing import window
 from distq.tracing.model import TracedModel
 from distq.tracing.network import Network, Part
+from distq.tracing.spill import Budget
+from distq.tracing.streams import Stream
 from distq.tracing.window import Peaks
 
 
@@ -83,6 +85,17 @@ class Plan(Schedule):
             experts_tuned=self.sharing.experts_tuned,
         )
 
+    def stream(
+        self,
+        network: Network,
+        outer: Weights,
+        windows: np.ndarray,
+        cluster: Cluster,
+        budget: Budget,
+    ) -> Stream:
+        together = self.work.together
+        return Stream.begin(network, outer, windows, cluster, budget, together, self.held_out)
+
     def calibrated_head(self, network: Network) -> str | None:
         """The kind of layer that the head is, if it gets statistics."""
         wanted = self.recipe.needs_statistics and self.precisions.calibrates_head(network)
@@ -97,7 +110,11 @@ class Plan(Schedule):
 
 
 def make_plan(
-    settings: QuantizeSettings, source: TracedModel, cluster: Cluster, report: Listener
+    settings: QuantizeSettings,
+    source: TracedModel,
+    cluster: Cluster,
+    report: Listener,
+    begun: Begun | None = None,
 ) -> Plan:
     """From the config alone."""
     folder, network = source.folder, source.network
@@ -105,9 +122,8 @@ def make_plan(
     target = settings.target_bytes(network.weight_count)
     precisions = choose_precisions(network, settings, folder)
     precisions = _with_carried(precisions, source, target, cluster)
-    plan = _laid_out(
-        settings, source, precisions, machines.measure(settings, cluster), None, cluster
-    )
+    measured = machines.measure(settings, cluster, source.supply.is_local)
+    plan = _laid_out(settings, source, precisions, measured, None, begun, cluster)
     _announce(settings, source, plan, cluster.size, report)
     return plan
 
@@ -117,6 +133,7 @@ def fitted(
     settings: QuantizeSettings,
     source: TracedModel,
     windows: np.ndarray,
+    begun: Begun | None,
     cluster: Cluster,
     report: Listener,
 ) -> Plan:
@@ -126,15 +143,17 @@ def fitted(
     residents = zip(plan.machines, cluster.all_gather(device.resident_bytes()), strict=True)
     peaks = cluster.lead(lambda: window.measure(source.network, length, gradients))
     now = [replace(machine, resident=resident) for machine, resident in residents]
-    _laid_out(settings, source, plan.precisions, now, peaks, cluster)  # refuses before a download
+    _laid_out(settings, source, plan.precisions, now, peaks, begun, cluster)  # may refuse
 
     source_dtype = source.fetch()
     _report_new_remarks(source.folder, report)
     precisions = replace(plan.precisions, dtype=settings.dtype or source_dtype)
     precisions = _with_carried(precisions, source, plan.target, cluster)
-    new = _laid_out(settings, source, precisions, now, peaks, cluster)
-    if (new.sharing.ranks, new.sharing.distilling) != (plan.sharing.ranks, plan.sharing.distilling):
-        report(Info("With a window's memory measured, the plan changes:"))
+    copies = zip(now, cluster.all_gather(source.supply.is_local), strict=True)
+    now = [replace(machine, has_source=has_source) for machine, has_source in copies]
+    new = _laid_out(settings, source, precisions, now, peaks, begun, cluster)
+    if len({(one.sharing.layout, one.sharing.distilling) for one in (plan, new)}) > 1:
+        report(Info("With the weights at hand and a window's memory measured, the plan changes:"))
         for event in forecast.in_words(new.forecast, new.sharing, new.work):
             report(event)
     return replace(new, held_out=range(len(plan.train), len(windows)))
@@ -146,6 +165,7 @@ def _laid_out(
     precisions: Precisions,
     measured: list[Machine],
     peaks: Peaks | None,
+    begun: Begun | None,
     cluster: Cluster,
 ) -> Plan:
     folder, network, recipe = source.folder, source.network, settings.recipe
@@ -161,7 +181,7 @@ def _laid_out(
 
     work = replace(work_of(settings), window=peaks)
     cluster.lead(lambda: refusal.require_room(work, measured[0], settings, work_of))
-    shared = cluster.lead(lambda: sharing.choose(work, measured, settings))
+    shared = cluster.lead(lambda: sharing.choose(work, measured, settings, begun))
     written = cluster.lead(lambda: _written(settings, folder, work))
     return Plan(
         recipe=recipe if shared.distilling else replace(recipe, distill_steps=0),

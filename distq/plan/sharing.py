@@ -1,14 +1,13 @@
 """Decide which ranks do what, from what they were measured to have."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from distq.backend import device
-from distq.backend.speed import Speed
-from distq.cluster.collectives import Link
 from distq.errors import UsageError
-from distq.plan import cost, memory
+from distq.plan import layouts, memory
+from distq.plan.layouts import Layout
 from distq.plan.machines import Machine, slowest_link
 from distq.plan.work import Work
 from distq.settings import QuantizeSettings
@@ -16,28 +15,41 @@ from distq.tracing.network import Splits
 
 _FINEST_SHARE = 6
 _COUNTS_AS_EQUAL = 0.75  # a brief measurement is too noisy to tell nearer speeds apart
-_WORTH_SWITCHING = 0.95
+_WORTH_CUTTING = 0.95  # runs of blocks cost a little quality
+_NOTICEABLE_SECONDS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sharing:
-    """ranks: those that work. shares, rooms and `distilling` count within them.
+    """rooms and `distilling` count within the layout's ranks.
 
+    reason: why the layout was chosen. slowing: the ranks that it leaves out for their time.
     rooms: bytes of memory left for streams and caches. for_streams: the streams' part of that.
-    blocks_at_once: 1 if all ranks tune each block together. reason: why.
     experts_measured, experts_tuned: how many experts are handled at a time.
     """
 
-    ranks: tuple[int, ...]
-    shares: tuple[int, ...]
+    layout: Layout
+    reason: str
+    slowing: tuple[int, ...]
     rooms: tuple[int, ...]
     for_streams: tuple[int, ...]
     distilling: tuple[int, ...]
-    blocks_at_once: int
-    reason: str
     experts_measured: int
     experts_tuned: int
     splits: Splits
+
+    def part_of_windows(self, place: int) -> float:
+        return _part_of_windows(self.layout, place)
+
+
+@dataclass(frozen=True)
+class Begun:
+    """What an earlier run of the job chose. launched: how many ranks it had."""
+
+    layout: Layout
+    launched: int
+    experts_measured: int
+    experts_tuned: int
 
 
 def overhead(machine: Machine) -> int:
@@ -50,58 +62,112 @@ def spare_on(machine: Machine, work: Work) -> int:
     return spare if work.largest_array <= machine.largest_array else min(spare, -1)
 
 
-def choose(work: Work, machines: list[Machine], settings: QuantizeSettings) -> Sharing:
+def choose(
+    work: Work, machines: list[Machine], settings: QuantizeSettings, begun: Begun | None = None
+) -> Sharing:
     """The job must fit on rank 0."""
     needs = memory.needs(work)
     spare = [spare_on(machine, work) for machine in machines]
-    ranks = tuple(rank for rank, room in enumerate(spare) if room >= 0)
-    working = [machines[rank] for rank in ranks]
-    shares = _shares(machines, ranks, settings.pinned_shares)
-    at_once, reason = _blocks_at_once(work, working, shares, settings.parallel)
+    fitting = tuple(rank for rank, room in enumerate(spare) if room >= 0)
+    layout, reason = _layout(work, machines, fitting, settings, begun)
+    spare = [spare[rank] for rank in layout.ranks]
 
     # Experts get up to half of the least room, since each further group costs another pass.
-    half = min(spare[rank] for rank in ranks) // 2
-    experts = max([1, *(one.experts for block in work.blocks for one in block)])
-    measured = min(experts, 1 + half // max(needs.measured_expert, 1))
-    tuned = min(experts, 1 + half // max(needs.tuned_expert, 1))
-    for_experts = max((measured - 1) * needs.measured_expert, (tuned - 1) * needs.tuned_expert)
-    fits = [i for i, m in enumerate(working) if overhead(m) + needs.distilling <= m.memory]
+    half, run = min(spare) // 2, work.experts_in_a_run
+    runs = max(1, -(-work.experts // run))
+    measured = min(max(1, work.experts), 1 + half // max(needs.measured_expert, 1))
+    tuned = min(runs, 1 + half // max(needs.tuned_run, 1))
+    if begun:  # but memory comes first
+        measured = min(measured, begun.experts_measured)
+        tuned = min(tuned, max(1, begun.experts_tuned // run))
+    for_experts = max((measured - 1) * needs.measured_expert, (tuned - 1) * needs.tuned_run)
+    holds_experts = 0 < 2 * memory.held_experts(work) < min(spare) - for_experts
+    for_experts += holds_experts * memory.held_experts(work)
+
+    able = (machines[rank] for rank in layout.ranks[: layout.scouts])
+    fits = [i for i, m in enumerate(able) if overhead(m) + needs.distilling <= m.memory]
     distilling = tuple(fits) if work.recipe.distill_steps and 0 in fits else ()
     extra = [
         max(for_experts, (needs.distilling - needs.least) * (i in distilling))
-        for i in range(len(ranks))
+        for i in range(len(spare))
     ]
-    left = min(spare[rank] - more for rank, more in zip(ranks, extra, strict=True))
+    left = min(room - more for room, more in zip(spare, extra, strict=True))
     splits, taken = Splits.within(left, needs.whole_head - needs.least, work.head[1])
-    extra = [more + taken for more in extra]
-    rooms = [int(0.8 * (spare[rank] - more)) for rank, more in zip(ranks, extra, strict=True)]
-    streams = [memory.streams(work, share / sum(shares), at_once) * 3 // 2 for share in shares]
+    rooms = [int(0.8 * (room - more - taken)) for room, more in zip(spare, extra, strict=True)]
+    streams = [memory.streams(work, _part_of_windows(layout, i)) for i in range(len(rooms))]
     return Sharing(
-        ranks=ranks,
-        shares=shares,
+        layout=layout,
+        reason=reason,
+        slowing=tuple(rank for rank in fitting if rank not in layout.ranks),
         rooms=tuple(rooms),
         for_streams=tuple(map(min, rooms, streams)),
         distilling=distilling,
-        blocks_at_once=at_once,
-        reason=reason,
         experts_measured=measured,
-        experts_tuned=tuned,
-        splits=splits,
+        experts_tuned=tuned * run,
+        splits=replace(splits, holds_experts=holds_experts),
     )
 
 
-def seconds(
-    work: Work, speeds: Sequence[Speed], link: Link | None, blocks_at_once: int
-) -> dict[str, float]:
-    rounds = -(-work.depth // blocks_at_once)
-    tuning = (
-        work.batch if blocks_at_once == 1 else len(speeds) * work.depth / rounds / blocks_at_once
+def _part_of_windows(layout: Layout, place: int) -> float:
+    return 1 if layout.by_blocks else layout.shares[place] / sum(layout.shares)
+
+
+def _layout(
+    work: Work,
+    machines: list[Machine],
+    fitting: tuple[int, ...],
+    settings: QuantizeSettings,
+    begun: Begun | None,
+) -> tuple[Layout, str]:
+    """The quickest, unless the job has begun. Leaving a rank out must save a noticeable time."""
+    mode, pinned = settings.parallel, settings.pinned_shares
+    if begun and mode == "data" and begun.layout.cuts:
+        begun = None  # only the first run's blocks were made the exact way, and only they are kept
+    if begun and begun.launched == len(machines) and {*begun.layout.ranks} <= {*fitting}:
+        return begun.layout, "as this job began"
+
+    def seconds(layout: Layout) -> float:
+        return sum(layouts.seconds(work, machines, layout).values())
+
+    def ways(ranks: tuple[int, ...]) -> Iterator[Layout]:
+        together = Layout(ranks, _shares(machines, ranks, pinned), (), len(ranks))
+        if begun:
+            together = replace(together, cuts=begun.layout.cuts)
+            yield replace(together, scouts=1) if together.by_blocks else together
+        elif mode != "blocks" or min(len(ranks), work.depth) == 1:
+            yield together
+        if not begun and mode != "data" and min(len(ranks), work.depth) > 1:
+            # Two ranks gain nothing from scouting together.
+            scouts = {1, len(ranks) if len(ranks) > 2 else 1}
+            yield min((layouts.by_blocks(work, machines, together, n) for n in scouts), key=seconds)
+
+    def best_on(ranks: tuple[int, ...]) -> Layout:
+        first, *others = ways(ranks)
+        enough = min(_WORTH_CUTTING * seconds(first), seconds(first) - _NOTICEABLE_SECONDS)
+        return next((other for other in others if seconds(other) < enough), first)
+
+    best, ranks = best_on(fitting), fitting
+    while len(ranks) > 1 and pinned is None:
+        worst = min(ranks[:0:-1], key=lambda rank: _worth(machines, ranks, rank))
+        ranks = tuple(rank for rank in ranks if rank != worst)
+        if seconds(fewer := best_on(ranks)) < seconds(best) - _NOTICEABLE_SECONDS:
+            best = fewer
+    if begun or mode != "auto":
+        return best, "as this job began" if begun else "as asked"
+    if len(options := list(ways(best.ranks))) == 1:
+        return best, ""
+    link = slowest_link([machines[rank] for rank in best.ranks])
+    assert link is not None
+    return best, (
+        f"with a link of {link.bytes_per_second / 1e6:.0f} MB/s, blocks would take "
+        f"{seconds(options[1]) / seconds(options[0]):.2f} times as long as data"
     )
-    busy = {"tesseraq": tuning, "distillation": work.batch, "files": 1}
-    return {
-        stage: one.seconds(speeds, link, busy.get(stage, len(speeds)))
-        for stage, one in cost.stages(work, blocks_at_once).items()
-    }
+
+
+def _worth(machines: list[Machine], ranks: tuple[int, ...], rank: int) -> tuple[bool, float]:
+    """A link that is far slower than the others' counts first, since it holds all ranks up."""
+    rates = {r: link.bytes_per_second for r in ranks if (link := machines[r].link)}
+    return rates[rank] > max(rates.values()) / 3, machines[rank].speed.matmul
 
 
 def _shares(
@@ -121,21 +187,3 @@ def _shares(
     else:
         shares = [pinned[rank] for rank in ranks]
     return tuple(share // math.gcd(*shares) for share in shares)
-
-
-def _blocks_at_once(
-    work: Work, machines: list[Machine], shares: tuple[int, ...], mode: str
-) -> tuple[int, str]:
-    at_once = min(work.depth, max(len(shares), round(sum(shares) / min(shares))), 2 * len(shares))
-    if at_once == 1 or not work.recipe.tesseraq_steps:
-        return 1, ""
-    if mode != "auto":
-        return at_once if mode == "blocks" else 1, "as asked"
-    speeds, link = [machine.speed for machine in machines], slowest_link(machines)
-    data, blocks = (sum(seconds(work, speeds, link, n).values()) for n in (1, at_once))
-    assert link is not None
-    reason = (
-        f"with batches of {work.batch} and a link of {link.bytes_per_second / 1e6:.0f} MB/s, "
-        f"blocks would take {blocks / data:.2f} times as long as data"
-    )
-    return at_once if blocks < _WORTH_SWITCHING * data else 1, reason

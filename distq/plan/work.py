@@ -10,6 +10,7 @@ from distq.tracing.network import Network
 from distq.tracing.window import Peaks
 
 _SURVEYED_TOKENS, _LEAST_SURVEYED_WINDOWS = 8192, 8
+_TOKENS_IN_A_BUNDLE = 2048
 
 
 def surveyed_windows(length: int) -> int:
@@ -48,6 +49,7 @@ class Work:
     head: its rows and inputs, if it is a layer. calibrates_head: whether it gets statistics.
     outer_*: of what lies outside the blocks. float_bytes: of a source weight.
     largest_array: in bytes, of those that must be whole. window: its peaks, once measured.
+    together: the windows in a bundle. experts_in_a_run: see `Network`.
     """
 
     blocks: Counter[BlockShape]
@@ -67,6 +69,8 @@ class Work:
     held_out: int
     length: int
     batch: int
+    together: int
+    experts_in_a_run: int
     largest_array: int
     window: Peaks | None = None
 
@@ -93,6 +97,23 @@ class Work:
         return 4 * self.length * self.state
 
     @property
+    def experts(self) -> int:
+        """In a layer."""
+        return max((one.experts for block in self.blocks for one in block), default=0)
+
+    @property
+    def expert_weights(self) -> int:
+        """In a block."""
+        return max(sum(one.weights for one in block if one.experts) for block in self.blocks)
+
+    @property
+    def output_gram_bytes(self) -> int:
+        rows = sum(
+            n * one.rows for block, n in self.blocks.items() for one in block if not one.experts
+        )
+        return 4 * rows * min(self.state, 1024) * self.recipe.sensitivity
+
+    @property
     def block_weights(self) -> int:
         return sum(count * one.weights for block, count in self.blocks.items() for one in block)
 
@@ -117,6 +138,8 @@ def describe(
             blocks[part].append(SetShape(first.shape[-1], rows, len(paths), uses, experts))
     outer = [name for name in network.shapes if network.part_of(name) is None]
     head = (1, 1) if precisions.head is None else network.layers[precisions.head].shape
+    train = settings.num_samples if settings.needs_calibration else 0
+    together = min(_TOKENS_IN_A_BUNDLE // length, max(train, settings.held_out_samples))
     return Work(
         blocks=Counter(map(tuple, blocks)),
         state=network.dataflow.state_floats,
@@ -131,10 +154,12 @@ def describe(
         group_size=precisions.commonest.group_size,
         recipe=settings.recipe,
         allocates=bool(precisions.choices),
-        train=settings.num_samples if settings.needs_calibration else 0,
+        train=train,
         held_out=settings.held_out_samples,
         length=length,
         batch=min(settings.batch_size, settings.num_samples),
+        together=1 if network.dataflow.window_axis is None else max(1, together),
+        experts_in_a_run=network.experts_in_a_run,
         largest_array=max(
             precisions.bytes_of(name, network)
             if network.holds_experts(name)

@@ -93,11 +93,14 @@ class Entries:
         metadata = {"facts": json.dumps(entry.facts), "checksum": entry.checksum, "after": after}
         with self._workspace.writing():
             writer.save_arrays(self._partial, entry.arrays, metadata)
-            self._commit(f"{name}.safetensors")
+            self._commit(self.file_of(name).name)
+
+    def file_of(self, name: str) -> Path:
+        return self._folder / f"{name}.safetensors"
 
     def read(self, name: str, after: str) -> Entry | None:
         """The entry, if it exists and was built on the steps whose digest is `after`."""
-        file = self._folder / f"{name}.safetensors"
+        file = self.file_of(name)
         if not file.exists():
             return None
         try:

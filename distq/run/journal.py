@@ -1,19 +1,24 @@
 """The journal as all ranks see it: the steps that are done, and what the job began with."""
 
 import copy
+import functools
 import hashlib
+import sys
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, replace
+from dataclasses import asdict, astuple, replace
+from pathlib import Path
 
 from distq.cluster import Cluster
 from distq.errors import DistqError
-from distq.events import Info, Listener, Notice
+from distq.events import Listener, Notice
 from distq.methods.weights import Weights
+from distq.plan.layouts import Layout
 from distq.plan.planning import Plan
+from distq.plan.sharing import Begun
 from distq.run.entries import Damaged, Entries, Entry, Header, checksum, unresumable
 from distq.run.fingerprint import Fingerprint
 from distq.run.workspace import Workspace
-from distq.settings import Precision, QuantizeSettings
+from distq.settings import Precision
 
 
 class Journal:
@@ -21,13 +26,23 @@ class Journal:
 
     root, tip: digests of the job, and of it with all steps so far. A note hangs on either, and
     nothing is built on it.
+    reads_exactly: all ranks must get the same bits from the source. Merging an adapter need not.
     """
 
-    def __init__(self, workspace: Workspace, root: str, cluster: Cluster, report: Listener) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        root: str,
+        reads_exactly: bool,
+        cluster: Cluster,
+        report: Listener,
+    ) -> None:
         self.workspace, self._entries = workspace, Entries(workspace)
         self._cluster, self._report = cluster, report
         self.root = self.tip = root
         self._built_on: dict[str, str] = {}
+        self._sources: dict[str, str] = {}
+        self._reads_exactly = reads_exactly
 
     def on(self, cluster: Cluster) -> "Journal":
         """For some of the ranks, with the same rank 0."""
@@ -35,45 +50,73 @@ class Journal:
         moved._cluster = cluster
         return moved
 
-    def begin(
-        self, job: Fingerprint, plan: Plan, settings: QuantizeSettings
-    ) -> tuple[Plan, Fingerprint]:
-        """Note the plan's choices that shape the result, or take up those of an earlier run."""
-        if settings.restart:
+    def begun(self) -> Begun | None:
+        """How an earlier run shared the job out, which shapes the result."""
+        if (note := self.read_note("layout", self.root)) is None:
+            return None
+        facts, tuned = note.facts, note.facts["experts_tuned"]
+        if "cuts" not in facts:  # earlier releases had none
+            return Begun(Layout((), (), (), 0), 0, sys.maxsize, tuned)
+        ranks, shares, cuts = (tuple(facts[key]) for key in ("ranks", "shares", "cuts"))
+        layout = Layout(ranks, shares, cuts, facts["scouts"])
+        return Begun(layout, facts["launched"], facts["experts_measured"], tuned)
+
+    def begin(self, job: Fingerprint, plan: Plan, restart: bool) -> tuple[Plan, Fingerprint]:
+        """Note the plan's choices that shape the result. An earlier run's precisions hold."""
+        if restart:
             self._cluster.lead(self.workspace.clear)
         sharing, precisions = plan.sharing, plan.precisions
-        if earlier := self.read_note("layout", self.root):
-            at_once = earlier.facts["blocks_at_once"]
-            if settings.parallel != "auto" and (settings.parallel == "blocks") != (at_once > 1):
-                at_once = sharing.blocks_at_once
-            if at_once != sharing.blocks_at_once:
-                self._report(Info(f"Blocks are tuned {at_once} at a time, as this job began."))
-            tuned = min(earlier.facts["experts_tuned"], sharing.experts_tuned)  # memory comes first
-            sharing = replace(sharing, blocks_at_once=at_once, experts_tuned=tuned)
-            if layers := earlier.facts.get("layers"):
-                layers = {path: Precision(*pair) for path, pair in layers.items()}
-                precisions = replace(precisions, layers=layers, dtype=earlier.facts["dtype"])
-        job = job | {"parallel": "blocks" if sharing.blocks_at_once > 1 else "data"}
+        earlier = self.read_note("layout", self.root)
+        if earlier and (layers := earlier.facts.get("layers")):
+            layers = {path: Precision(*pair) for path, pair in layers.items()}
+            precisions = replace(precisions, layers=layers, dtype=earlier.facts["dtype"])
+        job = job | {"parallel": "blocks" if sharing.layout.cuts else "data"}
         self._cluster.lead(lambda: self._entries.write_header(Header(job, self.root)))
-        facts = {
-            "blocks_at_once": sharing.blocks_at_once,
+        facts = asdict(sharing.layout) | {
+            "launched": len(plan.machines),
+            "experts_measured": sharing.experts_measured,
             "experts_tuned": sharing.experts_tuned,
             "layers": {path: astuple(precision) for path, precision in precisions.layers.items()},
             "dtype": precisions.dtype,
         }
         self.write_note("layout", Entry(facts=facts), self.root)
-        return replace(plan, sharing=sharing, precisions=precisions), job
+        return replace(plan, precisions=precisions), job
+
+    def branches(self, cuts: Iterable[int]) -> dict[int, "Journal"]:
+        """By its first block, a chain for each run. Runs do not build on one another."""
+        chains = {0: copy.copy(self)}
+        for cut in cuts:
+            chains[cut] = copy.copy(self)
+            chains[cut].tip = _digest(self.tip, f"from block {cut}")
+        return chains
+
+    def merge(self, branches: Iterable["Journal"]) -> None:
+        self.tip = functools.reduce(_digest, (branch.tip for branch in branches))
 
     def check_source(self, part: str, arrays: Iterable[Weights]) -> None:
         """Note what a part is made from, or refuse to go on from a source that has changed.
 
         The fingerprint only samples the source's files, since reading them all takes minutes.
         """
-        name, now = f"source-{part}", self._cluster.lead(lambda: checksum(arrays))
+        now, *others = self._cluster.all_gather(checksum(arrays))
+        name = f"source-{part}"
         if (earlier := self.read_note(name, self.root)) is None:
             self.write_note(name, Entry(facts={"checksum": now}), self.root)
         elif earlier.facts["checksum"] != now:
             raise unresumable(self.workspace, f"the source's weights have changed, in {part}")
+        self._sources[part] = now
+        for rank, theirs in enumerate(others, 1):
+            self.check_copy(part, theirs, self._cluster.name_of(rank))
+
+    def check_copy(self, part: str, theirs: str, who: str) -> None:
+        if theirs != self._sources[part] and self._reads_exactly:
+            raise DistqError(
+                f"In {part}, {who} read other weights than rank 0. Remove that host's own copy of "
+                "the source, and repeat the command."
+            )
+
+    def file_of(self, name: str) -> Path:
+        return self._entries.file_of(name)
 
     def resume(self, name: str) -> Entry | None:
         """The next step's result, if an earlier run recorded it."""
@@ -99,7 +142,7 @@ class Journal:
         self._cluster.lead(lambda: self._entries.write(name, entry, after))
 
     def _passed(self, entry: Entry) -> Entry:
-        self.tip = hashlib.sha256(f"{self.tip} {entry.checksum}".encode()).hexdigest()
+        self.tip = _digest(self.tip, entry.checksum)
         return entry
 
     def load(self, name: str) -> Entry:
@@ -152,3 +195,7 @@ class Journal:
             )
         )
         return self._shared(lambda: entry) or entry
+
+
+def _digest(before: str, step: str) -> str:
+    return hashlib.sha256(f"{before} {step}".encode()).hexdigest()

@@ -47,7 +47,10 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._write("plan", **asdict(forecast) | {"layers": len(forecast.layers)})
 
     def end(self, made: QuantizeReport, cluster: Cluster) -> None:
-        sent, peaks = zip(*cluster.all_gather((cluster.sent_bytes, peak_bytes())), strict=True)
+        sent, peaks = zip(
+            *cluster.all_gather((cluster.sent_bytes + cluster.posted_bytes, peak_bytes())),
+            strict=True,
+        )
         self._write("usage", seconds=timing.take(), sent_bytes=sent, peak_bytes=peaks)
         self._write("end", **asdict(made) | {"blocks": len(made.blocks)})
 

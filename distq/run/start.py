@@ -64,11 +64,10 @@ def take_up(
 ) -> tuple[Budget, Budget]:
     """Set this rank up for its share. Returns its memory for streams, and for caches."""
     cluster.use_backend(settings.backend)
-    cluster.shares = plan.sharing.shares
+    cluster.shares = plan.sharing.layout.shares
     network.splits = plan.sharing.splits
     room, for_streams = plan.sharing.rooms[cluster.rank], plan.sharing.for_streams[cluster.rank]
-    folder = settings.work_dir and str(Path(settings.work_dir).expanduser())
-    return Budget(for_streams, folder), Budget(room - for_streams)
+    return Budget(for_streams, settings.spill_folder), Budget(room - for_streams)
 
 
 def _check_paths(settings: QuantizeSettings, written: list[Path]) -> None:

@@ -1,6 +1,7 @@
 """The settings of `distq quantize`, and its presets."""
 
 import dataclasses
+import os
 import re
 from dataclasses import dataclass
 
@@ -127,6 +128,10 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
                 "Write it like 2,1,1."
             )
         return tuple(map(int, self.shares.split(",")))
+
+    @property
+    def spill_folder(self) -> str | None:
+        return self.work_dir and os.path.expanduser(self.work_dir)
 
     @property
     def pins(self) -> list[tuple[str, int]]:

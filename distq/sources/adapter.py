@@ -9,14 +9,14 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from distq.errors import DistqError
 from distq.methods.weights import Weights, to_float32
-from distq.sources.headers import read_header
+from distq.sources.headers import load_unnamed, read_header
 
 _MLX_FILE, _PEFT_FILE = "adapters.safetensors", "adapter_model.safetensors"
 _PEFT_NAME = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
@@ -28,11 +28,12 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq")
 
 @dataclass(frozen=True)
 class Adapter:
-    """file: its weights. digest: of these and of its config."""
+    """file: its weights. digest: of these and of its config. copy: to read in place of `file`."""
 
     file: Path
     config: dict[str, Any]
     digest: str
+    copy: IO[bytes] | None = None
 
     def before_sanitize(self, weights: Weights) -> Weights:
         """PEFT's adapters fit a release's own tensors."""
@@ -79,6 +80,8 @@ class Adapter:
         return merged
 
     def _arrays(self) -> Weights:
+        if self.copy:
+            return load_unnamed(self.copy)[0]
         return mx.load(str(self.file))  # type: ignore[return-value]
 
     def _peft_scale(self, path: str, rank: int) -> float:

@@ -5,7 +5,9 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
+import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
 from distq.errors import DistqError, first_line
@@ -45,6 +47,13 @@ def read_header(file: Path) -> Header:
             f"{file} is damaged or unreadable: {first_line(error)}. {_AGAIN} "
             "In a Git clone, run: git lfs pull"
         ) from error
+
+
+def load_unnamed(file: IO[bytes]) -> tuple[dict[str, mx.array], dict[str, str]]:
+    """Arrays and metadata of an open file. They are lazy, which MLX allows only for a path."""
+    file.seek(0)
+    loaded: Any = mx.load(f"/dev/fd/{file.fileno()}", "safetensors", return_metadata=True)
+    return loaded[0], loaded[1]
 
 
 def read_index(folder: Path) -> dict[str, str] | None:

@@ -10,7 +10,7 @@ _SAMPLES, _SAMPLE_BYTES = 512, 2**14
 
 def identity(folder: ModelFolder) -> dict[str, str]:
     """By the setting that chose it, what the contents are."""
-    found = {"model": f"revision {folder.revision or _folder_digest(folder)}"}
+    found = {"model": f"revision {folder.revision or folder_digest(folder)}"}
     return found | ({"adapter_path": folder.adapter.digest} if folder.adapter else {})
 
 
@@ -22,7 +22,7 @@ def template_digest(folder: ModelFolder) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
-def _folder_digest(folder: ModelFolder) -> str:
+def folder_digest(folder: ModelFolder) -> str:
     """Of the config, the tokenizer, and samples of the weights: reading all would take minutes."""
     config = json.loads((folder.path / "config.json").read_bytes())
     found = hashlib.sha256(json.dumps(config, sort_keys=True).encode())

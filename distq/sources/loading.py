@@ -112,9 +112,12 @@ def build(folder: ModelFolder, code: bytes | None) -> nn.Module:
                 model_class, arguments = _custom_classes(Path(empty) / "model.py", code)
             model = model_class(arguments.from_dict(config))
         except (Exception, SystemExit) as error:  # each model fails in its own way
+            why = (
+                "it needs a further package" if isinstance(error, SystemExit) else first_line(error)
+            )
             raise DistqError(
                 f"mlx-lm cannot build {folder.name} (model type {config['model_type']}): "
-                f"{first_line(error)}. Give a causal language model that mlx-lm supports."
+                f"{why}. Give a causal language model that mlx-lm supports."
             ) from error
     if folder.ties_head:
         for module in model.modules():

@@ -34,7 +34,7 @@ _FIXED: dict[str, Config] = {
     "llama4_text": {"rms_norm_eps": 1e-6},
     "mamba2": {"layer_norm_epsilon": 1e-5},
     "glm4_moe_lite": {"rms_norm_eps": 1e-6},  # transformers fixes that of the latent norms
-    "recurrent_gemma": {"rope_theta": 10000.0, "partial_rotary_factor": 0.5},
+    "recurrent_gemma": {"rope_theta": 10000.0, "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5},
 }
 # By type, the only kinds of rotary scaling that it applies, although it has the key.
 _SCALINGS = {
@@ -42,6 +42,7 @@ _SCALINGS = {
     **dict.fromkeys(("glm4_moe", "qwen3_moe", "qwen3_vl_moe_text", "solar_open"), ()),
     "deepseek_v2": ("yarn",),
     "mellum": ("yarn",),
+    "minicpm3": ("longrope", "su"),
     "phi3": ("longrope", "su", "linear"),
 }
 _FAULTS = {

@@ -120,16 +120,17 @@ def _fits(array: mx.array | None, shape: tuple[int, ...]) -> bool:
 
 
 def unused(release: Release, used: list[mx.array]) -> list[str]:
-    """The release's tensors from which none of `used` is made, by MLX's own graph of them."""
-    graph, names = io.StringIO(), sorted(release.arrays)
+    left = release.arrays.keys() - behind(release, used)
+    return sorted(name for name in left if not name.endswith(_BUFFERS + minifloats.UNUSED))
+
+
+def behind(release: Release, used: list[mx.array]) -> list[str]:
+    """The release's tensors from which `used` is made, by MLX's own graph of them."""
+    graph, names = io.StringIO(), list(release.arrays)
     named = {f"stored{number}": release.arrays[name] for number, name in enumerate(names)}
     mx.export_to_dot(graph, *map(mx.stop_gradient, used), **named)
     read = set(map(int, re.findall(r'"stored(\d+)" ->', graph.getvalue())))
-    return [
-        n
-        for i, n in enumerate(names)
-        if i not in read and not n.endswith(_BUFFERS + minifloats.UNUSED)
-    ]
+    return [names[number] for number in sorted(read)]
 
 
 def language_weights(release: Release, model: nn.Module, shapes: Shapes) -> Weights:

@@ -20,7 +20,10 @@ _EXPANDED_AT_ONCE = 2**24
 
 
 class WeightFiles:
-    """On rank 0. shapes: of the model's parameters. layers: those that MLX can pack."""
+    """Only `open` and `packed_experts` work without the files.
+
+    shapes: of the model's parameters. layers: those that MLX can pack.
+    """
 
     def __init__(
         self, folder: ModelFolder, model: nn.Module, shapes: reading.Shapes, layers: Set[str]
@@ -39,7 +42,7 @@ class WeightFiles:
                 "tie_word_embeddings ties them. Now that its weights are downloaded, repeat the "
                 "command, and that head is kept."
             )
-        stored = self._with_spare_head()
+        stored = reading.language_weights(reading.released(self.folder), self._model, self._shapes)
         reading.drop_spare_head(stored, self._shapes)
         packed = {name.removesuffix(".scales") for name in stored if name.endswith(".scales")}
         found = {name: a.shape for name, a in stored.items()}
@@ -63,15 +66,15 @@ class WeightFiles:
         self._remark_on_unused()
         return dtype_name(max(filter(is_float, stored.values()), key=lambda a: a.size).dtype)
 
-    def open(self) -> Weights:
+    def open(self, release: reading.Release | None = None) -> Weights:
         """Lazy arrays: floats, or MLX's affine format. Opened anew, so none outlives its use."""
-        stored = self._with_spare_head()
+        release = release or reading.released(self.folder)
+        stored = reading.language_weights(release, self._model, self._shapes)
         spare = reading.spare_head(stored, self._shapes)
         return {name: array for name, array in stored.items() if name not in spare}
 
-    def packed_experts(self, name: str) -> Iterator[mx.array] | None:
+    def packed_experts(self, name: str, release: reading.Release) -> Iterator[mx.array] | None:
         """A stack's experts in turn, if the files hold them all in one tensor of small floats."""
-        release = reading.released(self.folder)
         if self.folder.adapter or not minifloats.packed_stacks(release.tensors):
             return None
 
@@ -129,9 +132,6 @@ class WeightFiles:
                 f"Left out, as MLX's model has no place for them: {len(unused)} tensors, under "
                 f"{some}{', and more' * (len(groups) > 8)}."
             )
-
-    def _with_spare_head(self) -> Weights:
-        return reading.language_weights(reading.released(self.folder), self._model, self._shapes)
 
     def _do_without_tower(self, reason: NoTower) -> None:
         self._tower = None

@@ -101,6 +101,6 @@ def _completed(
     stored |= experts.round_blind(left, plan, cluster)
     for name, stack in block.experts.items():
         if name not in stored:
-            matrices = map(stack.matrix, range(stack.shape[0]))
-            stored[name] = mx.stack([cast_floats(matrix, plan.dtype) for matrix in matrices])
+            runs = map(stack.expand, stack.runs)
+            stored[name] = mx.concatenate([cast_floats(run, plan.dtype) for run in runs])
     return round_the_rest(unpacked, plan, cluster), stored

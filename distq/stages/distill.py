@@ -58,7 +58,6 @@ def distill(
     journal: Journal,
     parts: list[str],
     teacher: Stream,
-    outer: Weights,
     windows: np.ndarray,
     before: Quality,
     plan: Plan,
@@ -70,9 +69,9 @@ def distill(
     Returns those of the model that is best on held-out windows, and its quality on them.
     """
     ranks, network = plan.sharing.distilling, teacher.network
-    if len(ranks) < cluster.size:
-        if len(ranks) > 1 and cluster.backend != "mpi":
-            report(Notice(f"Distillation runs over MPI: {cluster.backend} needs every rank."))
+    if 1 < len(ranks) < cluster.size and cluster.backend != "mpi":
+        report(Notice(f"Distillation runs over MPI: {cluster.backend} needs every rank."))
+    if len(ranks) < cluster.size or (cluster.size > 1 and plan.sharing.layout.by_blocks):
         shares = tuple(cluster.shares[rank] for rank in ranks)
         teacher = teacher.moved(
             {w: ranks[owner_of(w, shares)] for w in range(len(windows))}, cluster
@@ -80,7 +79,7 @@ def distill(
 
     def on_those_that_fit(some: Cluster) -> tuple[list[str], Quality]:
         notes = journal.on(some)
-        blocks = [notes.load(name).arrays for name in parts[:-1]]
+        *blocks, outer = (notes.load(name).arrays for name in parts)
         student = Student.begin(network, plan.of(None, network), blocks, outer)
         start = Stream.begin(network, outer, windows, some, teacher.budget)
         best = _train(student, start, teacher, windows, before.kl, notes, some, report)

@@ -10,7 +10,8 @@ from distq.events import Listener
 from distq.methods import statistics
 from distq.methods.descent import in_groups
 from distq.methods.grid import Rounded
-from distq.methods.rounding import WEIGHTS_AT_ONCE, Linear
+from distq.methods.owners import Linear
+from distq.methods.rounding import WEIGHTS_AT_ONCE
 from distq.methods.statistics import Observation
 from distq.methods.weights import Unpacked, Weights, to_float32
 from distq.plan.planning import PartPlan, Plan
@@ -19,7 +20,7 @@ from distq.run.timing import timed
 from distq.stages.rounding import falling_back, pack, round_the_rest, rounder_for
 from distq.stages.targets import by_token
 from distq.tracing.call import Steer
-from distq.tracing.streams import Stream
+from distq.tracing.streams import Bundle, Stream
 
 
 @timed("embeddings")
@@ -46,20 +47,20 @@ def calibrate(
 ) -> Weights:
     """The head, packed. wanted: the stream whose logits it should give, if that is another."""
 
-    def inputs_of(stream: Stream, window: int) -> mx.array:
-        return by_token(stream.trace({}, window, Steer(until=path)).inputs[path])
+    def inputs_of(stream: Stream, bundle: Bundle) -> mx.array:
+        return by_token(stream.trace({}, bundle, Steer(until=path)).inputs[path])
 
     def seen(windows: range) -> Iterator[Observation]:
-        for window in entering.only(windows).tokens:
-            inputs = inputs_of(entering, window)
-            theirs = inputs_of(wanted, window) if wanted else None
+        for bundle in entering.only(windows).bundles:
+            inputs = inputs_of(entering, bundle)
+            theirs = inputs_of(wanted, bundle) if wanted else None
             yield Observation(inputs, theirs, mx.ones((len(inputs), 1)))
 
     weight = outer[f"{path}.weight"]
     train = statistics.collect(seen(plan.train), weight.shape[1], cluster)
     rounder, factors = rounder_for(path, plan, cluster, report), None
     with falling_back(path, report):
-        factors = rounder.factors(train)
+        factors = rounder.factors(train.gram if train else None)
 
     def round_run(rows: mx.array) -> Rounded | None:
         if factors is None:

@@ -9,7 +9,8 @@ from distq.cluster import Cluster
 from distq.events import Listener
 from distq.methods import statistics
 from distq.methods.grid import Rounded
-from distq.methods.rounding import Absorber, Linear
+from distq.methods.owners import Deal, Linear
+from distq.methods.rounding import Absorber
 from distq.methods.weights import Unpacked, Weights
 from distq.plan.planning import PartPlan
 from distq.run.timing import timed
@@ -51,12 +52,13 @@ class Calibration:
             return
         seen = functools.partial(observer.watch, one, lambda: {**frozen, **self.weights()})
         inputs = plan.shapes[f"{paths[0]}.weight"][1]
-        with timed("statistics"):
-            train = statistics.collect(seen(plan.train), inputs, self._cluster)
         source = self._source()
         linears = [
             Linear(source[f"{p}.weight"], precisions[p], self._sensitivity.get(p)) for p in paths
         ]
+        owners = Deal.of(linears, self._cluster.shares).owners
+        with timed("statistics"):
+            train = statistics.collect(seen(plan.train), inputs, self._cluster, owners)
         absorber = None
         if one.fold and all(f"{p}.weight" in source for p in (one.fold.producer, *one.linears)):
             realise = functools.partial(one.fold.realise, source, plan.dtype)

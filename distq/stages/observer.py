@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 import mlx.core as mx
 
 from distq.methods.statistics import Observation
+from distq.methods.weights import Weights
 from distq.stages.targets import Targets, by_token, residual, token_weights
 from distq.tracing.anatomy import InputSet
 from distq.tracing.call import Steer, Trace
 from distq.tracing.experts import Loaded, by_expert
 from distq.tracing.spill import SpillMap
-from distq.tracing.streams import Stream
-from distq.tracing.trees import hidden
+from distq.tracing.streams import Bundle, Stream
 
 _FIRST_TOKEN_WEIGHT = 32
 
@@ -23,17 +23,17 @@ class BlockObserver:
         self._targets, self._quantized, self._corrects = targets, quantized, corrects
         self._cache = SpillMap(targets.landmarks.budget)
 
-    def cached(self, window: int) -> Steer:
+    def cached(self, bundle: Bundle) -> Steer:
         """What holds for as long as the sets seen so far keep their weights."""
-        inputs, outputs = self._cache.get(window, ({}, {}))
+        inputs, outputs = self._cache.get(bundle[0], ({}, {}))
         return Steer(inputs=inputs, outputs=outputs)
 
     def forget_input(self, one: InputSet) -> None:
         """Its producer has absorbed a scale."""
         assert one.fold is not None
-        for window, (_, outputs) in list(self._cache.items()):
+        for first, (_, outputs) in list(self._cache.items()):
             kept = {path: output for path, output in outputs.items() if path != one.fold.producer}
-            self._cache.offer(window, ({}, kept))
+            self._cache.offer(first, ({}, kept))
 
     def watch(
         self, one: InputSet, load: Callable[[], Loaded], windows: range
@@ -42,64 +42,68 @@ class BlockObserver:
         targets, path = self._targets, one.linears[0]
         weights, source = load(), targets.block.load()
         earlier = targets.sets[: targets.sets.index(one)]
-        for window in self._quantized.only(windows).tokens:
-            trace = self._trace(one, weights, window)
+        for bundle in self._quantized.only(windows).bundles:
+            trace, after = self._trace(one, weights, bundle), targets.after.hidden(bundle)
             inputs, wanted = trace.inputs[path], None
-            self._remember(window, trace, earlier, dict.fromkeys(one.linears, inputs))
+            kept = _branch_ends(trace, earlier, after.shape[-1])
             if self._corrects:
-                wanted = targets.landmark(source, window, one)
+                wanted = targets.landmark(source, bundle, one)
                 if one.writes_residual:
                     # It should also make up for what the residual has lost so far.
                     lost = residual(trace, [s for s in earlier if s.writes_residual])
                     bias = weights.get(f"{path}.bias")
                     wanted = wanted - (lost + bias if isinstance(bias, mx.array) else lost)
                 wanted = by_token(wanted)
+            del trace  # or all that the block computes would stay in memory
+            self._remember(bundle, dict.fromkeys(one.linears, inputs), kept)
             inputs = by_token(inputs)
-            counts = self._token_weights(one, window, len(inputs))
+            counts = _token_weights(one, after, len(bundle), len(inputs))
             yield Observation(inputs, wanted, counts, one.writes_residual)
 
     def watch_experts(
         self, one: InputSet, weights: Loaded, windows: range, experts: range
-    ) -> Iterator[tuple[int, Observation]]:
-        """The tokens that reach some experts. The source routes otherwise, so none is corrected."""
-        path = one.linears[0]
-        earlier = self._targets.sets[: self._targets.sets.index(one)]
-        for window in self._quantized.only(windows).tokens:
-            trace = self._trace(one, weights, window, experts)
-            # With some experts left out, only what comes before all experts is complete.
-            first = next(i for i, s in enumerate([*earlier, one]) if s.routed)
-            self._remember(window, trace, earlier[:first], {})
-            for expert, rows in by_expert(trace.inputs[path], trace.routes[path])[0].items():
-                if expert in experts:
-                    yield expert, Observation(rows, None, _tempered(rows))
+    ) -> Iterator[tuple[mx.array, list[int]]]:
+        """Inputs sorted by expert, and where each expert's begin. Only those of `experts` hold.
+
+        The source routes otherwise, so none is corrected.
+        """
+        path, sets = one.linears[0], self._targets.sets
+        # With some experts left out, only what comes before all experts is complete.
+        earlier = sets[: next(i for i, s in enumerate(sets) if s.routed)]
+        count = self._quantized.network.layers[path].shape[0]
+        for bundle in self._quantized.only(windows).bundles:
+            trace = self._trace(one, weights, bundle, experts)
+            width = self._targets.after.hidden(bundle[:1]).shape[-1]
+            inputs, routes = trace.inputs[path], trace.routes[path]
+            kept = _branch_ends(trace, earlier, width)
+            del trace
+            self._remember(bundle, {}, kept)
+            yield by_expert(inputs, routes, count)[:2]
 
     def _trace(
-        self, one: InputSet, weights: Loaded, window: int, experts: range | None = None
+        self, one: InputSet, weights: Loaded, bundle: Bundle, experts: range | None = None
     ) -> Trace:
-        cached, path = self.cached(window), one.linears[0]
+        cached, path = self.cached(bundle), one.linears[0]
         steer = Steer(inputs=cached.inputs, outputs=cached.outputs, until=path, experts=experts)
-        return self._quantized.trace(weights, window, steer)
+        return self._quantized.trace(weights, bundle, steer)
 
-    def _remember(
-        self, window: int, trace: Trace, earlier: list[InputSet], inputs: dict[str, mx.array]
-    ) -> None:
-        """Keep this set's input, and the outputs that end a branch of the block."""
-        width = hidden(self._targets.after.states[window]).shape[-1]
-        lone = (one.linears[0] for one in earlier if len(one.linears) == 1 and not one.routed)
-        outputs = {p: trace.outputs[p] for p in lone if trace.outputs[p].shape[-1] == width}
-        if self._cache.offer(window, (inputs, outputs)):
+    def _remember(self, bundle: Bundle, inputs: Weights, outputs: Weights) -> None:
+        if self._cache.offer(bundle[0], (inputs, outputs)):
             mx.eval(inputs, outputs)
 
-    def _token_weights(self, one: InputSet, window: int, rows: int) -> mx.array:
-        weights = token_weights(hidden(self._targets.after.states[window]))
-        if len(weights) != rows:  # a linear applied per head, say
-            return weights.mean() * mx.ones((rows, 1))
-        if one.writes_residual:
-            return weights
-        # Every later token attends to the first, so its keys and values count many times.
-        return mx.concatenate([_FIRST_TOKEN_WEIGHT * weights.mean(0, keepdims=True), weights[1:]])
+
+def _branch_ends(trace: Trace, earlier: list[InputSet], width: int) -> Weights:
+    lone = (one.linears[0] for one in earlier if len(one.linears) == 1 and not one.routed)
+    return {path: trace.outputs[path] for path in lone if trace.outputs[path].shape[-1] == width}
 
 
-def _tempered(rows: mx.array) -> mx.array:
-    """Rows sorted by expert do not tell their token, so their own size keeps huge ones down."""
-    return mx.rsqrt(mx.square(rows).mean(-1, keepdims=True) + 1e-20)
+def _token_weights(one: InputSet, after: mx.array, windows: int, rows: int) -> mx.array:
+    weights = token_weights(after)
+    if len(weights) != rows:  # a linear applied per head, say
+        return weights.mean() * mx.ones((rows, 1))
+    if one.writes_residual:
+        return weights
+    # Every later token attends to the first, so its keys and values count many times.
+    weights = weights.reshape(windows, -1)
+    first = _FIRST_TOKEN_WEIGHT * weights.mean(1, keepdims=True)
+    return mx.concatenate([first, weights[:, 1:]], axis=1).reshape(-1, 1)

@@ -51,8 +51,9 @@ class BlockResult:
             weights = unpacked.expand()
             if cached is None:
                 mx.eval(weights)
-            of_window = self.objective.loss(entering.network.load(stored), cached)
-            loss = descent.mean_loss(of_window, weights, plan.held_out, cluster)
+            of_bundle = self.objective.loss(entering.network.load(stored), cached)
+            bundles = entering.only(plan.held_out).bundles
+            loss = descent.mean_loss(of_bundle, weights, bundles, cluster)
         if self.kept and not math.isfinite(loss):
             report(Notice(f"Block {entering.index}: the {stage} loss is not finite; dropped."))
             return self

@@ -66,7 +66,7 @@ class Student:
         means: Weights = {}
         while streams:
             terms = self._pull_back(streams.pop(), teacher, pulls)
-            means |= descent.average(terms, len(batch), cluster)
+            means |= descent.average(terms, cluster)
         return means
 
     def _pull_back(

@@ -14,6 +14,7 @@ from distq.methods.weights import Weights
 from distq.plan.planning import Plan
 from distq.plan.work import surveyed_windows
 from distq.run.entries import Entry
+from distq.run.handover import Deputy
 from distq.run.journal import Journal
 from distq.run.timing import timed
 from distq.settings import Precision
@@ -48,7 +49,7 @@ def lacks_grams(journal: Journal, plan: Plan, network: Network) -> bool:
     return plan.recipe.sensitivity and not all(journal.has_note(n, journal.root) for n in names)
 
 
-def grams_of(index: int, journal: Journal, plan: Plan) -> Weights:
+def grams_of(index: int, journal: Journal | Deputy, plan: Plan) -> Weights:
     """A block's output Grams by path, and its own as BLOCK_OUTPUT. Empty if not wanted."""
     return journal.load(f"survey-{index}").arrays if plan.recipe.sensitivity else {}
 
@@ -89,7 +90,7 @@ def survey(
         pulls, _ = _measure(at_head.with_outer(start.outer), {}, None, costs, plan, cluster)
     while passed:
         stream = passed.pop()
-        weights = source.read_block(stream.index, stream.budget).load()
+        weights = source.read_block(stream.index, stream.budget, stream.index - 1).load()
         pulls, grams = _measure(stream, weights, pulls, costs, plan, cluster)
         if plan.recipe.sensitivity:
             journal.write_note(f"survey-{stream.index}", Entry(grams), journal.root)
@@ -211,7 +212,8 @@ def _costs(
     copies = 1
     if isinstance(weight, Experts):
         sampled = range(0, weight.shape[0], max(1, weight.shape[0] // _SAMPLED_EXPERTS))
-        weight, copies = mx.concatenate([weight.matrix(e) for e in sampled]), len(sampled)
+        matrices = [weight.matrices(range(e, e + 1))[0] for e in sampled]
+        weight, copies = mx.concatenate(matrices), len(sampled)
     if f"lookup {path}" in sums:
         rows, columns = mx.ones(len(weight)), sums[f"lookup {path}"] / tokens
     elif f"gram {path}" in sums:
@@ -219,9 +221,9 @@ def _costs(
         inputs = factors.damp(sums[f"gram {path}"] / tokens, tokens)
         columns = mx.diag(inputs)
         if plan.recipe.compensation:
-            columns = factors.factorise(inputs, cluster).importance
+            columns = factors.factorise(inputs).importance
             if gram is not None:
-                columns = columns * sensitivity.share_left(gram, weight, cluster)
+                columns = columns * sensitivity.share_left(gram, weight)
     else:
         return {}
     rows = rows / (rows.sum() + 1e-30)

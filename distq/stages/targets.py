@@ -12,17 +12,17 @@ from distq.settings import Recipe
 from distq.tracing.anatomy import Anatomist, InputSet
 from distq.tracing.call import PLAINLY, Steer, Trace
 from distq.tracing.experts import Loaded
-from distq.tracing.model import StoredBlock, TracedModel
+from distq.tracing.model import StoredBlock
 from distq.tracing.spill import Budget, SpillMap
-from distq.tracing.streams import Cached, Stream
-from distq.tracing.trees import arrays_of, hidden
+from distq.tracing.streams import Bundle, Cached, Stream
+from distq.tracing.trees import hidden
 
 
 @dataclass(frozen=True)
 class Targets:
     """before, after: the source stream on either side of the block.
 
-    landmarks: by window, those that there was room for. The rest are recomputed identically.
+    landmarks: by a bundle's first window, where there was room. The rest are recomputed.
     """
 
     block: StoredBlock
@@ -31,31 +31,31 @@ class Targets:
     after: Stream
     landmarks: SpillMap
 
-    def landmark(self, weights: Loaded, window: int, of: InputSet) -> mx.array:
+    def landmark(self, weights: Loaded, bundle: Bundle, of: InputSet) -> mx.array:
         """The source's input to a set, or its residual once the set has written to it."""
         path = of.linears[0]
-        if (kept := self.landmarks.get(window)) is not None:
+        if (kept := self.landmarks.get(bundle[0])) is not None:
             landmark: mx.array = kept[path]
             return landmark
         steer = PLAINLY if of.writes_residual else Steer(until=path)
-        return _landmark(self.before.trace(weights, window, steer), self.sets, of)
+        return _landmark(self.before.trace(weights, bundle, steer), self.sets, of)
 
 
 @timed("source")
 def run_source(
-    source: TracedModel, before: Stream, anatomist: Anatomist, recipe: Recipe, caches: Budget
+    block: StoredBlock, before: Stream, anatomist: Anatomist, recipe: Recipe, caches: Budget
 ) -> Targets:
-    """Read the next block, find how it is wired, and take the source's stream through it."""
-    block = source.read_block(before.index, before.budget)
+    """Find how the next block is wired, and take the source's stream through it."""
     weights = block.load()
     sets = anatomist.next_block(weights)
     marked = [one for one in sets if recipe.correction and not one.routed]
     states, landmarks = SpillMap(before.budget), SpillMap(caches)
-    for window in before.tokens:
-        trace = before.trace(weights, window)
+    for bundle in before.bundles:
+        trace = before.trace(weights, bundle)
         marks = {one.linears[0]: _landmark(trace, sets, one) for one in marked}
-        mx.eval(arrays_of(trace.result), marks if landmarks.offer(window, marks) else [])
-        states.put(window, trace.result)
+        result, kept = trace.result, marks if landmarks.offer(bundle[0], marks) else {}
+        del trace, marks  # or all that the block computes would stay in memory
+        before.keep(result, bundle, states, kept)
     return Targets(block, sets, before, before.arrived(states), landmarks)
 
 
@@ -73,14 +73,14 @@ class Objective:
     def loss(self, frozen: Loaded, cached: Cached | None = None) -> WindowLoss:
         """frozen: the weights that are not being tuned or scored."""
 
-        def of_window(weights: Weights, window: int) -> tuple[mx.array, int]:
+        def of_bundle(weights: Weights, bundle: Bundle) -> tuple[mx.array, int]:
             """The relative squared error of the output, summed over tokens, and their count."""
-            steer = cached(window) if cached else PLAINLY
-            output = hidden(self.entering.trace({**frozen, **weights}, window, steer).result)
-            target = hidden(self.wanted.states[window])
+            steer = cached(bundle) if cached else PLAINLY
+            output = hidden(self.entering.trace({**frozen, **weights}, bundle, steer).result)
+            target = self.wanted.hidden(bundle)
             return relative_error(output, target, self.gram), len(by_token(target))
 
-        return of_window
+        return of_bundle
 
 
 def relative_error(output: mx.array, target: mx.array, gram: mx.array | None) -> mx.array:

@@ -17,9 +17,9 @@ def tune(best: BlockResult, plan: PartPlan, cluster: Cluster, report: Listener) 
     count = max((stack.shape[0] for stack in best.stacks.values()), default=1)
     for group in descent.in_groups(count, plan.experts_tuned) if steps else ():
         stored, network = best.stored, entering.network
-        singles = experts.opened(network, stored, group, best.stacks if soft else None)
+        runs = experts.opened(network, stored, group, best.stacks if soft else None)
         tuned, resting = (nothing, best.unpacked) if group.start else (best.unpacked, nothing)
-        start = Unpacked(tuned.rounded | singles, tuned.plain)
+        start = Unpacked(tuned.rounded | runs, tuned.plain)
         if not start.rounded:
             break
         loss = best.objective.loss({**network.load(stored), **resting.expand()})

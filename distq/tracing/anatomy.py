@@ -1,5 +1,6 @@
 """Learn how a block is wired by probing it, so that no table of architectures is needed."""
 
+import copy
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -41,44 +42,55 @@ class Anatomist:
         self, network: Network, outer: Weights, window: np.ndarray, recipe: Recipe, cluster: Cluster
     ) -> None:
         probe = window[None, :_PROBE_TOKENS][: cluster.rank == 0]
-        self._probe = Stream.begin(network, outer, probe, Cluster())
+        self.probe = Stream.begin(network, outer, probe, Cluster())
         self._recipe, self._cluster = recipe, cluster
         self._found: dict[str, int] = {}  # which of its possible folds a like layer last had
 
+    def on(self, cluster: Cluster) -> "Anatomist":
+        """For some of the ranks, with the same rank 0."""
+        moved = copy.copy(self)
+        moved._cluster = cluster
+        return moved
+
     def next_block(self, weights: Loaded) -> list[InputSet]:
         """The sets of the next block's layers, in forward order. Steps past that block."""
-        passed = self._probe.advanced(weights)
-        self._cluster.lead(lambda: _require_finite(passed, weights))
+        before = self.probe
+        self.skip(weights)
         wanted = self._recipe.needs_statistics
-        sets = self._cluster.lead(lambda: self._dissect(weights)) if wanted else []
-        self._probe = passed
-        return sets
+        return self._cluster.lead(lambda: self._dissect(before, weights)) if wanted else []
 
-    def _dissect(self, weights: Loaded) -> list[InputSet]:
-        trace = self._probe.trace(weights, 0)
+    def skip(self, weights: Loaded) -> None:
+        self.probe = self.probe.advanced(weights)
+        self._cluster.lead(lambda: _require_finite(self.probe, weights))
+
+    def _dissect(self, probe: Stream, weights: Loaded) -> list[InputSet]:
+        trace = probe.trace(weights, 0)
         sets: dict[tuple[int, bool], list[str]] = {}
         for path, x in trace.inputs.items():
             if f"{path}.weight" in weights and path not in trace.repeated:
                 sets.setdefault((id(x), path in trace.routes), []).append(path)
         lone = [paths[0] for (_, routed), paths in sets.items() if len(paths) == 1 and not routed]
-        writers = _residual_writers(self._probe, weights, trace, lone)
+        writers = _residual_writers(probe, weights, trace, lone)
         found = []
         for (_, routed), paths in sets.items():
-            fold = self._fold(paths, weights, trace) if self._recipe.awq and not routed else None
+            folds = self._recipe.awq and not routed
+            fold = self._fold(paths, probe, weights, trace) if folds else None
             found.append(InputSet(tuple(paths), fold, paths[0] in writers, routed))
         return found
 
-    def _fold(self, linears: list[str], weights: Loaded, trace: Trace) -> Fold | None:
-        layers = self._probe.network.layers
+    def _fold(
+        self, linears: list[str], probe: Stream, weights: Loaded, trace: Trace
+    ) -> Fold | None:
+        layers = probe.network.layers
         width = layers[linears[0]].shape[-1]
         idle = (path for path in layers if f"{path}.weight" in weights and path not in trace.inputs)
         if any(layers[p].kind == "linear" and layers[p].shape[-1] == width for p in idle):
             return None  # on longer text that layer may run, and read the scaled input
         dense = {name: w for name, w in weights.items() if isinstance(w, mx.array)}
         folds = list(possible_folds(dense, trace, linears[0]))
-        kind = self._probe.network.local_name(linears[0])
+        kind = probe.network.local_name(linears[0])
         for index in sorted(range(len(folds)), key=lambda i: i != self._found.get(kind)):
-            if _holds(folds[index], linears, self._probe, weights, dense, trace):
+            if _holds(folds[index], linears, probe, weights, dense, trace):
                 self._found[kind] = index
                 return folds[index]
         return None

@@ -11,9 +11,9 @@ import mlx.nn as nn
 from distq.methods.affine import rows_of
 from distq.methods.weights import Weights
 from distq.tracing.dataflow import Dataflow
-from distq.tracing.experts import Experts, Loaded, expert_path, run_experts
+from distq.tracing.experts import Experts, Loaded, run_experts, run_path
 from distq.tracing.linear import linear
-from distq.tracing.pieces import frozen_linear
+from distq.tracing.pieces import frozen
 from distq.tracing.trees import State, arrays_of, hidden, map_arrays, poisoned
 
 
@@ -120,7 +120,7 @@ class Call:
         count, step = len(self.outer[f"{path}.weight"]), self.head_rows or 1
         runs = (slice(start, start + step) for start in range(0, count, step))
         tables = (functools.partial(rows_of, self.outer, path, x.shape[-1], run) for run in runs)
-        logits = mx.concatenate([frozen_linear(table, x) for table in tables], axis=-1)
+        logits = mx.concatenate([frozen(mx.matmul, table, x) for table in tables], axis=-1)
         return logits + module["bias"] if "bias" in module else logits
 
     def experts(
@@ -131,21 +131,25 @@ class Call:
         if not isinstance(stack, Experts):
             return self._layer(path, lambda x: forward(x, routes, **kw), x)
 
-        def tuned(expert: int) -> Any:
-            return self.weights.get(f"{expert_path(path, expert)}.weight")
+        def tuned(run: range) -> Any:
+            return self.weights.get(f"{run_path(path, run)}.weight")
 
-        def one_at_a_time(x: mx.array) -> mx.array:
+        def in_runs(x: mx.array) -> mx.array:
             output = run_experts(stack, tuned, x, routes, self.steer.experts)
             bias = self.weights.get(f"{path}.bias")
             return output + bias[routes][..., None, :] if isinstance(bias, mx.array) else output
 
-        return self._layer(path, one_at_a_time, x)
+        return self._layer(path, in_runs, x)
 
     def lookup(
         self, path: str, width: int, forward: Callable[..., mx.array], ids: mx.array
     ) -> mx.array:
-        stored = f"{path}.weight" in self.outer
-        rows = rows_of(self.outer, path, width, ids) if stored else forward(ids)
+        if (places := self.outer.get(f"{lookup_of(path)}.places")) is not None:
+            rows = rows_of(self.outer, lookup_of(path), width, places[ids])  # see `thinned`
+        elif f"{path}.weight" in self.outer:
+            rows = rows_of(self.outer, path, width, ids)
+        else:
+            rows = forward(ids)
         self.trace.lookups[path] = rows
         nudge = self.steer.nudges.get(lookup_of(path))
         return rows[...] if nudge is None else rows + nudge

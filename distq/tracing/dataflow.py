@@ -24,6 +24,8 @@ class Dataflow:
     exposed: layers whose weight the model reads itself, which packing would break.
     head: the layer that makes the logits; a table, if the embeddings are tied.
     state_floats: per token, the most that lies between two blocks.
+    by_token: the tables that are looked up by the tokens themselves, and by nothing else.
+    window_axis: of the hidden state. None if windows cannot run together.
     """
 
     reads: dict[str, tuple[int, float]] = field(default_factory=dict)
@@ -32,13 +34,16 @@ class Dataflow:
     exposed: set[str] = field(default_factory=set)
     state_floats: int = 0
     head: str | None = None
+    by_token: set[str] = field(default_factory=set)
+    window_axis: int | None = 0
 
 
 class DataflowProbe:
     """Watches a whole forward pass, and notes its dataflow."""
 
-    def __init__(self, caches: list[Any] | None) -> None:
-        self.dataflow = Dataflow()
+    def __init__(self, tokens: mx.array, caches: list[Any] | None) -> None:
+        self.dataflow, self._tokens = Dataflow(), tokens
+        self._by_other_ids: set[str] = set()
         self._inside: str | None = None
         self._caches = {id(cache) for cache in caches or ()}
         self._calls = 0
@@ -65,6 +70,11 @@ class DataflowProbe:
             raise Untraceable("its blocks return objects that are not arrays")
         for array in arrays_of(result)[1:]:
             self._made_by[id(array)] = index
+        shape, *others = (array.shape for array in arrays_of(result))
+        if 1 not in shape or any(other[:1] not in ((), (1,)) for other in others):
+            self.dataflow.window_axis = None
+        elif self.dataflow.window_axis is not None:
+            self.dataflow.window_axis = shape.index(1)
         self._floats[index] = sum(array.size for array in arrays_of(result)) // TOKENS
         self._held += [args, kw, result]
         self.dataflow.head = None
@@ -79,6 +89,8 @@ class DataflowProbe:
             self.dataflow.reads[path] = id(x), rows / TOKENS
             self.dataflow.head = path
             self._held.append(x)
+        elif role == "lookup":
+            (self.dataflow.by_token if args[0] is self._tokens else self._by_other_ids).add(path)
         self._inside = path
         output = forward(*args, **kw)
         self._inside = None
@@ -94,4 +106,5 @@ class DataflowProbe:
         if self._calls != depth:
             raise Untraceable("it does not call its blocks in the usual way")
         self.dataflow.state_floats = max(self._floats.values())
+        self.dataflow.by_token -= self._by_other_ids
         return self.dataflow

@@ -1,10 +1,11 @@
-"""Build a model's structure on every rank, and hand its weights out from rank 0, part by part."""
+"""Build a model's structure on every rank, and read its weights part by part."""
 
 import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,12 @@ import mlx.core as mx
 from distq.cluster import Cluster
 from distq.errors import DistqError, first_line
 from distq.methods.affine import LEAVES, rows_of
+from distq.methods.descent import in_groups
 from distq.methods.weights import Weights
+from distq.sources import reading
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import build, custom_code
+from distq.sources.supply import Supply
 from distq.sources.weights import WeightFiles
 from distq.tracing.experts import Experts
 from distq.tracing.network import Network, Part
@@ -32,19 +36,26 @@ class StoredBlock:
     held: list[SpillMap]
 
     def stored(self) -> Iterator[Weights]:
-        """All of its arrays, an expert at a time."""
+        """All of its arrays, with experts a run at a time."""
         return itertools.chain([self.arrays], *(layer.values() for layer in self.held))
 
     def load(self) -> dict[str, mx.array | Experts]:
         """Lazy float32 weights. They take up memory from their first use until they are dropped."""
-        return {**self.network.load(self.arrays), **self.experts}
+        experts = {name: self.network.ready(stack) for name, stack in self.experts.items()}
+        return {**self.network.load(self.arrays), **experts}
 
 
 class TracedModel:
     """A model whose files only rank 0 needs."""
 
-    def __init__(self, folder: ModelFolder, trust_remote_code: bool, cluster: Cluster) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: ModelFolder,
+        trust_remote_code: bool,
+        cluster: Cluster,
+        work_dir: str | None = None,
+    ) -> None:
+        self.folder, self.supply = folder, Supply(folder, work_dir)
         self._cluster = cluster
         code = cluster.lead(lambda: custom_code(folder, trust_remote_code))
         model = build(folder, code)
@@ -61,56 +72,85 @@ class TracedModel:
             ) from error
 
     def on(self, cluster: Cluster) -> "TracedModel":
-        """The same model for other ranks, with the same rank 0."""
+        """The same model for some of the ranks."""
         moved = copy.copy(self)
-        moved._cluster = cluster
+        moved._cluster, moved.supply = cluster, self.supply.on(cluster)
         return moved
 
     def fetch(self) -> str:
         """Download the weights and check their names and shapes. Returns their main dtype."""
-        return self._cluster.lead(self.files.fetch)
+        dtype = self._cluster.lead(self.files.fetch)
+        self.supply.connect(self._tensors_by_part, self._cluster)
+        return dtype
 
     def read(self, part: Part) -> Weights:
-        """One part's arrays as they are stored, on every rank."""
-        return self._cluster.lead_arrays(lambda: self._open(part)[0])
+        """One part's arrays as they are stored."""
+        release = self.supply.take(part)
+        self._expect(0 if part is None else part + 1)
+        arrays = self._open(part, release)[0]
+        mx.eval(arrays)
+        return arrays
 
-    def read_block(self, index: int, budget: Budget) -> StoredBlock:
-        """As `read`, but no rank has to hold all of the block's experts."""
-        arrays, parts = self._open(index) if self._cluster.rank == 0 else ({}, {})
-        experts, held = {}, []
+    def read_block(self, index: int, budget: Budget, then: int | None = None) -> StoredBlock:
+        """As `read`, but no rank has to hold all of the block's experts.
+
+        then: the block that will be read next, if that is not the one after. -1 for none.
+        """
+        release = self.supply.take(index)
+        self._expect(index + 1 if then is None else then)
+        (arrays, parts), experts, held = self._open(index, release), {}, []
         for path, layer in self.network.layers.items():
             if (layer.part, layer.kind) == (index, "experts"):
-                held.append(self._take_experts(path, arrays, parts, budget))
-                matrix = functools.partial(_expert, held[-1], path, layer.shape[-1])
-                experts[f"{path}.weight"] = Experts(layer.shape, matrix)
-        return StoredBlock(self.network, self._cluster.lead_arrays(lambda: arrays), experts, held)
+                held.append(self._take_experts(path, arrays, parts, release, budget))
+                expand = functools.partial(_expanded, held[-1], path, layer.shape[-1])
+                experts[f"{path}.weight"] = Experts(
+                    layer.shape, self.network.experts_in_a_run, expand
+                )
+        mx.eval(arrays)
+        return StoredBlock(self.network, arrays, experts, held)
+
+    def _expect(self, index: int) -> None:
+        if index in range(self.network.depth):
+            self.supply.expect(index)
+
+    def _tensors_by_part(self) -> dict[Hashable, list[str]]:
+        release, made = reading.released(self.folder), defaultdict(list)
+        for name, array in self.files.open(release).items():
+            made[self.network.part_of(name)].append(array)
+        parts = (None, *range(self.network.depth))
+        return {part: reading.behind(release, made[part]) if made[part] else [] for part in parts}
 
     def _take_experts(
-        self, path: str, arrays: Weights, parts: dict[str, list[mx.array]], budget: Budget
+        self,
+        path: str,
+        arrays: Weights,
+        parts: dict[str, list[mx.array]],
+        release: Callable[[], reading.Release],
+        budget: Budget,
     ) -> SpillMap:
-        """Moves a layer's experts from rank 0's `arrays` to every rank."""
+        """Moves a layer's experts out of `arrays`. Each run goes by its first expert."""
         names = [name for k in LEAVES if (name := f"{path}.{k}") in arrays]
         stacks: dict[str, Iterator[mx.array]] = {}
-        for name in names:
-            whole, given = arrays.pop(name), parts.pop(name, None)
-            in_runs = self.files.packed_experts(name) if given is None and len(names) == 1 else None
-            stacks[name] = _drained(given) if given else in_runs or iter(whole)
-
-        def take() -> Weights:
-            with mx.stream(mx.cpu):
-                # A slice is copied, or it would keep its whole stack alive.
-                return {name: next(stack) * 1 for name, stack in stacks.items()}
-
         held = SpillMap(budget)
-        for expert in range(self.network.layers[path].shape[0]):
-            held.put(expert, self._cluster.lead_arrays(take))
+        with mx.stream(mx.cpu):
+            for name in names:
+                whole, given = arrays.pop(name), parts.pop(name, None)
+                fused = given is None and len(names) == 1
+                in_runs = self.files.packed_experts(name, release()) if fused else None
+                stacks[name] = _drained(given) if given else in_runs or iter(whole)
+            for run in in_groups(self.network.layers[path].shape[0], self.network.experts_in_a_run):
+                # A slice is copied, or it would keep its whole stack alive.
+                taken = {n: mx.stack([next(stack) for _ in run]) * 1 for n, stack in stacks.items()}
+                held.put(run.start, taken)
         return held
 
-    def _open(self, part: Part) -> tuple[Weights, dict[str, list[mx.array]]]:
+    def _open(
+        self, part: Part, release: Callable[[], reading.Release]
+    ) -> tuple[Weights, dict[str, list[mx.array]]]:
         """A part's lazy arrays, and for those that mlx-lm stacks, the arrays that it stacks."""
         # What `sanitize` computes waits for the disk, which a GPU must not.
         with mx.stream(mx.cpu), _noting_stacks() as stacked:
-            arrays = self.files.open()
+            arrays = self.files.open(release())
         arrays = {name: a for name, a in arrays.items() if self.network.part_of(name) == part}
         return arrays, {name: stacked[id(a)][1] for name, a in arrays.items() if id(a) in stacked}
 
@@ -120,8 +160,8 @@ def _drained(arrays: list[mx.array]) -> Iterator[mx.array]:
         yield arrays.pop(0)
 
 
-def _expert(held: SpillMap, path: str, width: int, expert: int) -> mx.array:
-    return rows_of(held[expert], path, width, None)
+def _expanded(held: SpillMap, path: str, width: int, run: range) -> mx.array:
+    return rows_of(held[run.start], path, width, None)
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ from distq.tracing.trees import State, poisoned
 
 Part = int | None  # a block, or None for all that lies outside the blocks
 
+_LEAST_RUNS, _WEIGHTS_IN_A_RUN = 8, 2**25
 _PIECES_HELD = 8  # a piece of attention or of a recurrence, with its temporaries and gradients
 
 
@@ -47,10 +48,12 @@ class Splits:
     """How work is cut up to fit in memory. None: it is not.
 
     piece_bytes: see `pieces`. head_rows: of the head, to expand at a time.
+    holds_experts: they stay expanded from one bundle of windows to the next.
     """
 
     piece_bytes: int | None = None
     head_rows: int | None = None
+    holds_experts: bool = False
 
     @staticmethod
     def within(spare: int, whole_head: int, width: int) -> tuple["Splits", int]:
@@ -92,9 +95,10 @@ class Network:
         caches = self.model.make_cache() if hasattr(self.model, "make_cache") else None
         # Only with fewer caches than blocks can two blocks share one.
         caches = caches if caches and len(caches) < self.depth else None
-        probe = DataflowProbe(caches)
+        tokens = mx.zeros((1, TOKENS), mx.int32)
+        probe = DataflowProbe(tokens, caches)
         with self._running(probe, {name: owner[key] for name, (owner, key) in self._slots.items()}):
-            logits = self.model(mx.zeros((1, TOKENS), mx.int32), cache=caches)
+            logits = self.model(tokens, cache=caches)
         head = probe.dataflow.head
         if head is not None and self.layers[head].shape[0] < logits.shape[-1]:
             probe.dataflow.head = None
@@ -119,7 +123,7 @@ class Network:
     ) -> Trace:
         """Run block `index` on what the blocks before left; at `depth`, make the logits.
 
-        tokens: (length,). outer: as stored, so that a lookup expands only the rows that it needs.
+        tokens: (windows, length). outer: as stored, so a lookup expands only the rows it needs.
         """
         caches = self.model.make_cache() if self.dataflow.caches else None
         rows = self.splits.head_rows
@@ -127,7 +131,7 @@ class Network:
         lent = {n: w for n, w in weights.items() if n in self._slots and isinstance(w, mx.array)}
         in_pieces = pieces.of_at_most(self.splits.piece_bytes)
         with self._running(call, lent), in_pieces, contextlib.suppress(Finished):
-            call.trace.result = self.model(tokens[None], cache=caches)
+            call.trace.result = self.model(tokens, cache=caches)
         return call.trace
 
     @contextlib.contextmanager
@@ -143,14 +147,25 @@ class Network:
         return weights
 
     def load(self, stored: Weights) -> dict[str, mx.array | Experts]:
-        """As `expand`, but experts are expanded one at a time, whenever they are run."""
+        """As `expand`, but experts are expanded a run at a time, whenever they are run."""
         loaded: dict[str, mx.array | Experts] = dict(self.expand(stored))
         for name in loaded:
             path = name.removesuffix(".weight")
             if self.holds_experts(name):
                 shape = self.layers[path].shape
-                loaded[name] = Experts(shape, functools.partial(rows_of, stored, path, shape[-1]))
+                expand = functools.partial(_run_of, stored, path, shape[-1])
+                loaded[name] = self.ready(Experts(shape, self.experts_in_a_run, expand))
         return loaded
+
+    def ready(self, experts: Experts) -> Experts:
+        return experts.holding() if self.splits.holds_experts else experts
+
+    @functools.cached_property
+    def experts_in_a_run(self) -> int:
+        """So many are expanded, stored and tuned as one array."""
+        shapes = [layer.shape for layer in self.layers.values() if layer.kind == "experts"]
+        fitting = (min(n // _LEAST_RUNS, _WEIGHTS_IN_A_RUN // math.prod(m)) for n, *m in shapes)
+        return max(1, min(fitting, default=1))
 
     def holds_experts(self, name: str) -> bool:
         layer = self.layers.get(name.removesuffix(".weight"))
@@ -210,3 +225,7 @@ class Network:
             self._call = None
             for (owner, key), placeholder in zip(slots, absent, strict=True):
                 owner[key] = placeholder
+
+
+def _run_of(stored: Weights, path: str, width: int, run: range) -> mx.array:
+    return rows_of(stored, path, width, slice(run.start, run.stop))

@@ -34,23 +34,27 @@ def of_at_most(size: int | None) -> Iterator[None]:
         yield
 
 
-def frozen_linear(weight: Callable[[], mx.array], rows: mx.array) -> mx.array:
+def frozen(
+    product: Callable[[mx.array, mx.array], mx.array],
+    weight: Callable[[], mx.array],
+    rows: mx.array,
+) -> mx.array:
     """rows · Wᵀ. The graph does not keep W: the backward pass fetches it again."""
 
     def outside_the_graph(left: mx.array, right: mx.array) -> mx.array:
-        result = _detached(left) @ right
+        result = product(_detached(left), right)
         mx.eval(result)
         return result
 
     @mx.custom_function
-    def frozen(rows: mx.array) -> mx.array:
-        return outside_the_graph(rows, weight().T)
+    def linear(rows: mx.array) -> mx.array:
+        return outside_the_graph(rows, weight().swapaxes(-1, -2))
 
-    @frozen.vjp
+    @linear.vjp
     def _(_rows: mx.array, pull: mx.array, _output: mx.array) -> mx.array:
         return outside_the_graph(pull, weight())
 
-    return frozen(rows)  # type: ignore[return-value]
+    return linear(rows)  # type: ignore[return-value]
 
 
 def _attention(

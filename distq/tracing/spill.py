@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from distq.cluster import wire
-from distq.errors import DistqError
+from distq.errors import temporary_files_in
 from distq.tracing.trees import State, arrays_of
 
 
@@ -32,8 +32,6 @@ class Budget:
 
 @dataclass(frozen=True)
 class _Spilled:
-    skeleton: State
-    kinds: wire.Kinds
     offset: int
 
 
@@ -62,20 +60,13 @@ class SpillMap(Mapping[int, State]):
             self.spill(key, tree)
 
     def spill(self, key: int, tree: State) -> None:
-        skeleton, arrays = wire.take_apart(tree)
-        kinds = wire.kinds_of(arrays)
-        try:
+        with temporary_files_in(self.budget.folder):
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=self.budget.folder)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            self._items[key] = _Spilled(skeleton, kinds, self._file.seek(0, os.SEEK_END))
-            self._file.writelines(wire.octets(array).data for array in arrays.values())
+            self._items[key] = _Spilled(self._file.seek(0, os.SEEK_END))
+            wire.dump(tree, self._file)
             self._file.flush()
-        except OSError as error:
-            raise DistqError(
-                f"Cannot write temporary files in {self.budget.folder or tempfile.gettempdir()}: "
-                f"{error.strerror or error}. Free some space, or choose another --work-dir."
-            ) from error
 
     def __getitem__(self, key: int) -> State:
         item = self._items[key]
@@ -83,10 +74,7 @@ class SpillMap(Mapping[int, State]):
             return item
         assert self._file is not None
         self._file.seek(item.offset)
-        arrays = wire.blank(item.kinds)
-        for array in arrays.values():
-            self._file.readinto(wire.octets(array).data)
-        return wire.put_together(item.skeleton, arrays)
+        return wire.load(self._file)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._items)

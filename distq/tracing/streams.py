@@ -1,5 +1,6 @@
 """A rank's windows, part of the way through one model."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -13,10 +14,11 @@ from distq.tracing.call import PLAINLY, Steer, Trace
 from distq.tracing.experts import Loaded
 from distq.tracing.network import Network
 from distq.tracing.spill import Budget, SpillMap
-from distq.tracing.trees import State
+from distq.tracing.trees import State, arrays_of, hidden, with_arrays
 
 LOGITS_AT_ONCE = 2**24
-Cached = Callable[[int], Steer]  # by window, results inside a block that need no computing again
+Bundle = tuple[int, ...]  # windows of one length, which run as one batch
+Cached = Callable[[Bundle], Steer]  # results inside a block that need no computing again
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Stream:
 
     outer: the stored arrays outside the blocks, such as embeddings.
     tokens, states: by window number. `tokens` lists the windows that this rank has.
+    bundles: the same windows, as they run together.
     """
 
     network: Network
@@ -35,6 +38,7 @@ class Stream:
     expanded_outer: Weights
     budget: Budget
     length: int
+    bundles: list[Bundle]
 
     @staticmethod
     def begin(
@@ -43,22 +47,61 @@ class Stream:
         windows: np.ndarray,
         cluster: Cluster,
         budget: Budget | None = None,
+        together: int = 1,
+        held_out: range = range(0),
     ) -> "Stream":
-        """windows: (count, length). A shorter one is padded with -1, which is never run."""
+        """windows: (count, length). A shorter one is padded with -1, which is never run.
+
+        together: the most windows in a bundle. Those `held_out` have bundles of their own.
+        """
         tokens = {i: mx.array(ids[ids >= 0]) for i, ids in enumerate(windows) if cluster.owns(i)}
         budget = budget or Budget(device.memory_per_rank() // 4)
-        states = dict.fromkeys(tokens)
+        states, expanded = dict.fromkeys(tokens), network.expand(outer)
+        alike = (
+            tuple(g)
+            for _, g in itertools.groupby(tokens, lambda w: (w in held_out, len(tokens[w])))
+        )
+        bundles = [some[i : i + together] for some in alike for i in range(0, len(some), together)]
         return Stream(
-            network, outer, tokens, states, 0, network.expand(outer), budget, windows.shape[1]
+            network, outer, tokens, states, 0, expanded, budget, windows.shape[1], bundles
         )
 
     def trace(
-        self, weights: Loaded, window: int, steer: Steer = PLAINLY, state: State = None
+        self, weights: Loaded, windows: int | Bundle, steer: Steer = PLAINLY, state: State = None
     ) -> Trace:
-        weights, state = {**self.expanded_outer, **weights}, state or self.states[window]
-        return self.network.trace(
-            self.index, weights, self.outer, self.tokens[window], state, steer
-        )
+        bundle = (windows,) if isinstance(windows, int) else windows
+        weights, state = {**self.expanded_outer, **weights}, state or self._joined(bundle)
+        tokens = mx.stack([self.tokens[window] for window in bundle])
+        return self.network.trace(self.index, weights, self.outer, tokens, state, steer)
+
+    def hidden(self, bundle: Bundle) -> mx.array:
+        return hidden(self._joined(bundle))
+
+    def keep(self, state: State, bundle: Bundle, states: SpillMap, *also: object) -> None:
+        """Evaluate what became of a bundle, and put it away by window."""
+        mx.eval(arrays_of(state), also)
+        arrays = arrays_of(state)
+        apart = [
+            mx.split(array, len(bundle), axis)
+            if array.ndim and bundle[1:]
+            else [array] * len(bundle)
+            for array, axis in zip(arrays, self._axes(), strict=False)
+        ]
+        mx.eval(apart)
+        for window, own in zip(bundle, zip(*apart, strict=True), strict=True):
+            states.put(window, with_arrays(state, own))
+
+    def _joined(self, bundle: Bundle) -> State:
+        states = [self.states[window] for window in bundle]
+        if len(states) == 1:
+            return states[0]
+        alike = zip(*map(arrays_of, states), self._axes(), strict=False) if states[0] else ()
+        joined = [mx.concatenate(a, axis) if a[0].ndim else a[0] for *a, axis in alike]
+        return with_arrays(states[0], joined)
+
+    def _axes(self) -> Iterator[int]:
+        """Along which each of a state's arrays holds the windows."""
+        return itertools.chain([self.network.dataflow.window_axis or 0], itertools.repeat(0))
 
     def position_runs(self, window: int) -> list[slice]:
         """Runs of positions whose logits are few enough to hold."""
@@ -84,9 +127,9 @@ class Stream:
     def advanced(self, weights: Loaded, cached: Cached | None = None) -> "Stream":
         """The stream after its block."""
         states = SpillMap(self.budget)
-        for window in self.tokens:
-            steer = cached(window) if cached else PLAINLY
-            states.put(window, self.trace(weights, window, steer).result)
+        for bundle in self.bundles:
+            steer = cached(bundle) if cached else PLAINLY
+            self.keep(self.trace(weights, bundle, steer).result, bundle, states)
         return self.arrived(states)
 
     def arrived(self, states: Mapping[int, State]) -> "Stream":
@@ -97,7 +140,9 @@ class Stream:
         return replace(self, outer=outer, expanded_outer=self.network.expand(outer))
 
     def only(self, windows: range) -> "Stream":
-        return replace(self, tokens={w: ids for w, ids in self.tokens.items() if w in windows})
+        bundles = [tuple(w for w in bundle if w in windows) for bundle in self.bundles]
+        tokens = {w: ids for w, ids in self.tokens.items() if w in windows}
+        return replace(self, tokens=tokens, bundles=list(filter(None, bundles)))
 
     def on_disk(self) -> "Stream":
         states = SpillMap(self.budget)
@@ -106,12 +151,13 @@ class Stream:
         return replace(self, states=states)
 
     def moved(self, destinations: Mapping[int, int], cluster: Cluster) -> "Stream":
-        """Only these windows, each on the rank named for it."""
-        tokens, states = {}, SpillMap(self.budget)
+        """Only these windows, each on the rank named for it, and in a bundle of its own."""
+        tokens, states, held = {}, SpillMap(self.budget), cluster.all_gather(list(self.tokens))
+        holders = {window: rank for rank, windows in enumerate(held) for window in windows}
         for window, destination in destinations.items():
-            mine = (self.tokens[window], self.states[window]) if cluster.owns(window) else None
-            arrived = cluster.carry(mine, cluster.owner(window), destination)
+            mine = (self.tokens[window], self.states[window]) if window in self.tokens else None
+            arrived = cluster.carry(mine, holders[window], destination)
             if destination == cluster.rank:
                 tokens[window] = arrived[0]
                 states.put(window, arrived[1])
-        return replace(self, tokens=tokens, states=states)
+        return replace(self, tokens=tokens, states=states, bundles=[(w,) for w in tokens])

@@ -1,6 +1,6 @@
 """What blocks hand to one another: trees of arrays that start with the hidden state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mlx.core as mx
@@ -27,6 +27,12 @@ def arrays_of(state: State) -> list[mx.array]:
 
 def map_arrays(change: Callable[[mx.array], mx.array], state: State) -> State:
     return tree_map(lambda leaf: change(leaf) if isinstance(leaf, mx.array) else leaf, state)
+
+
+def with_arrays(state: State, arrays: Iterable[mx.array]) -> State:
+    """The same tree with other arrays, in the order of `arrays_of`."""
+    given = iter(arrays)
+    return map_arrays(lambda _: next(given), state)
 
 
 def poisoned(array: mx.array) -> mx.array:

@@ -83,7 +83,7 @@ def _at(length: int, stream: Stream) -> Stream:
 def _peaks(stream: Stream, gradients: bool) -> tuple[int, int]:
     network = stream.network
     weights: Loaded = {
-        name: Experts(shape, functools.partial(_expert, shape))
+        name: Experts(shape, network.experts_in_a_run, functools.partial(_experts, shape))
         if network.holds_experts(name)
         else mx.zeros(shape)
         for name, shape in _shapes(network, stream.index).items()
@@ -123,5 +123,5 @@ def _lazy(shape: tuple[int, ...]) -> mx.array:
     return mx.broadcast_to(mx.array(0.0), shape)
 
 
-def _expert(shape: tuple[int, ...], _: int) -> mx.array:
-    return mx.zeros(shape[1:])
+def _experts(shape: tuple[int, ...], run: range) -> mx.array:
+    return mx.zeros((len(run), *shape[1:]))

@@ -40,7 +40,7 @@ def test_a_missing_fast_path_is_announced_with_its_remedy(before, remedy):
     assert remedy in said
 
 
-def test_a_trace_made_by_stock_mlx_does_not_serve_a_job():
+def test_a_trace_made_by_stock_mlx_does_not_serve_a_job(fused):
     x = mx.linspace(-9, 9, 4001)
     used, fresh = mx.compile(lambda x: mx.sigmoid(x) * x), mx.compile(lambda x: mx.sigmoid(x) * x)
     stock = used(x)
@@ -65,7 +65,7 @@ def values_and_gradients(function, *arguments):
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "tanh", "gelu_approx", "attention"])
-def test_stand_ins_match_mlx(name):
+def test_stand_ins_match_mlx(name, fused):
     mx.random.seed(0)
     if name == "attention":
         arguments = [2 * mx.random.normal((2, heads, 150, 16)) for heads in (6, 2, 2)]

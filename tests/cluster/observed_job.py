@@ -29,7 +29,7 @@ def watch(module, name, arrays_of):
     setattr(module, name, watched)
 
 
-watch(statistics, "collect", lambda s: {f"gram{len(s.gram)}": s.gram})
+watch(statistics, "collect", lambda s: {f"gram{len(s.gram)}": s.gram} if s else {})
 watch(descent, "mean_loss", lambda loss: {"first": mx.array(loss)})
 watch(descent, "mean_gradients", lambda all: {k: g for k, g in all.items() if ".layers.0." in k})
 status = main(sys.argv[2:])

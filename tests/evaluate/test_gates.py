@@ -4,7 +4,6 @@ import mlx.core as mx
 import pytest
 from mlx_lm import generate, load
 
-from distq.backend import device
 from tests import tiny
 
 
@@ -104,10 +103,10 @@ def test_a_config_that_mlx_lm_cannot_load_fails_the_generation(verify, sound, al
 
 
 def test_a_model_too_large_for_memory_is_not_loaded(verify, sound, monkeypatch):
-    monkeypatch.setattr(device, "memory_per_rank", lambda: 500_000)
+    monkeypatch.setattr("distq.evaluate.review._ROOM_TO_RUN", 10**9)
     status, report, said = verify(sound, "--max-tokens", 2)
     assert (status, report["generation"]["answers"]) == (0, [])
-    assert "Skipped" in said and "500.0 kB" in said
+    assert "Skipped" in said and "The whole model needs" in said
 
 
 @pytest.mark.parametrize(

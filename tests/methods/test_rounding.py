@@ -7,7 +7,8 @@ import pytest
 from distq.cluster import Cluster
 from distq.methods import annealing, awq, compensation, factors, grid, statistics
 from distq.methods.correction import corrected
-from distq.methods.rounding import Absorber, Linear, Rounder
+from distq.methods.owners import Deal, Linear
+from distq.methods.rounding import Absorber, Rounder
 from distq.methods.statistics import Observation
 from distq.methods.weights import Unpacked
 from distq.settings import BITS, PRESETS, Precision, Recipe
@@ -37,13 +38,13 @@ def collect(x, *rest):
 
 
 def factorised(gram):
-    return factors.factorise(gram, Cluster())
+    return factors.factorise(gram)
 
 
 @pytest.fixture(autouse=True)
-def several_panels(monkeypatch):
-    monkeypatch.setattr(factors, "_WIDEST_PANEL", 40)
-    monkeypatch.setattr(compensation, "_TILE", 12)
+def several_panels(monkeypatch, fused):
+    monkeypatch.setattr(factors, "WIDEST_PANEL", 40)
+    monkeypatch.setattr(compensation, "_TILE", 16)
 
 
 def round_to_nearest(weight, precision, dtype):
@@ -65,7 +66,7 @@ def test_statistics_equal_the_plain_products():
         )
         # So few tokens get much damping, which float32 takes out again only roughly.
         np.testing.assert_allclose(
-            found.drift(weight, slice(None)), drift, rtol=3e-2, atol=3e-2 * drift.std()
+            found.drift(weight, slice(None)).T, drift, rtol=3e-2, atol=3e-2 * drift.std()
         )
 
 
@@ -132,9 +133,10 @@ def test_awq_lowers_the_output_error():
     assert output_error(scaled, weight, x) < 0.8 * output_error(plain, weight, x)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_compensation_matches_the_slow_textbook_form(seed):
-    weight, x = problem(seed)
+@pytest.mark.parametrize("step", [1, 4, 16])
+def test_compensation_matches_the_slow_textbook_form(step, monkeypatch):
+    monkeypatch.setattr(compensation, "columns_in_a_step", lambda _: step)
+    weight, x = problem(step)
     gram = collect(x).gram
     layout = grid.full_range(weight, THREE_BITS)
     found = compensation.round_with_compensation(weight, factorised(gram), layout)
@@ -142,32 +144,34 @@ def test_compensation_matches_the_slow_textbook_form(seed):
     w, inverse = np.array(weight, np.float64), np.linalg.inv(np.array(gram, np.float64))
     scales, biases = (np.repeat(np.array(a)[..., 0], 32, 1) for a in (layout.scales, layout.biases))
     codes = np.zeros_like(w)
-    for j in np.argsort(-np.diag(gram)):
+    for j in np.argsort(-np.diag(gram)).reshape(-1, step):
         codes[:, j] = np.clip(np.round((w[:, j] - biases[:, j]) / scales[:, j]), 0, 7)
         miss = w[:, j] - (codes[:, j] * scales[:, j] + biases[:, j])
-        w -= np.outer(miss / inverse[j, j], inverse[j])
-        inverse -= np.outer(inverse[:, j], inverse[j]) / inverse[j, j]
+        spread = np.linalg.solve(inverse[np.ix_(j, j)], inverse[j])
+        w -= miss @ spread
+        inverse -= inverse[:, j] @ spread
     assert (np.array(found.codes) == codes).mean() > 0.99  # a near tie may fall either way
 
 
-def test_refit_approaches_the_least_squares_solution():
+def test_revising_settles_on_the_least_squares_grid_for_its_codes():
     weight, x = problem(0)
     start = round_to_nearest(weight, THREE_BITS, mx.float32)
     found = start
-    for _ in range(20):
-        found = compensation.refit(weight, x.T @ x, found, mx.float32)
-    assert mx.array_equal(found.codes, start.codes)
+    for _ in range(40):
+        found = compensation.revise(weight, x.T @ x, found, mx.float32)
     member = np.repeat(np.eye(3), 32, 0)
     for row in range(3):
-        basis = np.hstack([member * np.array(start.codes[row])[:, None], member])
+        basis = np.hstack([member * np.array(found.codes[row])[:, None], member])
         best = np.linalg.lstsq(np.array(x) @ basis, np.array(x @ weight[row]))[0]
         np.testing.assert_allclose(found.expand()[row], basis @ best, atol=2e-3)
 
 
-def test_polishing_lowers_every_row_s_error():
+@pytest.mark.parametrize("step", [1, 16])
+def test_revising_lowers_every_row_s_error(step, monkeypatch):
+    monkeypatch.setattr(compensation, "columns_in_a_step", lambda _: step)
     weight, x = problem(0)
     start = round_to_nearest(weight, THREE_BITS, mx.float32)
-    found = compensation.polish(weight, x.T @ x, start)
+    found = compensation.revise(weight, x.T @ x, start, mx.float32)
     before, after = (mx.square(x @ (r.expand() - weight).T).sum(0) for r in (start, found))
     assert mx.all(after < before)
 
@@ -176,12 +180,14 @@ def test_panels_solve_as_numpy_does():
     weight, x = problem(0)
     gram = collect(x).gram
     expected = np.linalg.solve(np.array(gram, np.float64), np.array(weight).T).T
-    np.testing.assert_allclose(factorised(gram).solve(weight), expected, atol=1e-4 * expected.std())
+    np.testing.assert_allclose(
+        factorised(gram).solve(weight.T).T, expected, atol=1e-4 * expected.std()
+    )
 
 
 def test_an_indefinite_matrix_is_damped_until_it_factorises():
     found = factorised(mx.array([[1.0, 1.2], [1.2, 1.0]]))
-    np.testing.assert_allclose(found.panels[0] @ found.panels[0].T, found.gram, rtol=1e-4)
+    np.testing.assert_allclose(found.lower @ found.lower.T, found.gram, rtol=1e-4)
     with pytest.raises(FloatingPointError):
         factorised(mx.full((2, 2), float("nan")))
 
@@ -221,7 +227,7 @@ def test_no_stage_does_harm_once_its_grid_is_stored(bits, dtype):
 
     layout = grid.full_range(weight, precision).through(dtype)
     compensated = compensation.round_with_compensation(weight, factorised(train.gram), layout)
-    refitted = compensation.refit(weight, train.gram, compensated, dtype)
+    refitted = compensation.revise(weight, train.gram, compensated, dtype)
     assert stored_error(refitted) <= stored_error(compensated)
     assert stored_error(after(24)) <= stored_error(after(0))
 
@@ -256,7 +262,7 @@ def test_correction_undoes_a_real_upstream_error_and_ignores_noise():
 
     def step(x):
         train, held_out = collect(x[:3000], source[:3000]), observed(x[3000:], source[3000:])
-        return corrected(weight, train, held_out, factorised(train.gram), Cluster())
+        return corrected(weight, slice(0, 24), train, held_out, factorised(train.gram), Cluster())
 
     damaged = 0.8 * source
     before, after = (
@@ -277,3 +283,49 @@ def test_inputs_that_no_token_reached_give_finite_weights(reached):
         [Linear(weight, THREE_BITS)], found, observed(x), absorber
     )
     assert mx.square(rounded.expand() / scales - weight).mean() < 0.5
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_experts_in_one_batch_are_rounded_as_each_is_alone(steps):
+    counts, problems = [600, 0, 37], [problem(seed) for seed in range(3)]
+    tokens = [x[:count] for (_, x), count in zip(problems, counts, strict=True)]
+    sums = statistics.products_by_expert(mx.concatenate(tokens), [0, 600, 600, 637])
+    train = statistics.from_sums(sums | {"tokens": mx.array(counts, mx.float32)[:, None]}, 96)
+    recipe = dataclasses.replace(PRESETS["fast"], anneal_steps=steps)
+    rounder = Rounder(recipe, mx.bfloat16, Cluster(), pytest.fail)
+    stack = Linear(mx.stack([weight for weight, _ in problems]), THREE_BITS)
+    (together,) = rounder.round_stacks([stack], train)
+    for expert, x in enumerate(tokens):
+        seen = [Observation(x, None, mx.rsqrt(mx.square(x).mean(1, keepdims=True)))] * bool(len(x))
+        own = statistics.collect(seen, 96, Cluster())
+        (alone,), _ = rounder.round_linears(
+            [Linear(problems[expert][0], THREE_BITS)], own, None, None
+        )
+        assert (together.codes[expert] == alone.codes).mean() > 0.97  # a tie may fall either way
+
+
+def test_only_the_expert_that_needs_more_damping_gets_it():
+    grams = mx.array([[[1.0, 1.2], [1.2, 1.0]], [[1.0, 0.5], [0.5, 1.0]]])
+    found = factorised(grams).gram
+    assert found[0, 0, 0] > 1.2 and mx.array_equal(found[1], grams[1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "tile", "shares", "edges"),
+    [
+        ([512, 128, 128], None, (1, 1), [384, 768]),
+        ([512, 128, 128], None, (1, 1, 1, 1), [256, 512, 768, 768]),
+        ([1024], None, (3, 1), [768, 1024]),
+        ([1536, 1536], 768, (1, 1, 1), [768, 2304, 3072]),
+        ([576], 576, (1, 1), [576, 576]),
+    ],
+)
+def test_rows_are_dealt_by_shares_in_whole_tiles_and_only_where_it_pays(rows, tile, shares, edges):
+    grams = [tile and mx.zeros((count // tile, tile, tile)) for count in rows]
+    linears = [Linear(mx.zeros((n, 8)), THREE_BITS, g) for n, g in zip(rows, grams, strict=True)]
+    assert [span.stop for span in Deal.of(linears, shares).rows] == edges
+
+
+def test_a_long_sum_keeps_its_small_terms():
+    terms = ({"x": mx.array(1.0 if i == 0 else 2e-8)} for i in range(5001))
+    assert float(Cluster().all_sum(terms)["x"]) - 1 == pytest.approx(1e-4, rel=0.02)

@@ -4,7 +4,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from distq.cluster import Cluster
 from distq.methods import sensitivity
 from distq.methods.allocation import Option, allocate
 from distq.settings import Precision
@@ -27,7 +26,7 @@ def test_row_feedback_lowers_the_weighted_error_in_every_tile(monkeypatch):
         miss = (feed.result().expand() - weight).T
         return (miss * sensitivity.weigh(miss, gram)).reshape(96, 2, 48).sum((0, 2))
 
-    plain, fed = (errors(sensitivity.RowFeedback(weight, g, 8, Cluster())) for g in (None, gram))
+    plain, fed = (errors(sensitivity.RowFeedback(weight, g, 8)) for g in (None, gram))
     assert mx.all(fed < 0.7 * plain)
 
 

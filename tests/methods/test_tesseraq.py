@@ -20,7 +20,7 @@ def test_tuning_starts_exactly_from_the_compensated_and_refitted_result(soft):
     factors = factorised(collect(x).gram)
     layout = grid.search_range(weight, factors.importance, THREE_BITS)
     rounded = compensation.round_with_compensation(weight, factors, layout)
-    start = Unpacked({"w": compensation.refit(weight, factors.gram, rounded, mx.float32)}, {})
+    start = Unpacked({"w": compensation.revise(weight, factors.gram, rounded, mx.float32)}, {})
     rounding, expected = tesseraq.Rounding.begin(start, soft), start.expand()["w.weight"]
     rounding.harden(0.5, descent.Adam(), Cluster())
     assert mx.array_equal(rounding.finish().expand()["w.weight"], expected)
@@ -68,8 +68,8 @@ def test_gradients_are_those_of_the_mean_over_tokens():
     weight, x = problem(0)
     windows = [x[:10], x[10:300], x[300:]]  # unequal, so a mean of means would differ
 
-    def loss(weights, window):
-        return mx.square(windows[window] @ weights["w"].T).sum(), len(windows[window])
+    def loss(weights, bundle):
+        return mx.square(windows[bundle[0]] @ weights["w"].T).sum(), len(windows[bundle[0]])
 
     found = descent.mean_gradients(
         loss, lambda v: {"w": 2 * v["v"]}, {"v": weight}, range(3), Cluster()

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import re
 import shutil
 
@@ -12,12 +13,13 @@ from distq.backend.speed import Speed
 from distq.checkpoint import places
 from distq.cluster import Cluster
 from distq.cluster.collectives import Link, owner_of
-from distq.plan import machines, memory, sharing
+from distq.plan import layouts, machines, memory, sharing
 from distq.settings import QuantizeSettings
 from distq.sources.folder import ModelFolder
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import SpillMap
 from tests import tiny
+from tests.shapes import planned
 
 
 @pytest.fixture
@@ -95,10 +97,10 @@ def test_a_small_disk_is_refused_before_any_work(distq, llama, text_file, tmp_pa
 def test_like_ranks_get_like_shares_whatever_a_trial_finds(monkeypatch):
     class Pair(Cluster):
         def all_gather(self, value):
-            slowed = (value[0], Speed(1, 1, 1)) if isinstance(value, tuple) else value
+            slowed = (value[0], Speed(1, 1, 1, 1, 1, True)) if isinstance(value, tuple) else value
             return [slowed, value]
 
-    trial = Speed(2e11, 2e9, 2e9)
+    trial = speed.TYPICAL_CORE
     monkeypatch.setattr(speed, "measure", lambda _: trial)
     assert {m.speed for m in machines.measure(QuantizeSettings(model="m"), Pair())} == {trial}
 
@@ -119,9 +121,11 @@ def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
 ):
     roomy, _ = quantize(llama, name="roomy")
     assert not spills
-    _, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), "--max-memory", "1kB")
-    needed = float(re.search(r"needs ([\d.]+) MB", err)[1]) + 0.05
-    tight, _ = quantize(llama, "--max-memory", f"{needed:.2f}MB", "--work-dir", tmp_path)
+    tight, limit = tmp_path / "tight", 0.001
+    job = [*tiny.job(llama, tight, text_file), "--work-dir", tmp_path]
+    for _ in range(3):  # a refusal from the config, one from a measured window, and the job
+        if needs := re.search(r"needs ([\d.]+) MB", distq(*job, "--max-memory", f"{limit}MB")[2]):
+            limit = round(float(needs[1]) + 0.1, 1)
     assert set(spills) == {str(tmp_path)}
     assert (roomy / "model.safetensors").read_bytes() == (tight / "model.safetensors").read_bytes()
 
@@ -175,35 +179,47 @@ def test_distillation_that_cannot_fit_is_announced_first(
     assert "Distillation is left out" in log
 
 
-@pytest.fixture
-def lay_out(distq, make_model, text_file, tmp_path, monkeypatch):
-    """The layout of a job of 32 blocks, for made-up machines."""
-    seen, choose = [], sharing.choose
-    monkeypatch.setattr(sharing, "choose", lambda *given: seen.append(given) or choose(*given))
-    job = tiny.job(make_model(), tmp_path / "out", text_file)
-    assert distq(*job, "--tesseraq-steps", 200, "--dry-run")[0] == 0
-    work, (machine,), _ = seen[0]
-    work.blocks[next(iter(work.blocks))] = 32
-
-    def run(speeds, link):
-        made_up = [
-            dataclasses.replace(machine, speed=Speed(s * 1e11, 2e9, 2e9), link=link) for s in speeds
-        ]
-        return choose(work, made_up, QuantizeSettings(model="m"))
-
-    return run
+ETHERNET, THUNDERBOLT = Link(0.11e9, 2e-4), Link(4e9, 5e-5)
 
 
-def test_auto_tunes_blocks_at_once_on_a_slow_link_or_with_idle_ranks(lay_out):
-    quick, slow = Link(1e10, 1e-6), Link(1e7, 1e-3)
-    assert lay_out([1, 1], quick).blocks_at_once == 1
-    assert lay_out([1, 1], slow).blocks_at_once == 2
-    assert lay_out([1, 1, 1, 1], quick).blocks_at_once == 4
+def lay_out(links, speeds=None, model="Llama-3-8B", preset="fast", **flags):
+    """The sharing and the seconds of a job on made-up Macs, of which the first has the source."""
+    plan, mac = planned(model, 128 * 10**9, preset=preset), speed.TYPICAL_MAC
+    made_up = [
+        dataclasses.replace(
+            plan.machines[0],
+            speed=dataclasses.replace(mac, matmul=share * mac.matmul),
+            link=link,
+            has_source=link is None,
+        )
+        for link, share in zip([None, *links], speeds or [1] * 9, strict=False)
+    ]
+    chosen = sharing.choose(plan.work, made_up, QuantizeSettings(model="m", **flags))
+    return chosen, sum(layouts.seconds(plan.work, made_up, chosen.layout).values())
 
 
-def test_shares_follow_speeds_and_any_run_of_windows_is_balanced(lay_out):
-    assert lay_out([1, 0.9], Link(1e10, 1e-6)).shares == (1, 1)
-    shares = lay_out([1, 0.5, 1], Link(1e10, 1e-6)).shares
+def test_auto_shares_windows_on_a_quick_link_and_blocks_on_a_slow_one():
+    assert not lay_out([THUNDERBOLT])[0].layout.cuts
+    layout = lay_out([ETHERNET] * 3)[0].layout
+    lengths = list(map(len, layout.runs(32).values()))
+    assert layout.by_blocks and len(lengths) == 4 and lengths == sorted(lengths, reverse=True)
+
+
+@pytest.mark.parametrize("model", ["Llama-3-8B", "Qwen3-30B-A3B"])
+@pytest.mark.parametrize("mode", ["auto", "data"])
+def test_adding_a_mac_never_makes_a_job_slower(model, mode):
+    links, before = [THUNDERBOLT, Link(1e5, 0.01), ETHERNET, ETHERNET], math.inf
+    for count in range(len(links) + 1):
+        chosen, seconds = lay_out(links[:count], model=model, parallel=mode)
+        assert seconds <= before + 10
+        assert (2 in chosen.slowing) == (count > 1)
+        before = min(before, seconds)
+    assert len(lay_out(links, model=model, shares="1,1,1,1,1")[0].layout.ranks) > 2
+
+
+def test_shares_follow_speeds_and_any_run_of_windows_is_balanced():
+    assert lay_out([THUNDERBOLT], [1, 0.9])[0].layout.shares == (1, 1)
+    shares = lay_out([THUNDERBOLT] * 2, [1, 0.5, 1])[0].layout.shares
     assert shares == (2, 1, 2)
     for start in range(7):
         assert sorted(owner_of(start + i, shares) for i in range(5)) == [0, 0, 1, 2, 2]

@@ -67,7 +67,7 @@ def test_a_transformer_prefix_buffers_and_a_repeated_head_are_dropped(make_model
     old["lm_head.weight"] = head * arrays["model.wte.weight"]
     folder = release(make_model("gpt2"), tmp_path / "m", {ONE: old})
     if head == 2:
-        with pytest.raises(DistqError, match=r"surplus weights, such as model\.lm_head"):
+        with pytest.raises(DistqError, match="stores a head that differs"):
             source_weights(folder)
     else:
         assert_same(source_weights(folder), arrays)
@@ -142,7 +142,7 @@ def test_an_mxfp4_release_is_read_as_stock_mlx_lm_reads_it(monkeypatch, tmp_path
     monkeypatch.setattr(mx, "dequantize", poisoned)
     for name, stack in model.read_block(1, Budget(10**9)).experts.items():
         sizes.append(stack.shape[0])
-        assert mx.array_equal(mx.stack(list(map(stack.matrix, range(sizes[-1])))), expected[name])
+        assert mx.array_equal(stack.matrices(range(sizes[-1])), expected[name])
     assert len(sizes) == 3
 
 

@@ -1,26 +1,32 @@
+from itertools import chain
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from benchmarks.sweep.sources import save_source
+from distq.backend import kernels
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.methods.weights import Unpacked
 from distq.settings import PRESETS, Precision
 from distq.sources.folder import locate
 from distq.tracing.anatomy import Anatomist
+from distq.tracing.experts import Experts, run_experts
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import Budget
 from distq.tracing.streams import Stream
+from distq.tracing.thinning import thinned
 from tests import stock, tiny
 from tests.methods.test_rounding import round_to_nearest
 
 WINDOWS = np.random.default_rng(0).integers(0, tiny.VOCABULARY, (2, 24), dtype=np.int32)
 
 
-def opened(folder):
+def opened(folder, together=1):
     model = TracedModel(locate(str(folder)), False, Cluster())
-    return model, Stream.begin(model.network, model.read(None), WINDOWS, Cluster(), Budget(0))
+    outer = model.read(None)
+    return model, Stream.begin(model.network, outer, WINDOWS, Cluster(), Budget(0), together)
 
 
 def first_block(folder):
@@ -33,7 +39,8 @@ def first_block(folder):
 @pytest.mark.parametrize("model_type", tiny.CONFIGS)
 def test_block_by_block_equals_the_whole_model(make_model, model_type, monkeypatch):
     monkeypatch.setattr("distq.tracing.streams.LOGITS_AT_ONCE", 10 * tiny.VOCABULARY)
-    model, stream = opened(make_model(model_type))
+    model, stream = opened(make_model(model_type), together=2)
+    assert stream.bundles == [(0, 1)]
     for index in range(model.network.depth):
         stream = stream.advanced(model.read_block(index, Budget(0)).load())
     expected = stock.float32_model(make_model(model_type))(mx.array(WINDOWS))
@@ -115,6 +122,34 @@ def test_windows_of_unequal_length_never_see_their_padding(llama):
     short, weights = Stream.begin(model.network, whole.outer, padded, Cluster()), model.read(0)
     found, expected = (s.trace(model.network.load(weights), 1).result[0] for s in (short, whole))
     np.testing.assert_allclose(found, expected[:, :9], atol=1e-4)
+
+
+def test_thinned_tables_serve_the_blocks_as_whole_ones_do(llama):
+    model, whole = opened(llama)
+    outer, weights = thinned(whole.outer, model.network, WINDOWS), model.network.load(model.read(0))
+    assert sum(a.nbytes for a in outer.values()) < sum(a.nbytes for a in whole.outer.values()) / 8
+    found, expected = (s.trace(weights, 1).result[0] for s in (whole.with_outer(outer), whole))
+    assert mx.array_equal(found, expected)
+
+
+@pytest.mark.parametrize("held", [True, False])
+def test_tiles_of_experts_have_the_values_and_gradients_of_mlx_s_own_product(held):
+    mx.random.seed(0)
+    x, stack = mx.random.normal((2, 40, 1, 1, 16)), mx.random.normal((6, 24, 16))
+    routes, mix = mx.random.randint(0, 5, (2, 40, 3)), mx.random.normal((2, 40, 3, 1, 24))
+    experts = Experts(stack.shape, 2, lambda run: stack[run.start : run.stop], held)
+
+    def ours(x, middle):
+        return run_experts(experts, lambda run: middle if run.start == 2 else None, x, routes, None)
+
+    def theirs(x, middle):
+        whole = mx.concatenate([stack[:2], middle, stack[4:]])
+        return mx.gather_mm(x, whole.swapaxes(1, 2), rhs_indices=routes)
+
+    with kernels.differentiating():
+        found, expected = (mx.vjp(f, [x, stack[2:4]], [mix]) for f in (ours, theirs))
+    for one, other in zip(chain(*found), chain(*expected), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-4)
 
 
 @pytest.mark.parametrize("model_type", ["nanbeige", "iquestloopcoder", "kimi_k3"])
