@@ -15,9 +15,12 @@ __all__ = [
     "Model",
     "Token",
     "UsageError",
+    "Vocabulary",
     "__version__",
     "dry_run",
     "load",
+    "load_async",
+    "load_vocabulary",
     "quantize",
     "verify",
 ]

@@ -17,6 +17,10 @@ class UsageError(DistqError):
     exit_status = 2
 
 
+class WrongArguments(UsageError, TypeError):
+    """A call does not fit its signature. Python's own habit is kept too."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's reason, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()

@@ -5,9 +5,11 @@
 #include <cstdio>
 #include <iostream>
 #include <iterator>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "model.h"
 #include "tokenizer.h"
@@ -54,8 +56,14 @@ std::string read_prompt(std::string text) {
 Options parse(int count, char** arguments) {
   Options options;
   for (int at = 1; at < count; ++at) {
-    const std::string flag = arguments[at];
+    std::string flag = arguments[at];
+    std::optional<std::string> joined;
+    if (const auto sign = flag.find('='); flag.starts_with("--") && sign != std::string::npos) {
+      joined = flag.substr(sign + 1);
+      flag.resize(sign);
+    }
     auto value = [&]() -> std::string {
+      if (joined) return *std::exchange(joined, std::nullopt);
       if (++at == count) throw std::invalid_argument(flag + " needs a value. See --help.");
       return arguments[at];
     };
@@ -68,6 +76,7 @@ Options parse(int count, char** arguments) {
     else if (flag == "--print-tokens") options.print_tokens = true;
     else if (options.file.empty() && !flag.starts_with("-")) options.file = flag;
     else throw std::invalid_argument("Unknown argument " + flag + ". See --help.");
+    if (joined) throw std::invalid_argument(flag + " takes no value. See --help.");
   }
   if (options.help) return options;
   if (options.file.empty()) throw std::invalid_argument("Give a .mlxfn file. See --help.");

@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 VOCABULARY = 384
+REAL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the slow checks
 _LLAMA = {
     "hidden_size": 128,
     "intermediate_size": 256,

@@ -10,7 +10,7 @@ import numpy as np
 
 from distq.backend import device
 
-_CHAIN = 100
+_CHAIN, _MOST_TRIALS = 100, 40
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,9 @@ def measure(seconds: float) -> Speed:
 
 def _per_second(work: Callable[[], object], seconds: float) -> float:
     work()
-    times, total = [], 0.0
-    while total < seconds:
+    times: list[float] = []
+    while sum(times) < seconds and len(times) < _MOST_TRIALS:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-        total += times[-1]
     return 1 / min(times)

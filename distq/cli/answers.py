@@ -10,6 +10,7 @@ from typing import Any
 from distq.cli.display import Display
 from distq.evaluate.wording import printable
 from distq.events import Progress, amount
+from distq.generate import cache_files
 from distq.generate.answer import Watch
 from distq.generate.chunks import Candidate, Chunk, Ending, Token
 from distq.generate.session import Session
@@ -22,6 +23,7 @@ _REASONS = {"end": "the end of the answer", "length": "the token limit"}
 @dataclass(frozen=True)
 class _Answer:
     model: str
+    dtype: str
     chunks: list[Chunk]
     ending: Ending
 
@@ -34,29 +36,35 @@ class _Answer:
 
     def facts(self) -> dict[str, Any]:
         tokens = list(map(dataclasses.asdict, self.tokens))
-        found = {"model": self.model, "text": self.text(), "tokens": tokens}
+        found = {"model": self.model, "dtype": self.dtype, "text": self.text(), "tokens": tokens}
         return found | dataclasses.asdict(self.ending)
 
 
 def show(settings: GenerateSettings, display: Display) -> None:
+    model, adapter = settings.model, settings.adapter_path
+    if model is None:
+        model, its_adapter = cache_files.maker_of(str(settings.prompt_cache_file))
+        adapter = adapter or its_adapter
+        display.say(f"The prompt cache names its model: {model}", "dim")
+
     def session(name: str, draft: str | None) -> Session:
         return Session(
             name,
             display,
-            adapter_path=settings.adapter_path,
+            adapter_path=adapter,
             draft_model=draft,
             vision=bool(settings.image),
             trusted=settings.trust_remote_code,
         )
 
-    sessions = [session(settings.model, settings.draft_model)]
+    sessions = [session(model, settings.draft_model)]
     if settings.compare is None:
         answer = _collect(sessions[0], settings, display, live=not settings.json)
         display.document(answer.facts())
         _details(answer, settings, display)
         return
     sessions.append(session(settings.compare, None))
-    sessions[0].require_same_vocabulary(sessions[1], "--compare")
+    sessions[0].words.require_same(sessions[1].words, "--compare")
     # Each is let go before the next one loads.
     ours, theirs = (_collect(sessions.pop(0), settings, display, live=False) for _ in range(2))
     pairs = list(itertools.zip_longest(ours.tokens, theirs.tokens))
@@ -71,6 +79,7 @@ def show(settings: GenerateSettings, display: Display) -> None:
         _details(answer, settings, display)
     if settings.json:
         return
+    _print(f"== They were computed in {' and '.join(dict.fromkeys([ours.dtype, theirs.dtype]))}.\n")
     if at is None:
         _print(f"== The answers agree on all {len(pairs)} tokens.\n")
     else:
@@ -93,7 +102,7 @@ def _collect(session: Session, settings: GenerateSettings, display: Display, liv
         if live:
             _print(chunk.text + "\n" * (chunk.ending is not None))
     assert chunk.ending is not None
-    return _Answer(session.name, chunks, chunk.ending)
+    return _Answer(session.name, session.dtype, chunks, chunk.ending)
 
 
 def _details(answer: _Answer, settings: GenerateSettings, display: Display) -> None:
@@ -111,7 +120,10 @@ def _details(answer: _Answer, settings: GenerateSettings, display: Display) -> N
         f"Generation: {end.generated_tokens} tokens, {end.tokens_per_second:.1f} tokens per second",
         f"Stopped at: {_REASONS.get(end.reason) or repr(end.stop_string)}",
         f"Peak memory: {amount(end.peak_memory_bytes)}",
+        f"Computed in: {answer.dtype}",
     ]
+    if settings.temp:
+        lines.append(f"Seed: {end.seed}")
     if end.draft_tokens:
         accepted, drafted = end.accepted_draft_tokens, end.draft_tokens
         lines.append(f"Draft tokens accepted: {accepted} of {drafted}, {accepted / drafted:.0%}")

@@ -30,7 +30,7 @@ def run(settings: ExportSettings, cluster: "Cluster", display: "Display") -> int
         raise UsageError("distq export runs on one machine. Start it without mpirun.")
     from distq.export.function import export
 
-    file = export(settings)
+    file = export(settings, display)
     size = file.stat().st_size
     display.say(f"Wrote {file}, {amount(size)}")
     display.document({"checkpoint": settings.checkpoint, "file": str(file), "size_bytes": size})

@@ -35,8 +35,10 @@ class Flags:
             about += f" (default: {default})"
         self._group.add_argument(flag(field), *aliases, type=kind, metavar=metavar, help=about)
 
-    def values(self, field: str, metavar: str, about: str) -> None:
-        self._group.add_argument(flag(field), action="append", metavar=metavar, help=about)
+    def values(self, field: str, metavar: str, about: str, *aliases: str) -> None:
+        self._group.add_argument(
+            flag(field), *aliases, action="append", metavar=metavar, help=about
+        )
 
     def several(self, field: str, metavar: str, about: str) -> None:
         """As `values`, and one flag may also take many."""

@@ -1,13 +1,16 @@
 """Stream a model's answer to a prompt."""
 
 import argparse
+import os
+import re
 import sys
 from typing import TYPE_CHECKING
 
 from distq.cli.flags import Flags, add_json, fill
+from distq.cli.remarks import remark
 from distq.errors import UsageError
 from distq.settings import GenerateSettings
-from distq.settings.generate import MOST_LOGPROBS
+from distq.settings.generate import MOST_LOGPROBS, fresh_seed
 
 if TYPE_CHECKING:
     from distq.cli.display import Display
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(read_settings=_read_settings)
     model = Flags(parser, GenerateSettings, "model")
-    model.value("model", str, "MODEL", "a folder or a hub id", "-m")
+    model.values("model", "MODEL", "a folder or a hub id (default: the prompt cache's)", "-m")
     model.value("adapter_path", str, "PATH", "an adapter from mlx_lm.lora")
     model.value("draft_model", str, "MODEL", "a small model with the same vocabulary")
     model.value("num_draft_tokens", int, "N", "tokens to draft at a time")
@@ -41,7 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     sampling.value("min_tokens_to_keep", int, "N", "the fewest that --min-p keeps")
     sampling.value("repetition_penalty", float, "X", "above 1, discourages recent tokens")
     sampling.value("repetition_context_size", int, "N", "how many tokens count as recent")
-    sampling.value("seed", int, "N", "for sampling")
+    sampling.value("seed", _seed, "N", "for sampling; random draws a fresh one, and reports it")
     sampling.value("json_schema", str, "SCHEMA", "JSON or a file, to obey (the schema extra)")
 
     stopping = Flags(parser, GenerateSettings, "stopping")
@@ -66,6 +69,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_settings(options: argparse.Namespace) -> GenerateSettings:
+    options.model = _one_model(options.model or [], bool(options.prompt_cache_file))
     if options.prompt == "-":
         try:
             options.prompt = sys.stdin.read().removeprefix("\ufeff")
@@ -86,6 +90,25 @@ def run(settings: GenerateSettings, cluster: "Cluster", display: "Display") -> i
 
     show(settings, display)
     return 0
+
+
+def _one_model(given: list[str], has_cache: bool) -> str | None:
+    """In mlx-lm, -m is --max-tokens."""
+    for name in given if given[1:] or has_cache else ():
+        if re.fullmatch(r"-?\d+", name) and not os.path.isdir(name):
+            raise UsageError(
+                f"-m is the model here, and {name} is none. Write --max-tokens {name}."
+            )
+    if len(set(given)) > 1:
+        remark(f"Note: --model is given more than once. The last one holds: {given[-1]}")
+    return given[-1] if given else None
+
+
+def _seed(text: str) -> int:
+    try:
+        return fresh_seed() if text.lower() in ("random", "none") else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("give a whole number, or random") from None
 
 
 def _unescaped(text: str) -> str:

@@ -5,20 +5,20 @@ from rich.text import Text
 
 from distq.cli.display import Display
 from distq.evaluate import wording
-from distq.evaluate.quality import Quality, verdict_line
+from distq.evaluate.quality import Quality, too_few_tokens, verdict_line
 from distq.evaluate.report import VerifyReport
 from distq.evaluate.wording import one_line
 from distq.generate.trial import Trial
 
 Row = tuple[str, str]
 
-_STYLES = {"Failed": "red", "Problem": "yellow"}
+_STYLES = {"Failed": "red", "Problem": "yellow", "Warning": "yellow"}
 
 
 def show_one(display: Display, report: VerifyReport) -> None:
     rows = [
         ("Checkpoint", report.checkpoint),
-        ("Source", report.source or "none"),
+        ("Source", report.source + wording.source_facts(report) if report.source else "none"),
         ("Size", wording.stored_size(report.size_bytes, report.bits_per_weight)),
         ("Text", wording.identity(report.text)),
         *quality_rows(report.quality, report.source is not None),
@@ -35,7 +35,10 @@ def show_several(display: Display, reports: list[VerifyReport]) -> None:
     first = reports[0]
     source = f"{first.source}, perplexity {wording.source_perplexity(first.quality)}"
     text = wording.identity(first.text)
-    _show(display, [("Source", source if first.source else "none"), ("Text", text)])
+    _show(
+        display,
+        [("Source", source if first.source else "none"), ("Text", text), *_warning(first.quality)],
+    )
     display.line(Text())
 
     table = [wording.columns(report) for report in reports]
@@ -67,13 +70,21 @@ def quality_rows(quality: Quality, compared: bool) -> list[Row]:
 def generation_rows(trial: Trial) -> list[Row]:
     if trial.skipped is not None:
         return [("Generation", f"Skipped. {trial.skipped}")]
-    return [("Generation", f'"{answer.prompt}" -> "{answer.text}"') for answer in trial.answers]
+    return [
+        ("Generation", f'"{answer.prompt}" -> "{answer.text}"{wording.computed(trial)}')
+        for answer in trial.answers
+    ]
 
 
 def conclude(display: Display, rows: list[Row], quality: Quality, failures: list[str]) -> None:
+    rows = rows + _warning(quality)
     _show(display, [*rows, *(("Failed", failure) for failure in failures)])
     colour = wording.colour(quality, failures)
     display.row("Verdict", verdict_line(quality, failures), f"bold {colour}")
+
+
+def _warning(quality: Quality) -> list[Row]:
+    return [("Warning", text) for text in [too_few_tokens(quality)] if text]
 
 
 def _findings(report: VerifyReport) -> list[Row]:

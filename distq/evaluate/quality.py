@@ -18,6 +18,7 @@ VERDICTS = (
     (2.0, "poor", "much worse than the source; try more bits or a stronger preset"),
     (math.inf, "ruined", "do not use it; try more bits or a stronger preset"),
 )
+ENOUGH_TOKENS = 2000
 UNRATED = "unrated"
 KL_EDGES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
@@ -66,6 +67,15 @@ def verdict_line(quality: Quality, failures: list[str]) -> str:
     if failures and quality.verdict != VERDICTS[-1][1]:
         return f"FAILED: it did not pass every check, and is otherwise {quality.verdict}"
     return f"{quality.verdict.upper()}: {meaning}"
+
+
+def too_few_tokens(quality: Quality) -> str | None:
+    if quality.scored_tokens >= ENOUGH_TOKENS:
+        return None
+    return (
+        f"Only {quality.scored_tokens:,} tokens were scored, which is too few to tell near results "
+        f"apart. Score {ENOUGH_TOKENS:,} or more, with distq verify --data FILE --num-samples N."
+    )
 
 
 def measure(

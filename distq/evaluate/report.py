@@ -16,7 +16,7 @@ class Findings:
     """What was measured. source: None if there was nothing to compare with.
 
     blocks: each stage's loss, as distq recorded them when it made the checkpoint.
-    passages: found only for a page.
+    passages: found only for a page. why_this_text: in a sentence.
     """
 
     checkpoint: str
@@ -24,6 +24,7 @@ class Findings:
     size_bytes: int
     bits_per_weight: float
     text: TextIdentity
+    why_this_text: str
     quality: Quality
     blocks: list[BlockDone]
     layers: list[StoredLayer]
@@ -33,13 +34,19 @@ class Findings:
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport(Findings):
-    """failures: the checks that it did not pass. problems: what some loader would refuse."""
+    """failures: the checks that it did not pass. problems: what some loader would refuse.
+
+    warning: why the figures cannot be relied on. source_revision: None for a folder.
+    """
 
     failures: list[str]
     problems: list[str]
     worst_part: WorstPart | None
     generation: Trial
     source_generation: Trial | None
+    source_revision: str | None
+    source_size_bytes: int | None
+    warning: str | None
 
     @property
     def exit_status(self) -> int:

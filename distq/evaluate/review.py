@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 
 from distq.backend import device
 from distq.checkpoint.contract import violations
+from distq.errors import DistqError
 from distq.evaluate import gates, page
 from distq.evaluate.parts import worst_part
+from distq.evaluate.quality import too_few_tokens
 from distq.evaluate.report import Findings, VerifyReport
 from distq.events import Info, Listener, amount
 from distq.generate.trial import Prompt, Trial, encode_prompts, run_trial
@@ -25,6 +27,7 @@ class Reviewer:
     settings: GateSettings
     prompts: list[Prompt]
     trusted: bool
+    source: ModelFolder | None = None
     source_generation: Trial | None = None
 
     @staticmethod
@@ -39,10 +42,10 @@ class Reviewer:
         )
 
     def beside(self, source: ModelFolder | None, report: Listener) -> "Reviewer":
-        """With the source's answers, if a page is to show them."""
+        """With the source, and its answers if a page is to show them."""
         if source is None or self.settings.report is None:
-            return self
-        return replace(self, source_generation=self._ask(source, report))
+            return replace(self, source=source)
+        return replace(self, source=source, source_generation=self._ask(source, report))
 
     def review(self, found: Findings, folder: ModelFolder, report: Listener) -> VerifyReport:
         trial = self._ask(folder, report)
@@ -53,12 +56,15 @@ class Reviewer:
             worst_part=worst_part(found.parts),
             generation=trial,
             source_generation=self.source_generation,
+            source_revision=self.source.revision if self.source else None,
+            source_size_bytes=_stored_bytes(self.source) if self.source else None,
+            warning=too_few_tokens(found.quality),
         )
 
     def _ask(self, folder: ModelFolder, report: Listener) -> Trial:
         if not self.prompts:
             return Trial([], skipped="--max-tokens is 0.")
-        stored = sum(file.stat().st_size for file in folder.weight_files())
+        stored = _stored_bytes(folder) or 0
         needed, room = _ROOM_TO_RUN * stored, max(device.room(), 0)
         if needed > room:
             reason = (
@@ -66,4 +72,12 @@ class Reviewer:
             )
             return Trial([], skipped=reason)
         report(Info(f"Generating up to {self.settings.answer_tokens} tokens with {folder.name}."))
-        return run_trial(folder, self.trusted, self.prompts, self.settings.answer_tokens)
+        return run_trial(folder, self.trusted, self.prompts, self.settings.answer_tokens, report)
+
+
+def _stored_bytes(folder: ModelFolder) -> int | None:
+    """None if the weights are not here, as when a finished job is repeated without them."""
+    try:
+        return sum(file.stat().st_size for file in folder.weight_files())
+    except DistqError:
+        return None

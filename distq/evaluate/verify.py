@@ -65,6 +65,7 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
             size_bytes=found.storage.size_bytes,
             bits_per_weight=found.storage.bits_per_weight,
             text=corpus.identity(),
+            why_this_text=_why(settings, corpus.name, bool(subjects.marks)),
             quality=summarize(found.scores),
             blocks=subject.blocks,
             layers=found.storage.layers,
@@ -75,3 +76,14 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
             cluster.lead(functools.partial(reviewer.review, findings, subject.folder, report))
         )
     return reports
+
+
+def _why(settings: VerifySettings, name: str, knows_calibration: bool) -> str:
+    if settings.follows_the_papers:
+        return "--data asked for it. It is cut as the papers cut it."
+    why = "--data asked for it." if settings.data else "It is the default, as no --data was given."
+    if name == "self":
+        return why if settings.data else "No --data was given, and WikiText could not be reached."
+    if knows_calibration:
+        return f"{why} Text that the checkpoint was calibrated on is left out."
+    return f"{why} The checkpoint records no calibration text to keep clear of."

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from distq.evaluate.parts import WorstPart
     from distq.evaluate.quality import Quality
     from distq.evaluate.report import VerifyReport
+    from distq.generate.trial import Trial
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _COLOURS = {"excellent": "green", "good": "green", "degraded": "yellow", "unrated": "yellow"}
@@ -39,6 +40,17 @@ def duration(seconds: float) -> str:
 
 def identity(text: "TextIdentity") -> str:
     return f"{text.name}, {text.tokens:,} tokens, sha256 {text.sha256[:12]}"
+
+
+def source_facts(report: "VerifyReport") -> str:
+    """To follow its name."""
+    revision = f"revision {report.source_revision[:12]}" if report.source_revision else "a folder"
+    size = f", {amount(report.source_size_bytes)}" if report.source_size_bytes else ""
+    return f" ({revision}{size})"
+
+
+def computed(trial: "Trial") -> str:
+    return f" (in {trial.dtype})" if trial.dtype else ""
 
 
 def figure(value: float, form: str) -> str:

@@ -15,29 +15,29 @@ import numpy as np
 from mlx_lm.models import cache as stock
 
 from distq.errors import DistqError, first_line
+from distq.events import Listener, Notice
+from distq.export.check import CALLS, Check
 from distq.export.shapeless import CAPACITY, LENGTH, SlotCache, any_length
 from distq.export.tokenizer_tables import tokenizer_lines
 from distq.generate.caches import probe
+from distq.generate.runtime import computes_in
 from distq.settings.export import ExportSettings
 from distq.sources.folder import ModelFolder, locate
-from distq.sources.loading import load_tokenizer, load_whole
+from distq.sources.loading import Tokenizer, load_tokenizer, load_whole
 
 FORMAT_VERSION = 1
-# The check's calls: tokens taken in, and the cache's capacity. None is a size that was traced.
-_TRIAL = ((5, 8), (1, 8), (3, 16))
 
 
-def export(settings: ExportSettings) -> Path:
+def export(settings: ExportSettings, report: Listener) -> Path:
     """The file takes its place only once it has been imported again, and agrees with the model."""
     folder = locate(settings.checkpoint)
     output = _destination(settings, folder)
-    tables = tokenizer_lines(load_tokenizer(folder, settings.trust_remote_code), folder.name)
-    model = load_whole(folder, settings.trust_remote_code)
-    if settings.dtype is not None:
-        model.set_dtype(getattr(mx, settings.dtype))
+    tokenizer = load_tokenizer(folder, settings.trust_remote_code)
+    tables = tokenizer_lines(tokenizer, folder.name)
     partial = output.with_name(f".{os.getpid()}.{output.name}")
     try:
-        _write(model, partial, [f"context {folder.context_length or 0}", *tables])
+        model, check = _prepared(settings, folder, tokenizer, report)
+        _write(model, check, partial, [f"context {folder.context_length or 0}", *tables])
         partial.replace(output)
     except OSError as error:
         raise DistqError(f"Cannot write {output}: {error.strerror}. Check the disk.") from error
@@ -63,7 +63,28 @@ def _destination(settings: ExportSettings, folder: ModelFolder) -> Path:
     return output
 
 
-def _write(model: Any, file: Path, lines: list[str]) -> None:
+def _prepared(
+    settings: ExportSettings, folder: ModelFolder, tokenizer: Tokenizer, report: Listener
+) -> tuple[Any, Check]:
+    """The model in the float type to export."""
+    exact = Check.of(load_whole(folder, settings.trust_remote_code), tokenizer)
+    if not np.isfinite(exact.exact).all():
+        raise DistqError(f"The output of {folder.name} is not finite. Check it with distq verify.")
+    model = load_whole(folder, settings.trust_remote_code)
+    if settings.dtype is not None:
+        model.set_dtype(getattr(mx, settings.dtype))
+    if (check := exact.allowing_for(model)).is_too_coarse:
+        how = f"strays by a KL of {check.noise:.2g}" if np.isfinite(check.noise) else "overflows"
+        cause = f"In {computes_in(model)} on this device, {folder.name} itself {how}"
+        if settings.dtype is not None:
+            raise DistqError(f"{cause}. Pass --dtype float32.")
+        report(Notice(f"{cause}, so it is exported in float32."))
+        model.set_dtype(mx.float32)
+        check = exact.allowing_for(model)
+    return model, check
+
+
+def _write(model: Any, check: Check, file: Path, lines: list[str]) -> None:
     layers = probe(model)
     for layer in layers:
         if type(layer) not in (stock.KVCache, stock.RotatingKVCache):
@@ -71,11 +92,6 @@ def _write(model: Any, file: Path, lines: list[str]) -> None:
     windows = [getattr(layer, "max_size", None) for layer in layers]
     likes = [array for layer in layers for array in (layer.keys, layer.values)]
     shapes = [f"cache {a.shape[1]} {a.shape[3]} {str(a.dtype).split('.')[-1]}" for a in likes]
-    tokens = mx.arange(1, 1 + sum(count for count, _ in _TRIAL), dtype=mx.uint32)[None]
-    # This also evaluates the constants that a model keeps beside its weights.
-    expected = model(tokens, cache=stock.make_prompt_cache(model))
-    mx.eval(model.parameters())
-    mx.eval(expected)
 
     def forward(tokens: mx.array, offset: mx.array, slots: mx.array, *held: mx.array) -> Any:
         steps = mx.cumsum(mx.ones_like(tokens.squeeze(0), dtype=mx.int32), inclusive=False)
@@ -92,7 +108,7 @@ def _write(model: Any, file: Path, lines: list[str]) -> None:
     example = _arguments(mx.zeros((1, LENGTH), mx.uint32), 0, empty, CAPACITY)
     metadata = "\n".join([f"distq-export {FORMAT_VERSION}", *shapes, *lines])
     mx.export_function(str(file), forward, *example, shapeless=True, metadata=metadata)
-    _check(file, tokens, empty, expected)
+    check.require(_logits(file, check.tokens, empty))
 
 
 def _arguments(
@@ -102,15 +118,13 @@ def _arguments(
     return [tokens, mx.array(offset, mx.int32), mx.arange(capacity, dtype=mx.int32), *grown]
 
 
-def _check(file: Path, tokens: mx.array, cache: list[mx.array], expected: mx.array) -> None:
+def _logits(file: Path, tokens: mx.array, cache: list[mx.array]) -> mx.array:
     function: Any = mx.import_function(str(file))
     found, offset = [], 0
-    for count, capacity in _TRIAL:
+    for count, capacity in CALLS:
         arguments = _arguments(tokens[:, offset : offset + count], offset, cache, capacity)
         logits, *cache = function(*arguments)
-        found.append(np.array(logits.astype(mx.float32)))
+        mx.eval(logits, cache)
+        found.append(logits)
         offset += count
-    wanted = np.array(expected.astype(mx.float32))
-    error = np.linalg.norm(np.concatenate(found, axis=1) - wanted) / np.linalg.norm(wanted)
-    if not error < (1e-3 if expected.dtype == mx.float32 else 0.1):
-        raise ValueError(f"at other lengths its logits are off by {error:.1%}")
+    return mx.concatenate(found, axis=1)

@@ -74,6 +74,7 @@ def answer(
         peak_memory_bytes=mx.get_peak_memory(),
         draft_tokens=_proposed(drafted, task),
         accepted_draft_tokens=sum(drafted),
+        seed=task.request.seed,
     )
     yield Chunk(last.text + rest, last.tokens, ending)
 

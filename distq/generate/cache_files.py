@@ -25,6 +25,7 @@ class Owner:
 
     name: str
     folder: ModelFolder
+    adapter: Path | None
     digest: str
 
 
@@ -53,6 +54,8 @@ def save(path: Path, cache: Cache, owner: Owner) -> None:
         "tokenizer_config": "{}",
         "distq_format_version": str(FORMAT_VERSION),
         "distq_model": owner.digest,
+        "distq_folder": owner.folder.name,
+        "distq_adapter": str(owner.adapter.resolve()) if owner.adapter else "",
         "distq_tokens": json.dumps(cache.tokens),
     }
     partial = path.with_name(f".{os.getpid()}.{path.name}")
@@ -65,6 +68,17 @@ def save(path: Path, cache: Cache, owner: Owner) -> None:
         ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def maker_of(name: str) -> tuple[str, str | None]:
+    """The model that a cache names, and its adapter."""
+    metadata = _open(Path(name).expanduser())[1]
+    given, whole = metadata.get("model"), metadata.get("distq_folder")
+    # A relative path is right only in the folder where it was given; a whole one, until it moves.
+    model = whole if whole and Path(whole).is_dir() else given
+    if not model:
+        raise DistqError(f"The prompt cache {name} does not name its model. Pass --model.")
+    return model, metadata.get("distq_adapter") or None
 
 
 def read(name: str, owner: Owner, request: Request) -> tuple[list[Any], list[int]]:

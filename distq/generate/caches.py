@@ -28,10 +28,13 @@ class Cache:
     def empty(cls, model: Any, request: Request) -> "Cache":
         return cls(model, form_of(request), _new_layers(model, request.max_kv_size))
 
+    def shared_with(self, tokens: Sequence[int]) -> int:
+        pairs = enumerate(zip(self.tokens, tokens, strict=False))
+        return next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(tokens)))
+
     def keep_shared(self, tokens: Sequence[int], request: Request) -> None:
         """Drop whatever is not a prefix of `tokens`; all of it, if the layers cannot go back."""
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(tokens)))
+        shared = self.shared_with(tokens)
         if shared == len(self.tokens):
             return
         # A new cache would not be quantized yet, and would give other answers.

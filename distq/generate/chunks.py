@@ -29,6 +29,7 @@ class Ending:
 
     reason: "end" is an end-of-sequence or end-of-turn token, and "stop" is `stop_string`.
     cached_tokens: those of `prompt_tokens` that came from a cache, and so count for no speed.
+    seed: the one that was used, which repeats the answer.
     """
 
     reason: Reason
@@ -41,6 +42,7 @@ class Ending:
     peak_memory_bytes: int
     draft_tokens: int
     accepted_draft_tokens: int
+    seed: int | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.generate import generate_step, speculative_generate_step
 
 from distq.generate.caches import UNKNOWN, Cache, quantizing
@@ -38,6 +39,19 @@ class Task:
 
 def identified(tokens: list[int]) -> list[int]:
     return [token for token in tokens if token != UNKNOWN]
+
+
+def seeded(sampler: Callable[[mx.array], mx.array], seed: int) -> Callable[[mx.array], mx.array]:
+    """mlx-lm's samplers draw from MLX's one sequence, so each draw first sets that to ours."""
+    key = [0, seed]
+
+    def sample(logprobs: mx.array) -> mx.array:
+        mx.random.seed(key[0] << 32 | key[1])
+        # On the CPU, so as not to wait for the token that the GPU is working on.
+        key[:] = np.asarray(mx.random.split(mx.array(key, mx.uint32), stream=mx.cpu))[0].tolist()
+        return sampler(logprobs)
+
+    return sample
 
 
 def take_in(cache: Cache, tokens: list[int], task: Task, counts: bool = True) -> None:

@@ -20,6 +20,8 @@ def prompt_tokens(
     tokenizer: Tokenizer, request: Request, left_open: bool = False, remedy: str = _REMEDY
 ) -> list[int]:
     """With a cache file, only what follows it. left_open: end inside the user's turn."""
+    if request.ids:
+        return request.ids
     continues = request.prompt_cache_file is not None
     if not is_chat(tokenizer, request):
         return list(tokenizer.encode(request.prompt, add_special_tokens=not continues))

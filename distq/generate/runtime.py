@@ -1,6 +1,8 @@
 """A whole model, ready to generate on this device."""
 
 import importlib.util
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
@@ -11,12 +13,19 @@ from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters
 from distq.backend import device
 from distq.errors import DistqError, first_line
 from distq.events import Listener, Notice
+from distq.methods.weights import is_float
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import load_whole
 
+Loading = Callable[[int, int], None]  # told the bytes of weights that are ready, and their total
+
 
 def load_for_generation(
-    folder: ModelFolder, trusted: bool, report: Listener, adapter: Path | None = None
+    folder: ModelFolder,
+    trusted: bool,
+    report: Listener,
+    adapter: Path | None = None,
+    progress: Loading | None = None,
 ) -> nn.Module:
     model = load_whole(folder, trusted)
     if adapter is not None:
@@ -27,10 +36,10 @@ def load_for_generation(
                 f"The adapter {adapter} does not load into {folder.name}: {first_line(error)}. "
                 "Give an adapter that mlx_lm.lora trained on this model."
             ) from error
-    return made_ready(model, report)
+    return made_ready(model, report, progress)
 
 
-def made_ready(model: nn.Module, report: Listener) -> nn.Module:
+def made_ready(model: nn.Module, report: Listener, progress: Loading | None = None) -> nn.Module:
     """On a CPU the weights are expanded to float32: its other kernels are far slower."""
     if device.on_cpu():
         if 4 * get_total_parameters(model) < 0.75 * device.room():
@@ -39,14 +48,25 @@ def made_ready(model: nn.Module, report: Listener) -> nn.Module:
         else:
             report(Notice("The model is too large to expand to float32, so it will run slowly."))
     model.eval()
-    return evaluated(model)
+    return evaluated(model, progress)
 
 
-def evaluated(model: nn.Module) -> nn.Module:
+def evaluated(model: nn.Module, progress: Loading | None = None) -> nn.Module:
     """One weight at a time, so that a GPU never waits long for the disk."""
-    for parameter in dict(tree_flatten(model.parameters())).values():
+    parameters, done = dict(tree_flatten(model.parameters())).values(), 0
+    total = sum(parameter.nbytes for parameter in parameters)
+    for parameter in [mx.zeros(0), *parameters]:
         mx.eval(parameter)
+        done += parameter.nbytes
+        if progress:
+            progress(done, total)
     return model
+
+
+def computes_in(model: nn.Module) -> str:
+    """The float type of most of its parameters, and so of its activations."""
+    parameters = filter(is_float, dict(tree_flatten(model.parameters())).values())
+    return Counter(device.dtype_name(p.dtype) for p in parameters).most_common(1)[0][0]
 
 
 def laid_out_for_one_token(model: nn.Module) -> nn.Module:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 from mlx_lm.generate import generation_stream, wired_limit
 from mlx_lm.sample_utils import make_repetition_penalty, make_sampler
 
@@ -17,20 +16,31 @@ from distq.events import Listener, Notice
 from distq.generate import cache_files, caches, schema
 from distq.generate.answer import Chunks, Watch, answer
 from distq.generate.caches import Cache
-from distq.generate.decoding import Cancelled, Processor, Steps, Task, decode, identified, take_in
+from distq.generate.decoding import (
+    Cancelled,
+    Processor,
+    Steps,
+    Task,
+    decode,
+    identified,
+    seeded,
+    take_in,
+)
 from distq.generate.prompts import prompt_tokens
-from distq.generate.runtime import laid_out_for_one_token, load_for_generation
+from distq.generate.recent import RecentCaches
+from distq.generate.runtime import Loading, computes_in, laid_out_for_one_token, load_for_generation
 from distq.generate.vision import VisionModel
+from distq.generate.vocabulary import Words
 from distq.settings import flag
 from distq.settings.generate import NO_LIMIT, Request
-from distq.sources.folder import locate
 from distq.sources.identity import identity
-from distq.sources.loading import load_tokenizer
 
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
 
 class Session:
+    """cache_memory: see `RecentCaches`."""
+
     def __init__(
         self,
         name: str,
@@ -40,41 +50,53 @@ class Session:
         draft_model: str | None = None,
         vision: bool = False,
         trusted: bool = False,
+        cache_memory: int = 0,
     ) -> None:
         self.name, self._report, self._trusted = name, report, trusted
-        self._folder = locate(name)
-        self._tokenizer = load_tokenizer(self._folder, trusted)
+        self.words = Words(name, trusted)
+        self._folder, self._tokenizer = self.words.folder, self.words.tokenizer
         self._adapter = None if adapter_path is None else Path(adapter_path).expanduser()
         if self._adapter and not all((self._adapter / file).is_file() for file in _ADAPTER_FILES):
             raise DistqError(
                 f"{adapter_path} is not a folder with {' and '.join(_ADAPTER_FILES)}. "
                 "Check --adapter-path."
             )
-        self._draft = None
-        if draft_model is not None:
-            if vision:
-                raise UsageError("A vision model takes no draft model. Drop one of the two.")
-            self._draft = Session(draft_model, report, trusted=trusted)
-            self.require_same_vocabulary(self._draft, "--draft-model")
+        self._sees, self._recent = vision, RecentCaches(cache_memory)
+        self._draft = None if draft_model is None else self.new_draft(draft_model)
         self._vision = VisionModel(self._folder, self._adapter, trusted, report) if vision else None
-        self._idle_cache: Cache | None = None
+        self._model: Any = None
 
-    def require_same_vocabulary(self, other: "Session", given_as: str) -> None:
-        if self._tokenizer.get_vocab() != other._tokenizer.get_vocab():
-            raise DistqError(
-                f"{other.name} has another vocabulary than {self.name}. "
-                f"Give {given_as} a model with the same tokenizer."
-            )
+    def new_draft(self, name: str) -> "Session":
+        if self._sees:
+            raise UsageError("A vision model takes no draft model. Drop one of the two.")
+        draft = Session(name, self._report, trusted=self._trusted)
+        self.words.require_same(draft.words, "--draft-model")
+        return draft
 
-    def load_weights(self) -> None:
-        _ = self._model, self._draft and self._draft._model
+    def use_draft(self, draft: "Session | None") -> None:
+        """Answers that have been asked for keep the one that they had."""
+        self._draft = draft
+        self._recent.forget_drafts()
 
-    @functools.cached_property
-    def _model(self) -> Any:
-        if self._vision is not None:
-            return laid_out_for_one_token(self._vision.model)
-        model = load_for_generation(self._folder, self._trusted, self._report, self._adapter)
-        return laid_out_for_one_token(model)
+    def download(self) -> None:
+        """Needs no MLX, so any thread may wait for it."""
+        self._folder.fetch_weights()
+        if self._draft:
+            self._draft.download()
+
+    def load_weights(self, progress: Loading | None = None) -> None:
+        """progress: follows this model. A draft model is small, and comes first."""
+        if self._draft:
+            self._draft.load_weights()
+        if self._model is None and self._vision:
+            self._model = laid_out_for_one_token(self._vision.load(progress))
+        elif self._model is None:
+            given = self._folder, self._trusted, self._report, self._adapter, progress
+            self._model = laid_out_for_one_token(load_for_generation(*given))
+
+    @property
+    def dtype(self) -> str:
+        return computes_in(self._model)
 
     @functools.cached_property
     def _grammar_vocabulary(self) -> Any:
@@ -86,7 +108,7 @@ class Session:
         if self._adapter is not None:
             for file in _ADAPTER_FILES:
                 digest.update((self._adapter / file).read_bytes())
-        return cache_files.Owner(self.name, self._folder, digest.hexdigest()[:16])
+        return cache_files.Owner(self.name, self._folder, self._adapter, digest.hexdigest()[:16])
 
     def generate(self, request: Request, watch: Watch) -> Chunks:
         """Raises here for a bad request. The work is done as the chunks are drawn."""
@@ -105,7 +127,6 @@ class Session:
         self.load_weights()
 
         def chunks() -> Chunks:
-            mx.random.seed(request.seed)
             with wired_limit(self._model, [generation_stream]):
                 yield from answer(steps, task, self._tokenizer, ends, watch)
 
@@ -115,7 +136,7 @@ class Session:
         ends = set(self._tokenizer.eos_token_ids)
         vocabulary = self._tokenizer.get_vocab() if request.extra_eos_token else {}
         for token in request.extra_eos_token:
-            found = int(token) if token.isdecimal() else vocabulary.get(token)
+            found = int(token) if str(token).isdecimal() else vocabulary.get(token)
             if found not in vocabulary.values():
                 raise DistqError(
                     f"--extra-eos-token {token} is no token of {self.name}. For text, use --stop."
@@ -140,6 +161,8 @@ class Session:
         sampler = make_sampler(
             request.temp, request.top_p, request.min_p, request.min_tokens_to_keep, request.top_k
         )
+        if request.temp:
+            sampler = seeded(sampler, request.seed or 0)
         progress = functools.partial(watch.advance, total=len(prompt))
         room = self._room(len(prompt), request.max_tokens)
         return Task(request, prompt, room, sampler, processors, progress)
@@ -163,11 +186,13 @@ class Session:
         if request.prompt_cache_file is not None:
             layers, stored = cache_files.read(request.prompt_cache_file, self._owner, request)
         new = prompt_tokens(self._tokenizer, request)
+        self.words.require_known(new)
         if not new:
             raise DistqError("The prompt has no tokens for this model. Give some text.")
         task = self._task(request, stored + new, watch)
         save = self._saver(task, stored)
 
+        self.load_weights()
         if layers is None:
             fresh = Cache.empty(self._model, request)
         else:
@@ -202,24 +227,16 @@ class Session:
         self, task: Task, cache: Cache, drafts: Cache | None, save: Callable[[Cache], None]
     ) -> Steps:
         """The caches are ours alone meanwhile, and are not kept after an error."""
-        if task.request.prompt_cache_file is None:
-            cache = self._take_cache(cache)
-        if self._draft is not None and drafts is not None:
-            drafts = self._draft._take_cache(drafts)
+        reusable = task.request.prompt_cache_file is None
+        if reusable:
+            cache, drafts = self._recent.take(task.prompt[:-1], cache, drafts)
         try:
             save(cache)
             if task.max_tokens:
                 yield from decode(task, cache, drafts)
-        except (GeneratorExit, Cancelled):
-            self._keep(cache, drafts)
+        except BaseException as error:
+            reusable &= isinstance(error, GeneratorExit | Cancelled)
             raise
-        self._keep(cache, drafts)
-
-    def _take_cache(self, fresh: Cache) -> Cache:
-        idle, self._idle_cache = self._idle_cache, None
-        return idle if idle is not None and idle.form == fresh.form else fresh
-
-    def _keep(self, cache: Cache, drafts: Cache | None) -> None:
-        self._idle_cache = cache
-        if self._draft is not None and drafts is not None:
-            self._draft._idle_cache = drafts
+        finally:
+            if reusable:
+                self._recent.keep(cache, drafts, len(task.prompt))

@@ -1,7 +1,7 @@
-"""A short greedy answer from a checkpoint as stock mlx-lm runs it.
+"""A short greedy answer from a checkpoint, made as `distq generate` makes it.
 
-Scoring expands the weights to float32 and has no cache. Here they stay packed, activations keep
-the stored dtype, and tokens pass through the KV cache, so overflows and loading faults show.
+Tokens pass through the KV cache, which scoring has not. Where `generate` expands the weights, as on
+a CPU, the answer also passes through the model as stock mlx-lm runs it, so that overflows show.
 """
 
 from dataclasses import dataclass
@@ -9,10 +9,13 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
 
+from distq.backend import device
 from distq.errors import DistqError, UsageError, first_line
+from distq.events import Listener
 from distq.generate.prompts import prompt_tokens
-from distq.generate.runtime import evaluated
+from distq.generate.runtime import computes_in, evaluated, laid_out_for_one_token, made_ready
 from distq.settings.generate import Request
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import Tokenizer, load_tokenizer, load_whole
@@ -34,11 +37,15 @@ class Answer:
 
 @dataclass(frozen=True)
 class Trial:
-    """failure: what went wrong, after the answers so far. skipped: why it was not run."""
+    """failure: what went wrong, after the answers so far. skipped: why it was not run.
+
+    dtype: the float type that the answers were computed in.
+    """
 
     answers: list[Answer]
     failure: str | None = None
     skipped: str | None = None
+    dtype: str | None = None
 
 
 def encode_prompts(folder: ModelFolder, trusted: bool, texts: tuple[str, ...]) -> list[Prompt]:
@@ -56,26 +63,48 @@ def encode_prompts(folder: ModelFolder, trusted: bool, texts: tuple[str, ...]) -
     return prompts
 
 
-def run_trial(folder: ModelFolder, trusted: bool, prompts: list[Prompt], max_tokens: int) -> Trial:
-    tokenizer = load_tokenizer(folder, trusted)
-    answers = []
+def run_trial(
+    folder: ModelFolder, trusted: bool, prompts: list[Prompt], max_tokens: int, report: Listener
+) -> Trial:
+    tokenizer, spoken, dtype = load_tokenizer(folder, trusted), [], None
+    answers: list[Answer] = []
+
+    def overflow(token: int) -> Trial:
+        failure = (
+            f"Its logits are not finite at token {token + 1}. If its perplexity is "
+            "finite, float16 overflows: quantize with --dtype bfloat16."
+        )
+        return Trial(answers, failure, dtype=dtype)
+
     try:
-        model = evaluated(load_whole(folder, trusted))
+        model = laid_out_for_one_token(made_ready(load_whole(folder, trusted), report))
+        dtype = computes_in(model)
         for prompt in prompts:
             room = (folder.context_length or 2**32) - len(prompt.tokens)
             tokens, finite = _greedy(model, tokenizer, prompt, min(max_tokens, room))
             answers.append(Answer(prompt.text, tokenizer.decode(tokens)))
+            spoken.append(tokens)
             if not finite:
-                return Trial(
-                    answers,
-                    f"Its logits are not finite at token {len(tokens) + 1}. If its perplexity is "
-                    "finite, float16 overflows: quantize with --dtype bfloat16.",
-                )
+                return overflow(len(tokens))
+        if device.on_cpu():
+            model = load_whole(folder, trusted)
+            for prompt, tokens in zip(prompts, spoken, strict=True):
+                if (token := _first_overflow(evaluated(model), prompt, tokens)) is not None:
+                    return overflow(token)
     except DistqError as error:
-        return Trial(answers, str(error))
+        return Trial(answers, str(error), dtype=dtype)
     except Exception as error:  # a model's own code raises many kinds
-        return Trial(answers, f"mlx-lm stopped: {first_line(error)}.")
-    return Trial(answers)
+        return Trial(answers, f"mlx-lm stopped: {first_line(error)}.", dtype=dtype)
+    return Trial(answers, dtype=dtype)
+
+
+def _first_overflow(model: nn.Module, prompt: Prompt, answer: list[int]) -> int | None:
+    cache = make_prompt_cache(model)
+    if prompt.tokens[1:]:
+        model(mx.array([prompt.tokens[:-1]]), cache=cache)
+    logits = model(mx.array([prompt.tokens[-1:] + answer[:-1]]), cache=cache)[0]
+    spoilt = mx.isnan(logits).any(-1) | ~mx.isfinite(logits.max(-1))
+    return int(mx.argmax(spoilt)) if spoilt.any() else None
 
 
 def _greedy(

@@ -1,16 +1,15 @@
 """Prompts with images, through mlx-vlm's models, processors and loop."""
 
 import contextlib
-import functools
 from pathlib import Path
 from typing import Any
 
-from distq.errors import DistqError, first_line
+from distq.errors import DistqError, UsageError, first_line
 from distq.events import Listener
 from distq.generate import prompts
 from distq.generate.caches import quantizing
 from distq.generate.decoding import Steps, Task
-from distq.generate.runtime import made_ready, require_extra
+from distq.generate.runtime import Loading, made_ready, require_extra
 from distq.settings.generate import Request
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import custom_code, plainly_named
@@ -39,15 +38,17 @@ class VisionModel:
             ) from error
         self._report = report
 
-    @functools.cached_property
-    def model(self) -> Any:
-        return made_ready(self._lazy, self._report)
+    def load(self, progress: Loading | None) -> Any:
+        self.model = made_ready(self._lazy, self._report, progress)
+        return self.model
 
     def inputs(self, request: Request) -> dict[str, Any]:
         """The prompt's tokens, with the images' places among them, and the pixels."""
         from mlx_vlm.prompt_utils import apply_chat_template
         from mlx_vlm.utils import prepare_inputs
 
+        if request.ids:
+            raise UsageError("A vision model takes no token ids. Give text, or messages.")
         processor, config = self._processor, self._lazy.config
         images = [read_image(name, request.max_image_size) for name in request.image]
         tokenizer = getattr(processor, "tokenizer", processor)

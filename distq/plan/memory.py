@@ -17,7 +17,7 @@ class Needs:
     """least: for the job without distillation, with all that can wait on disk there.
 
     whole_head: the same, if the head is expanded once and not a run of rows at a time.
-    measured_expert, tuned_run: more for each expert, or run of them, that is handled at the same time.
+    measured_expert, tuned_run: more for each expert, or run of them, that is handled at once.
     """
 
     least: int

@@ -82,6 +82,13 @@ def findings_of(made: QuantizeReport, settings: QuantizeSettings) -> Findings:
         size_bytes=made.size_bytes,
         bits_per_weight=made.bits_per_weight,
         text=made.held_out,
+        why_this_text=(
+            "It was drawn with the calibration text, and held out: no weight was fitted to it."
+            if made.calibration
+            else "This preset needs no calibration, so it is a sample of --data."
+            if settings.data
+            else "This preset needs no calibration, and no --data was given."
+        ),
         quality=made.quality,
         blocks=made.blocks,
         layers=stored_layers(locate(settings.mlx_path), trusted) if settings.report else [],

@@ -2,17 +2,24 @@
 
 import json
 import math
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from distq.errors import UsageError
 from distq.settings.checks import flag, require_at_least, require_one_of, require_text
+from distq.settings.messages import Message, plain
 from distq.settings.quantize import BITS, GROUP_SIZES
 
 MOST_LOGPROBS = 10
 NO_LIMIT = -1
+CACHE_MEMORY = "2GB"
+_FOR_TEXT = (
+    *("system_prompt", "prefill_response", "use_default_chat_template", "chat_template_config"),
+    "image",
+)
 # What each of these settings cannot be combined with, and why.
 _CONFLICTS = {
     "json_schema": (("stop", "extra_eos_token"), "the document could end half-way"),
@@ -32,9 +39,12 @@ _CONFLICTS = {
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt, and how to answer it. Fields match the flags."""
+    """A prompt, and how to answer it. Fields match the flags.
 
-    prompt: str | Sequence[Mapping[str, str]]
+    prompt: text, a chat's messages, or token ids. seed: None draws a fresh one.
+    """
+
+    prompt: str | Sequence[Message] | Sequence[int]
     _: KW_ONLY
     system_prompt: str | None = None
     prefill_response: str | None = None
@@ -51,13 +61,13 @@ class Request:
     min_tokens_to_keep: int = 1
     repetition_penalty: float = 1.0
     repetition_context_size: int = 20
-    seed: int = 123
+    seed: int | None = 123
     json_schema: str | Mapping[str, Any] | None = None
     top_logprobs: int = 0
 
     max_tokens: int = 100
     stop: Sequence[str] = ()
-    extra_eos_token: Sequence[str] = ()
+    extra_eos_token: Sequence[str] | Sequence[str | int] = ()
 
     max_kv_size: int | None = None
     kv_bits: int | None = None
@@ -75,6 +85,8 @@ class Request:
             object.__setattr__(self, field, tuple(map(str, items)))
             if "" in getattr(self, field):
                 raise UsageError(f"{flag(field)} is empty. Give a value.")
+        if self.seed is None:
+            object.__setattr__(self, "seed", fresh_seed())
         require_text(self, "prompt_cache_file", "save_prompt_cache")
         self._check_text()
         self._check_ranges()
@@ -92,12 +104,22 @@ class Request:
     def _check_text(self) -> None:
         if not self.prompt:
             raise UsageError("The prompt is empty. Give a value.")
-        if not all(isinstance(m, Mapping) and {"role", "content"} <= set(m) for m in self.messages):
-            raise UsageError('Give the prompt as text, or as messages with "role" and "content".')
+        if self.ids:
+            for field in filter(self._has, _FOR_TEXT):
+                raise UsageError(f"{flag(field)} needs text, and the prompt is token ids. Drop it.")
+            return
+        if not isinstance(self.prompt, str):
+            messages, images = plain(cast(Sequence[Message], self.prompt))
+            if None in images and not self.image:
+                raise UsageError('An image part names no file. Give it "image": "a.jpg".')
+            object.__setattr__(self, "prompt", messages)
+            object.__setattr__(self, "image", tuple(filter(None, images)) + tuple(self.image))
         try:
             json.dumps([self.messages, self.prefill_response], ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
             raise UsageError("The prompt is not valid UTF-8. Convert it first.") from error
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(f"The messages must be plain data: {error}. Convert them.") from error
 
     def _check_ranges(self) -> None:
         require_at_least(self, 0, "seed", "temp", "top_k", "quantized_kv_start", "num_draft_tokens")
@@ -122,12 +144,17 @@ class Request:
                 )
 
     @property
-    def messages(self) -> list[Mapping[str, str]]:
+    def ids(self) -> list[int]:
+        """The prompt, if it is token ids."""
+        return [item for item in self.prompt if isinstance(item, int)]
+
+    @property
+    def messages(self) -> list[Message]:
         """The chat up to the answer."""
         system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         if isinstance(self.prompt, str):
             return [*system, {"role": "user", "content": self.prompt}]
-        return [*system, *self.prompt]
+        return [*system, *cast(Sequence[Message], self.prompt)]
 
     @property
     def template_arguments(self) -> Mapping[str, Any]:
@@ -148,9 +175,9 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateSettings(Request):
-    """One `distq generate` call."""
+    """One `distq generate` call. Without a model, the prompt cache names it."""
 
-    model: str
+    model: str | None = None
     adapter_path: str | None = None
     draft_model: str | None = None
     compare: str | None = None
@@ -161,6 +188,12 @@ class GenerateSettings(Request):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_text(self, "model", "adapter_path", "draft_model", "compare")
+        if self.model is None and self.prompt_cache_file is None:
+            raise UsageError("--model is required. Add it, or see --help.")
+
+
+def fresh_seed() -> int:
+    return secrets.randbelow(2**31)
 
 
 def _json_object(given: str | bytes | Mapping[str, Any], name: str) -> Mapping[str, Any]:

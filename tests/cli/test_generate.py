@@ -154,3 +154,27 @@ def test_help_loads_nothing_heavy():
         line, capture_output=True, text=True, cwd=ranks.ROOT, check=True
     ).stderr
     assert "distq.cli" in imports and not re.search(r"\| +(mlx|numpy|transformers)\b", imports)
+
+
+def test_a_prompt_cache_names_its_model_from_any_folder(distq, llama, tmp_path, monkeypatch):
+    cache, ask = tmp_path / "c.safetensors", ["generate", "-p", " kilo", "--max-tokens", 3]
+    monkeypatch.chdir(llama.parent)
+    assert distq("generate", "-m", llama.name, "-p", "dame", "--save-prompt-cache", cache)[0] == 0
+    monkeypatch.chdir(tmp_path)
+    named = distq(*ask, "--prompt-cache-file", cache, "-m", llama)
+    assert distq(*ask, "--prompt-cache-file", cache)[:2] == named[:2] and named[0] == 0
+    assert "--model is required" in distq(*ask)[2]
+
+
+def test_m_with_a_number_is_explained_and_a_second_model_is_announced(distq, llama):
+    status, _, err = distq("generate", "--model", llama, "-m", 10, "-p", "dame")
+    assert (status, "Write --max-tokens 10" in err) == (2, True)
+    status, _, err = distq("generate", "-m", "./no", "-m", llama, "-p", "dame", "--max-tokens", 1)
+    assert (status, "more than once" in err) == (0, True)
+
+
+def test_a_random_seed_is_reported_and_repeats_the_answer(distq, llama):
+    ask = ["generate", "-m", llama, "-p", "dame", "--temp", 2, "--max-tokens", 8, "--seed"]
+    _, out, err = distq(*ask, "random")
+    seed = err.partition("Seed: ")[2].split()[0]
+    assert distq(*ask, seed)[1] == out and seed not in distq(*ask, "random")[2]

@@ -1,3 +1,5 @@
+import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -98,3 +100,26 @@ def test_a_page_that_cannot_be_written_does_not_cost_the_figures(
     status, report, said = verify(sound, "--report", tmp_path / "late.html")
     assert (status, "Cannot write" in said, report["quality"]["kl"] > 0) == (1, True, True)
     assert not tiny.contents(tmp_path)
+
+
+def test_the_page_answers_as_generate_does_and_says_what_it_rests_on(
+    distq, verify, sound, llama, tmp_path
+):
+    asked = ["--prompt", "dame kilo", "--max-tokens", 24]
+    _, report, said = verify(sound, "--source", llama, "--report", tmp_path / "p.html", *asked)
+    compared = json.loads(distq("generate", "-m", sound, "--compare", llama, "--json", *asked)[1])
+    for trial, answer in (("generation", compared), ("source_generation", compared["source"])):
+        assert report[trial]["answers"][0]["text"].strip(" \ufffd") == answer["text"].strip(
+            " \ufffd"
+        )
+        assert report[trial]["dtype"] == answer["dtype"]
+    assert report["source_size_bytes"] == (llama / "model.safetensors").stat().st_size
+    page = (tmp_path / "p.html").read_text()
+    for fact in (
+        f"in {compared['dtype']}",
+        "(a folder, ",
+        "good up to 0.15",
+        "--data asked for it",
+    ):
+        assert fact in page
+    assert re.search(r"\d{4}-\d\d-\d\d \(UTC\)", page) and "too few" in page and "too few" in said

@@ -14,6 +14,7 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from distq.export import shapeless
 from tests import ranks, tiny
+from tests.cli.test_quantize import edit_weights
 from tests.generate.answers import chat, stock_ids
 
 pytestmark = pytest.mark.xdist_group("runner")
@@ -73,10 +74,11 @@ def test_the_runner_gives_stocks_tokens_as_its_cache_grows(runner, export, check
         ).rstrip("\ufffd\n")
     assert 488 < len(ids(err, "Prompt")) < 512
 
-    samples = [runner(file, "-p", "d", "--temp", 1, "--seed", seed)[1] for seed in (1, 1, 2)]
+    samples = [runner(file, "-p", "d", "--temp=1", f"--seed={seed}")[1] for seed in (1, 1, 2)]
     assert samples[0] == samples[1] != samples[2]
     for arguments, code, said in (
         ([file, "-p", ""], 2, "prompt is empty"),
+        ([file, "--prompt=a=b", "--print-tokens=1"], 2, "takes no value"),
         ([file, "-p", "d", "--temp", -1], 2, "--temp -1"),
         ([file, "-p", "x " * 400], 1, "Shorten the prompt"),
         ([checkpoint / "config.json", "-p", "d"], 1, "distq export"),
@@ -163,3 +165,29 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_lost(
     assert "SentencePiece" in refusal(folder, "--overwrite")
     monkeypatch.setattr(shapeless, "_rotated", lambda x, *_, **__: x)
     assert "its logits are off" in refusal(llama, "--overwrite")
+
+
+def test_a_float_type_that_overflows_is_widened_unless_it_was_asked_for(
+    distq, make_model, tmp_path
+):
+    folder = shutil.copytree(make_model(dtype="float16"), tmp_path / "model")
+    edit_weights(folder, lambda w: w["model.layers.0.mlp.down_proj.weight"].__imul__(3e4))
+    status, _, err = distq("export", folder, "--dtype", "float16")
+    assert (status, "overflows. Pass --dtype float32" in err) == (1, True)
+    status, _, err = distq("export", folder)
+    assert (status, "exported in float32" in err) == (0, True)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", [tiny.REAL_CHAT_MODEL, "openai-community/gpt2"])
+def test_a_real_model_s_default_export_runs_and_a_broken_one_is_refused(
+    runner, export, distq, tmp_path, monkeypatch, name
+):
+    out = tmp_path / "out"
+    assert distq("quantize", "-m", name, "--mlx-path", out, "--preset=nearest", "--bits=8")[0] == 0
+    flags = ["--prompt=1, 2, 3, 4, 5, 6,", "--ignore-chat-template", "--print-tokens"]
+    status, text, err = runner(export(out), *flags, "--max-tokens=300")
+    assert (status, len(ids(err, "Answer")), text.startswith("7, 8, 9, 10,")) == (0, 300, True)
+    monkeypatch.setattr(shapeless.SlotCache, "make_mask", lambda cache, *_, **__: cache._ages >= -1)
+    assert "its logits are off" in distq("export", out)[2]

@@ -1,10 +1,13 @@
 """Read Open MPI hostfiles as people type them, and `mlx.launch`'s JSON ones."""
 
+import ipaddress
 import json
 import re
+import socket
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from distq.backend.addresses import addresses
 from distq.calibration.files import read_text
 from distq.errors import DistqError
 from distq.settings import parse_size
@@ -28,21 +31,43 @@ class Host:
     rdma: dict[str, str] = field(default_factory=dict, hash=False)
 
 
+def is_local(host: Host) -> bool:
+    name = host.name.rpartition("@")[2]
+    own = ("localhost", socket.gethostname().lower().removesuffix(".local"))
+    if name.lower().removesuffix(".local") in own:
+        return True
+    try:
+        address = socket.gethostbyname(name)
+    except (OSError, UnicodeError):
+        return False
+    mine = (address.partition("/")[0] for _, address in addresses())
+    return ipaddress.ip_address(address).is_loopback or address in mine
+
+
 def read_hostfile(path: Path) -> list[Host]:
-    """Hosts in the file's order. A host without `slots` gets one rank each time it is named."""
+    """Hosts in the file's order. A host without `slots` gets one rank each time it is named.
+
+    All names of this machine stand for one host, as do a name with and without its user.
+    """
     if not path.is_file():
         raise DistqError(f"There is no hostfile {path}. {_EXAMPLE}")
     text = "".join(read_text(path))
     entries = _from_json(text, path) if text.lstrip()[:1] in ("[", "{") else _from_lines(text, path)
     hosts: dict[str, Host] = {}
     for host in entries:
-        if earlier := hosts.get(host.name):
+        machine = "" if is_local(host) else host.name.rpartition("@")[2].lower()
+        if earlier := hosts.get(machine):
+            users = {name.partition("@")[0] for name in (earlier.name, host.name) if "@" in name}
+            if machine and len(users) > 1:
+                raise DistqError(f"{path} gives {machine} two users. Give it one.")
             if None not in (limits := {earlier.memory, host.memory}) and len(limits) > 1:
                 raise DistqError(f"{path} gives {host.name} two memory limits. Give it one.")
             host = replace(
-                host, slots=earlier.slots + host.slots, memory=host.memory or earlier.memory
+                host if machine and "@" in host.name else earlier,
+                slots=earlier.slots + host.slots,
+                memory=host.memory or earlier.memory,
             )
-        hosts[host.name] = host
+        hosts[machine] = host
     if not hosts:
         raise DistqError(f"{path} names no host. {_EXAMPLE}")
     return list(hosts.values())
@@ -57,6 +82,10 @@ def _from_lines(text: str, path: Path) -> list[Host]:
             continue
         if not _NAME.fullmatch(words[0]):
             raise DistqError(f"{path}, line {number}: {words[0]!r} is not a host. {_EXAMPLE}")
+        if short := re.fullmatch(r"([^:]+):(\d+)", words[0]):  # as mpirun --host takes slots
+            if any(word.lower().startswith("slots=") for word in words):
+                raise DistqError(f"{path}, line {number} gives slots twice. {_EXAMPLE}")
+            words[:1] = short[1], f"slots={short[2]}"
         slots, memory = 1, None
         for word in words[1:]:
             if limit := _MEMORY.fullmatch(word):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distq.cli.launch import network, remote
-from distq.cli.launch.hostfile import Host
+from distq.cli.launch.hostfile import Host, is_local
 from distq.errors import DistqError, UsageError
 from distq.settings import RDMA_VARIABLE
 
@@ -97,7 +97,7 @@ def assemble(
     say: Callable[[str], None],
 ) -> Iterator[Ranks]:
     """Get every host ready. With `drop_lost`, one that does not answer is left out."""
-    if not remote.is_local(hosts[0]):
+    if not is_local(hosts[0]):
         raise DistqError(
             f"The hostfile starts with {hosts[0].name}, which is not this machine. Rank 0 reads "
             "the model and writes the output: put this machine first, as localhost."

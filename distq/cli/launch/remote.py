@@ -7,7 +7,6 @@ import json
 import os
 import secrets
 import shlex
-import socket
 import subprocess
 import sys
 import tarfile
@@ -15,9 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distq.backend.addresses import addresses
 from distq.cli.launch import probe
-from distq.cli.launch.hostfile import Host
+from distq.cli.launch.hostfile import Host, is_local
 from distq.errors import DistqError
 
 SSH_OPTIONS = (
@@ -60,17 +58,6 @@ class Site:
     host: Host
     prefix: str
     addresses: list[tuple[str, str]]
-
-
-def is_local(host: Host) -> bool:
-    name = host.name.rpartition("@")[2]
-    if name.lower().removesuffix(".local") in ("localhost", _short_hostname()):
-        return True
-    try:
-        address = socket.gethostbyname(name)
-    except (OSError, UnicodeError):
-        return False
-    return any(address == mine.partition("/")[0] for _, mine in addresses())
 
 
 def prepare(host: Host, needs_mlx_vlm: bool, say: Callable[[str], None]) -> Site:
@@ -169,7 +156,3 @@ def _last_json(output: bytes) -> dict[str, Any]:
 def _reason(done: subprocess.CompletedProcess[bytes]) -> str:
     lines = done.stderr.decode(errors="replace").strip().splitlines()
     return " ".join(map(str.strip, lines[-3:])).rstrip(".") or f"exit status {done.returncode}"
-
-
-def _short_hostname() -> str:
-    return socket.gethostname().lower().removesuffix(".local")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from datetime import UTC, datetime
 from importlib import resources
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import distq
 from distq.errors import DistqError
 from distq.evaluate import wording
 from distq.evaluate.page import charts
-from distq.evaluate.quality import verdict_line
+from distq.evaluate.quality import VERDICTS, verdict_line
 from distq.evaluate.report import VerifyReport
 from distq.events import Info, Listener
 
@@ -72,6 +73,8 @@ def render(reports: list[VerifyReport], held_out: bool) -> str:
         reports=reports,
         held_out=held_out,
         version=distq.__version__,
+        date=datetime.now(UTC).date().isoformat(),
+        scale=VERDICTS,
         charts=charts,
         wording=wording,
         verdict_line=verdict_line,

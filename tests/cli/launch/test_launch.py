@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,8 @@ from tests import ranks, tiny
         "a.local slots=1\nme@10.0.0.2 slots=2\n",
         "\ufeff# mine\r\n\r\n  a.local  # the big one\r\nme@10.0.0.2\tSlots = 2 max_slots=4",
         "a.local\nme@10.0.0.2\nme@10.0.0.2\n",
+        "a.local:1\nme@10.0.0.2:2\n",
+        "a.local\n10.0.0.2\nme@10.0.0.2\n",
         json.dumps([{"ssh": "a.local", "ips": []}, {"ssh": "me@10.0.0.2"}, {"ssh": "me@10.0.0.2"}]),
         json.dumps({"hosts": [{"ssh": name} for name in ("a.local", *["me@10.0.0.2"] * 2)]}),
     ],
@@ -38,6 +41,8 @@ def test_hostfiles_as_people_type_them(tmp_path, text):
         ("# nothing\n", "names no host"),
         ("a\nb c\n", "line 2"),
         ("a slots=0", "slots=N"),
+        ("a:2 slots=3", "slots twice"),
+        ("me@a\nyou@A", "two users"),
         ("-oOption=x", "not a host"),
         ('[{"ips": []}]', "entry 1"),
         ("[{", "not valid JSON"),
@@ -47,6 +52,14 @@ def test_broken_hostfiles_name_the_cause(tmp_path, text, said):
     (tmp_path / "hosts").write_text(text)
     with pytest.raises(DistqError, match=said):
         read_hostfile(tmp_path / "hosts")
+
+
+@pytest.mark.parametrize(
+    "alias", ["root@localhost", "127.0.0.1", "127.0.1.1", socket.gethostname()]
+)
+def test_all_names_of_this_machine_are_one_host(tmp_path, alias):
+    (tmp_path / "hosts").write_text(f"localhost:2\n{alias}\n")
+    assert read_hostfile(tmp_path / "hosts") == [Host("localhost", 3)]
 
 
 def test_the_example_hostfiles_read():

@@ -1,15 +1,21 @@
 """The Python API, and every example on its page and on the page of `generate`."""
 
 import asyncio
+import io
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 import distq as api
 from distq.cluster import Cluster
+from distq.sources.folder import locate
 from tests import ranks, tiny
 
 RANKS_SCRIPT = """
@@ -40,12 +46,18 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ranks.ROOT / "docs" / page).read_text(), re.S)
 
 
-def test_the_examples_run(distq, make_model, text_file, tmp_path, monkeypatch, capsys):
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_examples_run(distq, make_model, text_file, tmp_path, monkeypatch, capsys, real):
     source = make_model(dtype="float32", chat=True, max_position_embeddings=640)
+    if real:
+        (folder := locate(tiny.REAL_CHAT_MODEL)).fetch_weights()
+        source = folder.path
     monkeypatch.chdir(tmp_path)
     for name in ("my-model", "small-model"):
         shutil.copytree(source, name)
     shutil.copy(text_file, "notes.txt")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Name a colour.\n/again\nAnd another?\n"))
     names, blocks = {}, examples("api.md", "python")
     for block in blocks:
         exec(block, names)
@@ -58,6 +70,25 @@ def test_the_examples_run(distq, make_model, text_file, tmp_path, monkeypatch, c
         brief = ["--max-tokens", 4] * (command[0] == "generate" and "--max-tokens" not in command)
         status, _, err = distq(*command, *brief)
         assert status == 0, err
+    if real:
+        Path("runner").mkdir()
+        for file in filter(Path.is_file, (ranks.ROOT / "runner").iterdir()):
+            shutil.copy(file, "runner")
+        Path(".venv").symlink_to(sys.prefix)
+        others = [line for line in lines if line.startswith(("cmake", "runner/"))]
+        others += [line for line in lines if "benchmarks" in line]
+        path = {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}", "PYTHONPATH": str(ranks.ROOT)}
+        subprocess.run(["sh", "-ec", "\n".join(others)], env=os.environ | path, check=True)
+
+
+def test_the_chat_loop_is_short_and_passes_mypy(tmp_path):
+    (loop,) = (block for block in examples("api.md", "python") if "/again" in block)
+    (tmp_path / "chat.py").write_text(
+        loop + 'model.generate("x", temp="hot")  # type: ignore[arg-type]\n'
+    )
+    line = [sys.executable, "-m", "mypy", "--strict", tmp_path / "chat.py"]
+    done = subprocess.run(line, capture_output=True, text=True, cwd=ranks.ROOT)
+    assert done.returncode == 0 and loop.count("\n") < 40, done.stdout
 
 
 def test_ranks_write_what_the_command_writes_and_end_cleanly(quantize, llama, text_file, tmp_path):
@@ -73,7 +104,7 @@ def test_ranks_write_what_the_command_writes_and_end_cleanly(quantize, llama, te
 def test_a_rank_that_fails_alone_ends_the_others(llama, monkeypatch, capsys):
     alone, statuses = Cluster(), []
     alone.all_fail_too, alone.abort = lambda: False, statuses.append
-    monkeypatch.setattr("distq.api._cluster", lambda: alone)
+    monkeypatch.setattr("distq.api.jobs._cluster", lambda: alone)
     with pytest.raises(api.UsageError):
         api.verify(checkpoint=llama, seed=-1)
     assert statuses == [1] and re.search("rank 0 on .*--seed -1", capsys.readouterr().err, re.S)
@@ -128,7 +159,7 @@ def test_mistakes_raise_at_the_call(llama):
     with pytest.raises(TypeError, match="temperature"):
         api.load(llama).generate("dame", temperature=1)
     with pytest.raises(api.UsageError, match='"role" and "content"'):
-        api.load(llama).generate([1, 2])
+        api.load(llama).generate([{"role": "user"}])
     stub = (ranks.ROOT / "distq" / "__init__.pyi").read_text()
     assert {*re.findall(r" as (\w+)", stub), "__version__"} == set(api.__all__)
     assert all(getattr(api, name) for name in api.__all__)

@@ -1,0 +1,103 @@
+"""The commands that ranks share: quantize, its dry run, and verify."""
+
+import atexit
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from distq import job
+from distq.api.calls import (
+    P,
+    Result,
+    Settings,
+    shown_as,
+)
+from distq.api.process import log, prepare_device, tell
+from distq.backend.awake import keep_awake
+from distq.backend.kernels import fast_kernels
+from distq.cluster import Cluster, join
+from distq.cluster.members import require_same_versions
+from distq.errors import UsageError, paths_explained
+from distq.evaluate import page
+from distq.evaluate import verify as evaluation
+from distq.events import Listener
+from distq.generate.trial import Trial
+from distq.plan.forecast import Forecast
+from distq.run.report import QuantizeReport
+from distq.settings import DEFAULT_TIMEOUT, QuantizeSettings, VerifySettings
+from distq.settings.arguments import checked
+
+
+def _command(
+    settings: Callable[P, Settings], work: Callable[[Settings, Cluster, Listener], Result]
+) -> Callable[P, Result]:
+    """A function that takes the fields of `settings`, with their types, on every rank."""
+
+    def command(*arguments: P.args, **fields: P.kwargs) -> Result:
+        cluster = _cluster()
+        try:
+            require_same_versions(cluster.members)
+            listener = tell if cluster.rank == 0 else lambda _: None
+            given = checked(command.__name__, settings, arguments, fields)
+            with fast_kernels(), paths_explained():
+                return work(cast(Callable[..., Settings], settings)(**given), cluster, listener)
+        except BaseException:
+            if not cluster.all_fail_too():  # the others would wait for this rank for ever
+                print(f"{cluster.name_of(cluster.rank)}: {traceback.format_exc()}", file=sys.stderr)
+                cluster.abort(1)
+            raise
+
+    shown_as(command, settings, work)
+    command.__doc__ = f"The keywords are the command's flags, the fields of {settings.__name__}."
+    return command
+
+
+@dataclass(frozen=True)
+class Quantized(QuantizeReport):
+    """A finished job's report, with the gates that it failed.
+
+    generation: None unless a check was asked for, since it loads the whole checkpoint.
+    """
+
+    failures: list[str]
+    generation: Trial | None
+
+
+def _quantize(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> Quantized:
+    if settings.dry_run:
+        raise UsageError("A dry run returns a plan, not a report. Call distq.dry_run instead.")
+    made, review = job.quantize(settings, cluster, listener)
+    cluster.lead(lambda: page.write(settings.report, [review], listener, held_out=True))
+    generation = review.generation if settings.asks_for_checks else None
+    return Quantized(**vars(made), failures=review.failures, generation=generation)
+
+
+def _dry_run(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> Forecast:
+    plan = job.dry_run(settings, cluster, listener)
+    plan.require_disk_space()
+    return plan
+
+
+quantize = _command(QuantizeSettings, _quantize)
+dry_run = _command(QuantizeSettings, _dry_run)
+verify = _command(VerifySettings, evaluation.verify)
+
+
+@functools.cache
+def _cluster() -> Cluster:
+    """Ranks join once, and stay until the program ends."""
+    prepare_device()
+    if warning := keep_awake():
+        log.warning(warning)
+    cluster = join(DEFAULT_TIMEOUT)
+
+    @atexit.register
+    def leave() -> None:
+        if hasattr(sys, "last_value") and not cluster.all_fail_too():  # an uncaught exception
+            cluster.abort(1)
+        cluster.leave()
+
+    return cluster
