@@ -25,7 +25,7 @@ def minutes(plan: Plan, speed: Speed, macs: int, link: Link | None, copies: bool
     first = replace(plan.machines[0], speed=speed)
     machines = [first, *[replace(first, link=link, has_source=copies)] * (macs - 1)]
     chosen = sharing.choose(plan.work, machines, QuantizeSettings(model="any"))
-    return f"{sum(layouts.seconds(plan.work, machines, chosen.layout).values()) / 60:.0f}"
+    return f"{sum(layouts.seconds(plan.work, machines, chosen.layout).values()) / 60:.1f}"
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from distq.cli.launch.hostfile import Host
 from distq.cli.launch.mpirun import Ranks
-from tests.cli.launch import hosts
 
 PINS_CORES = sys.platform == "linux" and shutil.which("taskset") is not None
 HAS_NAMESPACES = PINS_CORES and os.geteuid() == 0 and shutil.which("ip") is not None
@@ -20,8 +19,8 @@ def alone(rank: int = 0) -> list[str]:
     return ["taskset", "-c", str(_cores()[rank])] if PINS_CORES else []
 
 
-def ranks(machines: list[Host], subnet: str | None = None) -> list[str]:
-    line = Ranks(machines, sys.prefix, subnet).line([])
+def ranks(machines: list[Host]) -> list[str]:
+    line = Ranks(machines, sys.prefix).line([])
     line = line[: line.index(sys.executable)]
     if not PINS_CORES:
         return line
@@ -40,17 +39,28 @@ def second_rank_at_half_speed() -> Iterator[list[str]]:
             rival.kill()
 
 
-@contextlib.contextmanager
-def gigabit_apart(folder: Path) -> Iterator[list[str]]:
-    """Two network namespaces, each of which sends at most 1 Gbit/s."""
-    folder.mkdir()
-    with hosts.three_hosts(folder) as made:
-        limit = ["root", "tbf", "rate", "1gbit", "burst", "256kb", "latency", "50ms"]
-        for name in (made.names[1], made.names[2]):
-            subprocess.run(["tc", "-n", name, "qdisc", "add", "dev", "quick", *limit], check=True)
-        pair = [Host(f"{hosts.QUICK}.{number}", 1) for number in (1, 2)]
-        line = ranks(pair, f"{hosts.QUICK}.0/24")
-        yield made.on_first(line[0], "-x", "OPENBLAS_NUM_THREADS", *line[1:])
+def apart(megabits: int, hidden: Path) -> list[str]:
+    """Two ranks on a link whose directions share that rate. Only rank 0 sees `hidden`."""
+    shape = (
+        "ip link set lo up mtu 9000; "
+        f"tc qdisc add dev lo root tbf rate {megabits}mbit burst 64kb latency 100ms; "
+        'exec "$@"'
+    )
+    hide = '[ "$OMPI_COMM_WORLD_RANK" = 0 ] || mount -t tmpfs tmpfs "$0"; exec "$@"'
+    mpirun, *rest = ranks([Host("localhost", 2)])
+    over_tcp = [
+        "--mca",
+        "pml",
+        "ob1",
+        "--mca",
+        "btl",
+        "self,tcp",
+        "--mca",
+        "btl_tcp_if_include",
+        "lo",
+    ]
+    line = ["unshare", "--net", "sh", "-ec", shape, "sh", mpirun, *over_tcp, *rest]
+    return [*line, "unshare", "--mount", "sh", "-ec", hide, str(hidden)]
 
 
 def _cores() -> list[int]:

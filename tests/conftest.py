@@ -29,6 +29,12 @@ def fused(monkeypatch):
     mx.disable_compile()
 
 
+@pytest.fixture(autouse=True)
+def fused_if_slow(request):
+    if request.node.get_closest_marker("slow"):
+        request.getfixturevalue("fused")
+
+
 @pytest.fixture(scope="session")
 def real_model():
     return REAL_MODEL

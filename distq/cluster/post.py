@@ -10,6 +10,7 @@ import os
 import queue
 import tempfile
 import threading
+import traceback
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -143,6 +144,13 @@ class Courier:
         yield from _done(self.channel.isend(ending, receiver, tag))
 
     def _run(self) -> None:
+        try:
+            self._serve()
+        except BaseException:  # the ranks would wait for their parcels for ever
+            traceback.print_exc()
+            os._exit(1)
+
+    def _serve(self) -> None:
         from mpi4py import MPI
 
         tasks: list[Task] = []
