@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import mlx.core as mx
 
@@ -144,7 +145,9 @@ def search_range(weight: mx.array, importance: mx.array, precision: Precision) -
 
     def consider(new_low: mx.array, new_high: mx.array) -> None:
         nonlocal low, high, least
-        errors = group_errors(weight, importance, _spanning(new_low, new_high, precision.bits))
+        # In turn, or MLX would hold every candidate's temporaries at once.
+        waiting = cast(mx.array, mx.depends(weight, least))
+        errors = group_errors(waiting, importance, _spanning(new_low, new_high, precision.bits))
         better = errors < least
         low, high = mx.where(better, new_low, low), mx.where(better, new_high, high)
         least = mx.minimum(errors, least)
@@ -152,7 +155,6 @@ def search_range(weight: mx.array, importance: mx.array, precision: Precision) -
     full_low, full_high = low, high
     for steps in range(1, _SHRINK_STEPS + 1):
         consider(full_low + steps * step, full_high - steps * step)
-    mx.eval(low, high, least)
     for steps in (2, -2, 1, -1):
         consider(low + steps * step, high)
         consider(low, high - steps * step)

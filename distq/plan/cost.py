@@ -201,7 +201,7 @@ def _rounding(work: Work, one: SetShape, two_sided: bool) -> Cost:
         weights * inputs * (4 * recipe.compensation + 4 * corrects),
         weights * (200 * recipe.range_search + 160 * recipe.compensation),
         launches=(_LAUNCHES_A_STEP / columns_in_a_step(inputs) + 1) * columns,
-        waits=columns / COLUMNS_IN_A_WAIT + 2 * recipe.range_search * weights / WEIGHTS_AT_ONCE,
+        waits=columns / COLUMNS_IN_A_WAIT + recipe.range_search * weights / WEIGHTS_AT_ONCE,
     )
     if recipe.awq and not one.experts:
         cost += Cost(passes=5 * 48 * 200 * inputs * one.layers, waits=3 * one.layers)
