@@ -78,7 +78,7 @@ OVERRIDES = {
     "deepseek_v32": _LATENT,
     "glm4_moe_lite": _LATENT | {"rms_norm_eps": 1e-5},
     "glm_moe_dsa": _LATENT,
-    "minicpm3": _LATENT | {"v_head_dim": 24, "rope_parameters": _LONGROPE},
+    "minicpm3": _LATENT | {"v_head_dim": 24, "rope_parameters": _LONGROPE, "dim_model_base": 96},
     "mistral4": _LATENT,
     "youtu_llm": _LATENT,
     "longcat_flash": {
@@ -128,5 +128,6 @@ OVERRIDES = {
         "num_key_value_heads": 1,
         "head_dim": None,
         "rope_theta": 1e4,
+        "rms_norm_eps": None,
     },
 }

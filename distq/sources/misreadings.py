@@ -86,6 +86,8 @@ def _find(config: Config) -> Iterator[Misreading]:
             yield Misreading(f"{key} is {text[key]}, and mlx-lm acts as if it were {assumed}")
     if saved and kind in _FAULTS and text.get("num_experts") != 1:
         yield Misreading(_FAULTS[kind])
+    if kind == "minicpm3" and text.get("tie_word_embeddings") and reference.logits_scaling != 1:
+        yield Misreading("mlx-lm leaves out dim_model_base where the head is tied")
     yield from _of_rope(kind, text, fields)
     if saved or "sliding_window" not in fields:
         yield from _of_windows(text, reference, fields)
