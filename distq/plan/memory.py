@@ -74,10 +74,10 @@ def caches(work: Work, share: float) -> int:
 def _block(work: Work, block: BlockShape) -> int:
     dense = sum(one.weights for one in block if not one.experts)
     packed_experts = sum(one.weights for one in block if one.experts)
-    window, backward = work.together * window_of(work).forward, window_of(work).backward
-    window += (
-        8 * work.experts_in_a_run * max((one.matrix for one in block if one.experts), default=0)
-    )
+    run = work.experts_in_a_run * max((one.matrix for one in block if one.experts), default=0)
+    forward, backward = window_of(work).forward, window_of(work).backward
+    # A measured window includes a run of one layer's experts, which a bundle needs only once.
+    window = forward + (work.together - 1) * max(forward - 2 * run * bool(work.window), 0) + 6 * run
     peaks = [4 * dense + window]
     if work.recipe.needs_statistics:
         for one in block:

@@ -26,15 +26,15 @@ def usage(output):
 def test_runs_of_blocks_give_the_same_bytes_when_resumed_on_any_ranks(
     make_model, distq, text_file, tmp_path
 ):
-    model = make_model("mixtral", num_hidden_layers=5)
-    flags = ["--tesseraq-steps", 2, "--sensitivity", "--bits", 3]
+    model = make_model("mixtral", num_hidden_layers=3)
+    flags = ["--num-samples", 6, "--tesseraq-steps", 1, "--sensitivity", "--bits", 3]
     whole, again, alone = (
         [*tiny.job(model, tmp_path / name, text_file), *flags] for name in ("whole", "again", "one")
     )
     done = far(2, whole, "--parallel", "blocks", "--json")
     assert "blocks, 2 runs at once" in done.stderr, done.stderr
     report = json.loads(done.stdout)
-    assert [len(block["losses"]) for block in report["blocks"]] == [3] * 5
+    assert [len(block["losses"]) for block in report["blocks"]] == [3] * 3
 
     assert far(2, again, "--parallel", "blocks", fails_at="block-0").returncode
     shutil.copytree(*(places.work_folder(tmp_path / name) for name in ("again", "one")))

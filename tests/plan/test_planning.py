@@ -117,8 +117,10 @@ def test_other_programs_count_and_metal_s_memory_is_wired(monkeypatch):
 
 
 def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
-    distq, quantize, llama, text_file, tmp_path, no_overhead, spills
+    distq, quantize, make_model, text_file, tmp_path, no_overhead, spills
 ):
+    # Heads that share keys are one product, whose last bits change if it is cut by heads.
+    llama = make_model(num_key_value_heads=4)
     roomy, _ = quantize(llama, name="roomy")
     assert not spills
     tight, limit = tmp_path / "tight", 0.001

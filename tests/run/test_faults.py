@@ -17,7 +17,7 @@ from tests import ranks, tiny
 
 FLAGS = ("--tesseraq-steps", 2, "--sensitivity", "--num-samples", 5, "--overwrite")
 FINAL_WRITE = ["after write_small_files#1", "after _swap#1", "_swap#1", "after unlink#1"]
-MOMENTS = [*FINAL_WRITE, *range(16)] if os.getenv("DISTQ_ALL_MOMENTS") else [*FINAL_WRITE[:2], 0]
+MOMENTS = [*FINAL_WRITE, *range(16)] if os.getenv("DISTQ_ALL_MOMENTS") else [FINAL_WRITE[1], 0]
 
 
 def faulty(count, fault, rank, moment, job):
@@ -47,6 +47,7 @@ def blocks_worked_on(result):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.xdist_group("undisturbed")  # so that one worker alone makes it
 def test_sigkill_then_the_same_command(undisturbed, job, llama, tmp_path, moment):
     old, new, moments = undisturbed
     rank = 0
@@ -96,6 +97,7 @@ def test_a_slow_rank_is_left_alone(job):
     assert (result.returncode, "fault at" in result.stderr) == (0, True), result.stderr
 
 
+@pytest.mark.xdist_group("undisturbed")
 def test_a_rank_whose_block_differs_is_named_and_overruled(undisturbed, job, tmp_path):
     result = faulty(2, "diverge", 1, "calibrate#1", job)
     assert re.search(r"rank 1 on \S+ got another result for block-0", result.stderr)

@@ -90,6 +90,9 @@ def test_a_wrapper_s_keys_reach_the_level_that_mlx_lm_reads():
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("glm", {}, "partial_rotary_factor"),
         ("recurrent_gemma", rope(), "rope_theta"),
+        ("recurrent_gemma", {"rms_norm_eps": 0.02}, "rms_norm_eps"),
+        ("minicpm3", {"tie_word_embeddings": True}, "dim_model_base"),
+        ("minicpm3", rope(**LINEAR) | {"tie_word_embeddings": False}, "rope_scaling"),
         ("mistral", {"sliding_window": 12}, "sliding_window"),
         ("gemma2", {"sliding_window": 12}, "sliding_window"),
         (

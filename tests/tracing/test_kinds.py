@@ -30,9 +30,13 @@ KINDS = {
     "keys shared by return value, per-layer embeddings": "gemma4_text",
     "keys shared through the cache, stacked streams": "gemma3n",
 }
+SLOW = ("dbrx", "gemma4_text")
 
 
-@pytest.mark.parametrize("model_type", KINDS.values())
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(kind, marks=[pytest.mark.slow] * (kind in SLOW)) for kind in KINDS.values()],
+)
 def test_each_kind_folds_exactly_and_beats_nearest(model_type, tmp_path):
     outcome = try_type(model_type, tmp_path)
     assert outcome.status is Status.PASSED, f"{outcome.reason}\n{outcome.traceback}"

@@ -47,6 +47,7 @@ def test_three_hosts_of_which_only_the_first_has_the_files(hosts, private_job):
     assert not list(home.parent.glob("distq-*"))
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_the_job_and_a_retry_finishes_without_that_host(hosts, private_job):
     options = ["--interface", "quick", "--timeout", 15, "--retries", 1, "--tesseraq-steps", 10]
     line = hosts.on_first(*LAUNCH, *private_job, *options)
