@@ -21,4 +21,5 @@ def change_in_a_bundle(source: Path, windows: np.ndarray) -> float:
         for index in range(network.depth):
             stream = stream.advanced(model.read_block(index, stream.budget).load())
         logits.append([stream.with_outer(outer).logits(w, slice(None)) for w in stream.tokens])
-    return float(np.median(np.abs(np.subtract(*logits)), axis=(1, 2)).max())
+    # Some models rule tokens out with -inf.
+    return float(np.median(np.abs(np.subtract(*np.maximum(logits, -1e30))), axis=(1, 2)).max())
