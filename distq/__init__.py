@@ -22,6 +22,7 @@ __all__ = [
     "load_async",
     "load_vocabulary",
     "quantize",
+    "quantize_sizes",
     "verify",
 ]
 

@@ -1,5 +1,6 @@
 from distq.api.jobs import dry_run as dry_run
 from distq.api.jobs import quantize as quantize
+from distq.api.jobs import quantize_sizes as quantize_sizes
 from distq.api.jobs import verify as verify
 from distq.api.loading import load as load
 from distq.api.loading import load_async as load_async

@@ -34,12 +34,18 @@ class BlockDone:
     """A block's held-out loss after each stage, and the stage whose result was kept.
 
     coverage: by layer of experts, the calibration tokens that reached each expert.
+    routing: the share of the source's choices of experts that the checkpoint makes too.
     """
 
     index: int
     losses: dict[str, float]
     kept: str
     coverage: dict[str, list[int]] = field(default_factory=dict)
+    routing: float | None = None
+
+    def __str__(self) -> str:
+        stages = "  ".join(f"{stage} {loss:.3e}" for stage, loss in self.losses.items())
+        return f"Block {self.index:>2}  held-out loss: {stages}  kept: {self.kept}"
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,17 @@ Listener = Callable[[Event], None]
 
 def ignore(event: Event) -> None:
     """The listener for work that nobody watches."""
+
+
+def labelled(name: str, report: Listener) -> Listener:
+    """For one of a job's sizes, if that has a name."""
+
+    def tell(event: Event) -> None:
+        if isinstance(event, Info | Notice):
+            event = type(event)(f"[{name}] {event.text}")
+        report(Info(f"[{name}] {event}") if isinstance(event, BlockDone) else event)
+
+    return tell if name else report
 
 
 def amount(count: float) -> str:

@@ -2,37 +2,26 @@
 
 Each step that does maths on the model is a file in `stages/`, and is imported here by its name.
 A finished step is in the journal, so resuming is an `if` around it. The steps are in `_begin`,
-`_block` and `_end`, and ranks share them `_by_windows` or `_by_blocks`.
+`_block` and `_end`, and ranks share them `_by_windows` or `_by_blocks`. A job makes one size or
+several, which then share the source's stream.
 """
 
-import contextlib
+import functools
 from dataclasses import replace
-from pathlib import Path
-from typing import cast
 
 import numpy as np
 
-from distq.backend import device, kernels
 from distq.cluster import Cluster
 from distq.evaluate import quality
-from distq.evaluate.report import VerifyReport
-from distq.evaluate.review import Reviewer
 from distq.events import BlockDone, Listener, Progress, Replayed
-from distq.plan import planning
-from distq.plan.forecast import Forecast
-from distq.plan.planning import Plan
-from distq.run import fingerprint, start, timing, windows
+from distq.run import start, timing
 from distq.run.handover import Deputy, Errands, Mail
-from distq.run.journal import Journal
-from distq.run.log import RunLog
-from distq.run.publish import findings_of, publish
+from distq.run.preparation import Prepared
+from distq.run.publish import publish
 from distq.run.report import QuantizeReport
-from distq.run.start import Start
-from distq.run.workspace import Workspace
-from distq.settings import QuantizeSettings
-from distq.sources import misreadings
-from distq.sources.folder import locate, locate_source
+from distq.run.size import Size
 from distq.stages import (
+    basis,
     block,
     distill,
     embeddings,
@@ -48,276 +37,214 @@ from distq.tracing.model import TracedModel
 from distq.tracing.spill import Budget
 from distq.tracing.streams import Stream
 
-# The final plan, the journal's entries that hold the model, how good that is, and its blocks.
-Outcome = tuple[Plan, list[str], quality.Quality, list[BlockDone]]
 
+def make(
+    jobs: list[Prepared], source: TracedModel, report: Listener, cluster: Cluster
+) -> list[QuantizeReport]:
+    """Write the checkpoints of jobs that have their text, their basis and their ranks in common."""
+    corpus, tightest = jobs[0].corpus, min(jobs, key=lambda job: min(job.plan.sharing.rooms))
+    budgets = start.take_up(tightest.plan, tightest.settings, source.network, cluster)
+    # The job is now known to start, and only now does it touch what an earlier run left.
+    sizes = [job.begin(cluster) for job in jobs]
+    source = basis.chosen(source.on(cluster), corpus.windows[0], sizes, budgets[0], cluster, report)
 
-def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> Forecast:
-    """The plan. Its caller checks the disks, so that it can show the plan even if one is full."""
-    with device.limited(settings.memory_of(cluster.rank, cluster.size)):
-        folder = cluster.lead(lambda: locate_source(settings))
-        folder.remarks.extend(
-            misreadings.check(settings.model, folder.config, settings.allow_misreading)
-        )
-        source = TracedModel(folder, settings.trust_remote_code, cluster)
-        return planning.make_plan(settings, source, cluster, report).forecast
+    if sizes[0].plan.sharing.layout.by_blocks:
+        _by_blocks(source, corpus.windows, sizes[0], *budgets, cluster)
+    else:
+        _by_windows(source, corpus.windows, sizes, *budgets, cluster, report)
 
-
-def quantize(
-    settings: QuantizeSettings, cluster: Cluster, listener: Listener
-) -> tuple[QuantizeReport, VerifyReport]:
-    """Write the checkpoint, unless it is there already, and review it. It is kept either way."""
-    output, trusted = Path(settings.mlx_path).expanduser().resolve(), settings.trust_remote_code
-    with device.limited(settings.memory_of(cluster.rank, cluster.size)):
-        with contextlib.closing(Workspace(output)) as workspace, RunLog(output, listener) as log:
-            begun = cluster.lead(lambda: start.check(settings, workspace, log))
-            reviewer = cluster.lead(
-                lambda: Reviewer.prepare(settings, begun.folder, trusted, settings.asks_for_checks)
-            )
-            made = begun.finished or _run(settings, begun, workspace, cluster, log)
-        findings = cluster.lead(lambda: findings_of(made, settings))
-        reviewer = cluster.lead(lambda: reviewer.beside(begun.folder, listener))
-        return made, cluster.lead(lambda: reviewer.review(findings, locate(str(output)), listener))
-
-
-@kernels.own_traces()
-def _run(
-    settings: QuantizeSettings, begun: Start, workspace: Workspace, everyone: Cluster, log: RunLog
-) -> QuantizeReport:
-    settings = fingerprint.as_begun(settings, begun.job, begun.folder, log)
-    source = TracedModel(begun.folder, settings.trust_remote_code, everyone, settings.spill_folder)
-    journal = Journal(workspace, begun.root, begun.folder.adapter is None, everyone, log)
-    earlier = None if settings.restart else journal.begun()
-    plan = planning.make_plan(settings, source, everyone, log, earlier)
-    plan.forecast.require_disk_space()
-
-    timing.take()
-    text = None if settings.restart else journal.resume("text")
-    corpus = windows.recalled(text) if text else windows.draw(settings, source, everyone, log)
-    plan = planning.fitted(plan, settings, source, corpus.windows, earlier, everyone, log)
-    windows.announce(corpus, plan, log)
-
-    def with_those_that_work(cluster: Cluster) -> QuantizeReport:
-        budgets = start.take_up(plan, settings, source.network, cluster)
-        # The job is now known to start, and only now does it touch what an earlier run left.
-        ours = journal.on(cluster)
-        final, job = ours.begin(begun.job, plan, settings.restart)
-        if text is None:
-            ours.record("text", windows.entry(corpus))
-        log.start(settings, final.forecast, cluster)
-
-        way = _by_blocks if final.sharing.layout.by_blocks else _by_windows
-        outcome = way(source.on(cluster), corpus.windows, final, ours, *budgets, cluster, log)
-
-        # The streams and tables are gone by now, before shards fill memory.
-        def published() -> QuantizeReport:
-            assert outcome is not None
-            final, parts, scores, blocks = outcome
-            made = QuantizeReport.of(settings, final, corpus, scores, blocks)
-            return publish(ours, parts, source, final, corpus, made, job, settings)
-
-        made = cluster.lead(published)
-        log.end(made, cluster)
-        return made
-
-    return everyone.within(plan.sharing.layout.ranks, with_those_that_work)
+    # The streams and tables are gone by now, before shards fill memory.
+    made = []
+    for job, size in zip(jobs, sizes, strict=True):
+        made.append(cluster.lead(functools.partial(publish, job, size, source)))
+        job.log.end(made[-1], cluster)
+    return made
 
 
 def _by_windows(
     source: TracedModel,
     windows: np.ndarray,
-    plan: Plan,
-    journal: Journal,
+    sizes: list[Size],
     for_streams: Budget,
     for_caches: Budget,
     cluster: Cluster,
     report: Listener,
-) -> Outcome | None:
+) -> None:
     """One rank, or all on one block after another, each with its share of the windows."""
-    plan, original, quantized = _begin(source, windows, plan, journal, for_streams, cluster, report)
-    anatomist = Anatomist(source.network, original.outer, windows[0], plan.recipe, cluster)
-    every, chains = range(source.network.depth), journal.branches(plan.sharing.layout.cuts)
-    chain, blocks, held_out = chains[0], [], None
+    original = _begin(source, windows, sizes, for_streams, cluster, report)
+    recipe, cuts = sizes[0].plan.recipe, sizes[0].plan.sharing.layout.cuts
+    anatomist = Anatomist(source.network, original.outer, windows[0], recipe, cluster)
+    every, chains = range(source.network.depth), [size.journal.branches(cuts) for size in sizes]
     for index in every:
         report(Progress("Blocks", index, len(every)))
-        if index in plan.sharing.layout.cuts:  # the job began by blocks, on more ranks
-            chain, held_out = chains[index], held_out or quantized.only(plan.held_out)
-            quantized = original.with_outer(quantized.outer)
-        original, quantized, done = _block(
-            source, every, original, quantized, anatomist, plan, chain, for_caches, cluster, report
-        )
-        blocks.append(done)
-    report(Progress("Blocks", len(blocks), len(blocks)))
-    experts.report_coverage(blocks, report)
-    journal.merge(chains.values())
+        for size, its in zip(sizes, chains, strict=True):
+            if index in cuts:  # the job began by blocks, on more ranks
+                size.held_out = size.held_out or size.stream.only(size.plan.held_out)
+                size.stream = original.with_outer(size.stream.outer)
+            size.chain = its.get(index, size.chain)
+        original = _block(source, every, original, sizes, anatomist, for_caches, cluster)
+    report(Progress("Blocks", len(every), len(every)))
 
-    parts, scores = _end(original, quantized, held_out, windows, plan, journal, cluster, report)
-    del quantized, held_out
-    if plan.recipe.distill_steps:
-        parts, scores = distill.distill(
-            journal, parts, original, windows, scores, plan, cluster, report
-        )
-    return plan, parts, scores, blocks
+    for size, its in zip(sizes, chains, strict=True):
+        size.journal.merge(its.values())
+        _end(original, size, windows, cluster)
+    for size in (size for size in sizes if size.plan.recipe.distill_steps):
+        distill.distill(size, original, windows, cluster)
 
 
 def _by_blocks(
     source: TracedModel,
     windows: np.ndarray,
-    plan: Plan,
-    journal: Journal,
+    size: Size,
     for_streams: Budget,
     for_caches: Budget,
     cluster: Cluster,
-    report: Listener,
-) -> Outcome | None:
-    """Each rank takes a run of blocks through every stage. Only rank 0 has the outcome."""
-    layout, network, alone = plan.sharing.layout, source.network, Cluster()
+) -> None:
+    """Each rank takes a run of blocks through every stage. Only rank 0's size is finished."""
+    layout, network, alone, report = (
+        size.plan.sharing.layout,
+        source.network,
+        Cluster(),
+        size.report,
+    )
     mail, run = Mail.open(cluster, for_streams), layout.runs(network.depth).get(cluster.rank)
     scouts = cluster if layout.scouts > 1 else alone
     if cluster.rank < layout.scouts:
-        reading, journal = source.on(scouts), journal.on(scouts)
-        plan, original, quantized = _begin(
-            reading, windows, plan, journal, for_streams, scouts, report
+        reading, size.journal = source.on(scouts), size.journal.on(scouts)
+        size.chain = size.journal
+        original = _begin(reading, windows, [size], for_streams, scouts, report)
+        anatomist = Anatomist(network, original.outer, windows[0], size.plan.recipe, scouts)
+        errands = Errands(
+            size.journal.on(alone), size.stream, windows, size.plan, mail, cluster, report
         )
-        anatomist = Anatomist(network, original.outer, windows[0], plan.recipe, scouts)
-        errands = Errands(journal.on(alone), quantized, windows, plan, mail, cluster, report)
-        original = scouting.scout(
-            reading, original, anatomist, errands, plan, journal, scouts, report
-        )
+        original = scouting.scout(reading, original, anatomist, errands, size, scouts)
     source = source.on(alone)
 
     if cluster.rank and run:
         source.supply.expect(run.start)
         deputy = Deputy(mail, cluster.rank, report)
-        own_plan, theirs, ours, probing = deputy.briefed(network, windows)
+        own = replace(size, report=deputy, chain=deputy)
+        own.plan, theirs, own.stream, probing = deputy.briefed(network, windows)
         for index in run:
             report(Progress("Its blocks", index - run.start, len(run)))
-            theirs, ours, _ = _block(
-                source, run, theirs, ours, probing, own_plan, deputy, for_caches, alone, deputy
-            )
-        deputy.finish(ours)
-        del theirs, ours
+            theirs = _block(source, run, theirs, [own], probing, for_caches, alone)
+        deputy.finish(own.stream)
+        del theirs, own
 
-    outcome = None
     if cluster.rank == 0 and run:
-        anatomist, chain = anatomist.on(alone), errands.chains[run.start]
-        quantized = original.with_outer(quantized.outer)
-        for _ in run:
+        anatomist, size.chain = anatomist.on(alone), errands.chains[run.start]
+        size.stream = original.with_outer(size.stream.outer)
+        for index in run:
             errands.take_in()
-            original, quantized, done = _block(
-                source, run, original, quantized, anatomist, plan, chain, for_caches, alone, report
-            )
-            errands.blocks[done.index] = done
-        blocks, held_out = errands.finish()
-        experts.report_coverage(blocks, report)
-        journal = journal.on(alone)
-        journal.merge(errands.chains.values())
-        outcome = (
-            plan,
-            *_end(original, quantized, held_out, windows, plan, journal, alone, report),
-            blocks,
-        )
-        del quantized, held_out
+            original = _block(source, run, original, [size], anatomist, for_caches, alone)
+            errands.blocks[index] = size.blocks[-1]
+        size.blocks, size.held_out = errands.finish()
+        size.journal = size.journal.on(alone)
+        size.journal.merge(errands.chains.values())
+        _end(original, size, windows, alone)
 
-    if plan.recipe.distill_steps and cluster.rank < layout.scouts:
-        _, parts, scores, blocks = scouts.lead(lambda: cast(Outcome, outcome))
-        teacher, journal = replace(original, index=network.depth), journal.on(scouts)
-        parts, scores = distill.distill(
-            journal, parts, teacher, windows, scores, plan, scouts, report
-        )
-        outcome = plan, parts, scores, blocks
-    return outcome
+    if size.plan.recipe.distill_steps and cluster.rank < layout.scouts:
+        size.parts, size.scores = scouts.lead(lambda: (size.parts, size.scores))
+        size.journal = size.journal.on(scouts)
+        distill.distill(size, replace(original, index=network.depth), windows, scouts)
 
 
 def _begin(
     source: TracedModel,
     windows: np.ndarray,
-    plan: Plan,
-    journal: Journal,
+    sizes: list[Size],
     for_streams: Budget,
     cluster: Cluster,
     report: Listener,
-) -> tuple[Plan, Stream, Stream]:
-    """All before the blocks. Returns the final plan, the source's stream and the quantized one."""
-    network = source.network
-    original = plan.stream(network, source.read(None), windows, cluster, for_streams)
-    journal.check_source("embeddings", [original.outer])
+) -> Stream:
+    """All before the blocks. Returns the source's stream. A size gets its own, and its plan."""
+    network, outer = source.network, source.read(None, Size.checker(sizes, "embeddings"))
+    original = sizes[0].plan.stream(network, outer, windows, cluster, for_streams)
 
     # Survey: where errors matter, and so which precision a size target gives each layer.
-    chosen, surveyed = journal.resume("plan") if plan.target else None, None
-    if (plan.target and not chosen) or survey.lacks_grams(journal, plan, network):
-        surveyed = survey.survey(source, original, plan, journal, cluster, report)
-    if plan.target:
-        chosen = chosen or journal.record("plan", survey.allocate(surveyed, plan, network, cluster))
-        plan = plan.with_choices(chosen.facts, report)
+    chosen = [size.journal.resume("plan") if size.plan.target else None for size in sizes]
+    wanting = [
+        size
+        for size, known in zip(sizes, chosen, strict=True)
+        if (size.plan.target and not known) or survey.lacks_grams(size.journal, size.plan, network)
+    ]
+    surveyed = survey.survey(source, original, wanting, cluster, report) if wanting else None
+    at_head = surveyed.at_head if surveyed else None
 
-    # Embeddings. A tied table is also the head, and so needs the source's last hidden states.
-    if (tables := journal.resume("embeddings")) is None:
-        at_head = surveyed.at_head if surveyed else None
-        if at_head is None and plan.calibrated_head(network) == "table":
-            at_head = survey.run_to_head(source, original, plan, report)
-        tables = embeddings.quantize(original, at_head, plan, cluster, report)
-        tables = journal.record("embeddings", tables)
-    return plan, original, original.with_outer(tables.arrays)
+    for size, known in zip(sizes, chosen, strict=True):
+        if size.plan.target:
+            known = known or size.journal.record(
+                "plan", survey.allocate(surveyed, size.plan, network, cluster)
+            )
+            size.plan = size.plan.with_choices(known.facts, size.report)
+        # Embeddings. A tied table is also the head, and so needs the source's last hidden states.
+        if (tables := size.journal.resume("embeddings")) is None:
+            if at_head is None and size.plan.calibrated_head(network) == "table":
+                at_head = survey.run_to_head(source, original, size.plan, report)
+            tables = embeddings.quantize(original, at_head, size.plan, cluster, size.report)
+            tables = size.journal.record("embeddings", tables)
+        size.stream = original.with_outer(tables.arrays)
+    return original
 
 
 def _block(
     source: TracedModel,
     run: range,
     original: Stream,
-    quantized: Stream,
+    sizes: list[Size],
     anatomist: Anatomist,
-    plan: Plan,
-    journal: Journal | Deputy,
     for_caches: Budget,
     cluster: Cluster,
-    report: Listener,
-) -> tuple[Stream, Stream, BlockDone]:
-    """Both streams pass the next block of a run, also one that the journal already has."""
-    index, network = original.index, source.network
+) -> Stream:
+    """All streams pass the next block of a run, also one that a journal already has."""
+    index, network, name = original.index, source.network, f"block-{original.index}"
     with timing.timed("reading"):
-        stored = source.read_block(index, original.budget, index + 1 if index + 1 in run else -1)
-        journal.check_source(f"block-{index}", stored.stored())
-    wanted = targets.run_source(stored, original, anatomist, plan.recipe, for_caches)
-    original, cached = wanted.after, None
+        then = index + 1 if index + 1 in run else -1
+        stored = source.read_block(index, original.budget, then, Size.checker(sizes, name))
+    recipes = [size.plan.recipe for size in sizes]
+    wanted = [targets.run_source(stored, original, anatomist, recipes, for_caches)] * len(sizes)
+    after = wanted[0].after
     del stored
-    if entry := journal.resume(f"block-{index}"):
-        del wanted
-        report(Replayed(index))
-    else:
-        part, grams = plan.of(index, network), survey.grams_of(index, journal, plan)
-        result = block.calibrate(wanted, quantized, grams, part, cluster, report)
-        del wanted, grams  # tuning needs their memory
-        result = tuning.tune(result, part, cluster, report)
-        entry = journal.record(f"block-{index}", ours := result.entry(part))
-        cached = result.cached if entry is ours else None  # else rank 0's differed, and holds
-        del result, ours
-        report(BlockDone(index, **entry.facts))
-    with timing.timed("advancing"):
-        quantized = quantized.advanced(network.load(entry.arrays), cached)
-    return original, quantized, BlockDone(index, **entry.facts)
+    for size in sizes:
+        plan, report, cached = size.plan, size.report, None
+        if entry := size.chain.resume(name):
+            wanted.pop()
+            report(Replayed(index))
+        else:
+            part, grams = plan.of(index, network), survey.grams_of(index, size.chain, plan)
+            entering = original if plan.recipe.follows_source else size.stream
+            result = block.calibrate(wanted.pop(), entering, grams, part, cluster, report)
+            del grams  # tuning needs the memory, as it does that of the last of `wanted`
+            result = tuning.tune(result, part, cluster, report)
+            entry = size.chain.record(name, ours := result.entry(part, cluster))
+            # Rank 0's entry holds, if this rank's differed.
+            cached = result.cached if entry is ours and entering is size.stream else None
+            del result, ours, entering
+            report(BlockDone(index, **entry.facts))
+        with timing.timed("advancing"):
+            needed = size.stream.only(plan.held_out) if plan.recipe.follows_source else size.stream
+            size.stream = needed.advanced(network.load(entry.arrays), cached)
+        size.blocks.append(BlockDone(index, **entry.facts))
+        del entry, cached, needed
+    return after
 
 
-def _end(
-    original: Stream,
-    quantized: Stream,
-    held_out: Stream | None,
-    windows: np.ndarray,
-    plan: Plan,
-    journal: Journal,
-    cluster: Cluster,
-    report: Listener,
-) -> tuple[list[str], quality.Quality]:
-    """An untied head, and the score. Returns the journal's entries that hold the model, and that.
-
-    held_out: where the first run left them, if the quantized stream began again after it.
-    """
+def _end(original: Stream, size: Size, windows: np.ndarray, cluster: Cluster) -> None:
+    """An untied head, and the score. The size's streams are let go."""
+    plan, journal, network = size.plan, size.journal, original.network
+    experts.report_coverage(size.blocks, len(plan.train), size.report)
     if (outer := journal.resume("head")) is None:
-        outer = journal.record("head", head.quantize(original, quantized, plan, cluster, report))
-    network, scored = original.network, held_out or quantized
-    parts = [*(f"block-{index}" for index in range(network.depth)), "head"]
+        entering = (
+            original.with_outer(size.stream.outer) if plan.recipe.follows_source else size.stream
+        )
+        outer = journal.record(
+            "head", head.quantize(original, entering, plan, cluster, size.report)
+        )
+    size.parts = [*(f"block-{index}" for index in range(network.depth)), "head"]
+    scored = size.held_out or size.stream
+    del size.stream
     with timing.timed("head"):
-        for name in parts[scored.index : -1]:
+        for name in size.parts[scored.index : -1]:
             scored = scored.advanced(network.load(journal.load(name).arrays))
-        scored = scored.with_outer(outer.arrays)
-        return parts, quality.measure(original, scored, windows, plan.held_out, cluster)
+        scored, size.held_out = scored.with_outer(outer.arrays), None
+        size.scores = quality.measure(original, scored, windows, plan.held_out, cluster, plan.kinds)

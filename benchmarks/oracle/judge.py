@@ -12,9 +12,9 @@ from mlx.utils import tree_flatten
 from benchmarks.sweep import stock
 from distq.backend.kernels import fast_kernels
 from distq.cluster import Cluster
+from distq.commands import quantize
 from distq.errors import DistqError, first_line
 from distq.events import ignore
-from distq.job import quantize
 from distq.settings import QuantizeSettings
 from distq.sources import misreadings
 from distq.sources.config import as_transformers_reads

@@ -15,9 +15,9 @@ from benchmarks.sweep.folds import fold_at_random
 from benchmarks.sweep.sources import save_source
 from distq.backend.kernels import fast_kernels
 from distq.cluster import Cluster
+from distq.commands import quantize
 from distq.errors import DistqError, first_line
 from distq.events import BlockDone, Event, Notice
-from distq.job import quantize
 from distq.settings import QuantizeSettings
 from tests import tiny
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from distq import job
+from distq import commands
 from distq.api.calls import (
     P,
     Result,
@@ -23,6 +23,7 @@ from distq.cluster.members import require_same_versions
 from distq.errors import UsageError, paths_explained
 from distq.evaluate import page
 from distq.evaluate import verify as evaluation
+from distq.evaluate.behaviour import Behaviour
 from distq.events import Listener
 from distq.generate.trial import Trial
 from distq.plan.forecast import Forecast
@@ -64,24 +65,49 @@ class Quantized(QuantizeReport):
 
     failures: list[str]
     generation: Trial | None
+    behaviour: Behaviour | None
+    checkpoint: str
+    uploaded_to: str | None
+
+
+def _quantize_sizes(
+    settings: QuantizeSettings, cluster: Cluster, listener: Listener
+) -> list[Quantized]:
+    if settings.dry_run:
+        raise UsageError("A dry run returns a plan, not a report. Call distq.dry_run instead.")
+    done = commands.quantize(settings, cluster, listener)
+    reviews = [result.review for result in done]
+    cluster.lead(lambda: page.write(settings.report, reviews, listener, held_out=True))
+    uploads = commands.upload_those_that_passed(settings, done, cluster, listener)
+    return [
+        Quantized(
+            **vars(result.made),
+            failures=review.failures,
+            generation=review.generation if settings.asks_for_checks else None,
+            behaviour=review.behaviour,
+            checkpoint=review.checkpoint,
+            uploaded_to=repository,
+        )
+        for result, review, repository in zip(done, reviews, uploads, strict=True)
+    ]
 
 
 def _quantize(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> Quantized:
-    if settings.dry_run:
-        raise UsageError("A dry run returns a plan, not a report. Call distq.dry_run instead.")
-    made, review = job.quantize(settings, cluster, listener)
-    cluster.lead(lambda: page.write(settings.report, [review], listener, held_out=True))
-    generation = review.generation if settings.asks_for_checks else None
-    return Quantized(**vars(made), failures=review.failures, generation=generation)
+    if settings.sizes is not None:
+        raise UsageError("quantize() makes one checkpoint. Call distq.quantize_sizes instead.")
+    return _quantize_sizes(settings, cluster, listener)[0]
 
 
 def _dry_run(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -> Forecast:
-    plan = job.dry_run(settings, cluster, listener)
+    if settings.sizes is not None:
+        raise UsageError("dry_run() plans one checkpoint. Call it once for each size.")
+    (plan,) = commands.dry_run(settings, cluster, listener).values()
     plan.require_disk_space()
     return plan
 
 
 quantize = _command(QuantizeSettings, _quantize)
+quantize_sizes = _command(QuantizeSettings, _quantize_sizes)
 dry_run = _command(QuantizeSettings, _dry_run)
 verify = _command(VerifySettings, evaluation.verify)
 

@@ -86,8 +86,8 @@ def keep_freed_buffers() -> None:
     mx.set_cache_limit(cache_bytes(memory_per_rank()))
 
 
-def cache_bytes(memory: int) -> int:
-    return min(memory // 32, 2**29 if on_cpu() else 2**32)
+def cache_bytes(memory: int, of_cpu: bool | None = None) -> int:
+    return min(memory // 32, 2**29 if (on_cpu() if of_cpu is None else of_cpu) else 2**32)
 
 
 def resident_bytes() -> int:

@@ -8,11 +8,12 @@ from importlib import resources
 import numpy as np
 
 from distq.calibration import hub, locating, overlap, wikitext, windows
+from distq.calibration.default import MIX
 from distq.calibration.drawing import Drawer, Drawn, Order
 from distq.errors import DistqError, UsageError
 from distq.events import Info, Listener, Notice
-from distq.generate.runtime import load_for_generation
-from distq.generate.self_text import open_user_turn, sample
+from distq.generate import self_text
+from distq.generate.openings import Openings
 from distq.settings import VerifySettings
 from distq.settings.data import PAPERS_LENGTH, SCORING_LENGTH, SCORING_WINDOWS, DataSettings, Source
 from distq.sources.folder import ModelFolder
@@ -31,11 +32,15 @@ class TextIdentity:
 
 @dataclass(frozen=True)
 class Corpus:
-    """windows: (count, length) token ids. record_marks: of the records in them."""
+    """windows: (count, length) token ids. record_marks: of the records in them.
+
+    kinds: of each window's text, if it is a mix.
+    """
 
     name: str
     windows: np.ndarray
     record_marks: tuple[int, ...] = ()
+    kinds: tuple[str, ...] = ()
 
     def identity(self, chosen: range | None = None) -> TextIdentity:
         tokens = self.windows if chosen is None else self.windows[chosen.start : chosen.stop]
@@ -107,16 +112,18 @@ class Reader:
         return corpus
 
     def _read(self, settings: DataSettings, order: Order) -> Corpus:
-        parts = self._mix(settings, order) if settings.sources else [self._default(order)]
+        parts = self._mix(settings, order) if settings.sources else self._default(order)
         total = sum(len(part.windows) for part in parts)
         for part in parts:
             share = f" ({len(part.windows) / total:.0%})" * (len(parts) > 1)
             origin = f", from {part.origin}" * bool(part.origin)
             self._report(Info(f"{part.name}: {part.windows.size:,} tokens{share}{origin}."))
+        kinds = windows.interleave([np.array(p.kinds or [p.name] * len(p.windows)) for p in parts])
         corpus = Corpus(
             " + ".join(part.name for part in parts),
             windows.interleave([part.windows for part in parts]),
             tuple(mark for part in parts for mark in part.record_marks),
+            tuple(kinds.tolist()) if len(set(kinds)) > 1 else (),
         )
         return self._checked(corpus)
 
@@ -142,23 +149,67 @@ class Reader:
                 )
         return [parts[index] for index in sorted(parts)]
 
-    def _default(self, order: Order) -> Drawn:
+    def _default(self, order: Order) -> list[Drawn]:
+        """Scoring keeps to WikiText, so that figures of different checkpoints compare."""
+        if self.tokenizer.has_chat_template and order.avoided is None:
+            return self._default_mix(order)
         try:
-            return self._draw(Source("wikitext"), order)
+            return [self._draw(Source("wikitext"), order)]
         except hub.Unreachable:
             self._report(
                 Notice("WikiText cannot be reached, so the model writes its own text instead.")
             )
-        return self._draw(Source("self"), order)
+        return [self._draw(Source("self"), order)]
+
+    def _default_mix(self, order: Order) -> list[Drawn]:
+        if reason := hub.obstacle(wikitext.DATASET):
+            self._report(
+                Notice(
+                    f"The hub's datasets cannot be reached ({reason}), so the model writes "
+                    "its own text instead."
+                )
+            )
+            return [self._draw(Source("self"), order)]
+        counts = windows.shares([source.weight for source in MIX.values()], order.count)
+        parts, left = [], {}
+        for (kind, source), count in zip(MIX.items(), counts, strict=True):
+            if source.name == "self" or not count:
+                left[kind] = count
+                continue
+            try:
+                part = self._drawer.draw(source, dataclasses.replace(order, count=count))
+                parts.append(dataclasses.replace(part, kinds=(kind,) * count))
+            except DistqError as error:
+                self._report(Notice(f"The model writes the {kind} text itself. {error}"))
+                left[kind] = count
+        return [*parts, self._written(left, order)] if any(left.values()) else parts
 
     def _draw(self, source: Source, order: Order) -> Drawn:
         if source.name != "self":
             return self._drawer.draw(source, order)
-        opening = [self._drawer.bos or 0, *open_user_turn(self.tokenizer)]
+        shares = Openings(self.tokenizer, self._drawer.bos).shares
+        counts = windows.shares(list(shares.values()), order.count)
+        return self._written(dict(zip(shares, counts, strict=True)), order)
+
+    def _written(self, counts: dict[str, int], order: Order) -> Drawn:
+        """By the model itself, with so many windows of each kind."""
+        kinds = windows.interleave(
+            [np.array([kind] * n) for kind, n in counts.items() if n]
+        ).tolist()
+        starts, longest = Openings(self.tokenizer, self._drawer.bos), max(1, order.length * 3 // 4)
+        randoms = [np.random.default_rng([*order.draw, window]) for window in range(len(kinds))]
+        openings = [
+            map(self._known, starts.of(kind, longest, random))
+            for kind, random in zip(kinds, randoms, strict=True)
+        ]
+        model = self_text.writer(self._folder, self._trusted, order.length, self._report)
+        endings = set(self.tokenizer.eos_token_ids)
+        found = self_text.sample(model, openings, endings, randoms, order.length, self._report)
+        return Drawn("self", found, kinds=tuple(kinds) if any(kinds) else ())
+
+    def _known(self, opening: list[int]) -> list[int]:
         self._checked(Corpus("The chat template", np.array([opening])))
-        model = load_for_generation(self._folder, self._trusted, self._report)
-        shape, bos = (order.count, order.length), self._drawer.bos
-        return Drawn("self", sample(model, self.tokenizer, bos, shape, order.draw, self._report))
+        return opening
 
     def _as_the_papers(self, count: int | None, length: int, avoided: overlap.Marks) -> Corpus:
         """The test split as one text, with a BOS before its first window alone."""

@@ -19,6 +19,12 @@ from distq.sources.loading import Tokenizer
 _MOST_TOKENIZED_WHOLE = 2**23  # characters; a longer text is sampled, as records are
 
 
+class TooLittleText(DistqError):
+    """tokens: the most that could have been asked for."""
+
+    tokens = 0
+
+
 @dataclass(frozen=True)
 class Order:
     """`count` windows of `length` tokens. avoided: the text to keep clear of, when scoring."""
@@ -36,12 +42,16 @@ class Order:
 
 @dataclass(frozen=True)
 class Drawn:
-    """origin: the records behind the windows, in words. record_marks: see `overlap`."""
+    """origin: the records behind the windows, in words. record_marks: see `overlap`.
+
+    kinds: of each window's text, if they differ.
+    """
 
     name: str
     windows: np.ndarray
     origin: str = ""
     record_marks: tuple[int, ...] = ()
+    kinds: tuple[str, ...] = ()
 
 
 class Drawer:
@@ -134,11 +144,13 @@ def _too_little(name: str, tokens: int, order: Order) -> DistqError:
             f"Too little text: {name} has {tokens:,} tokens apart from the calibration text, and "
             f"one window needs {order.length}. Give other --data, or lower --sequence-length."
         )
-    return DistqError(
+    error = TooLittleText(
         f"Too little text: {name} has {tokens:,} tokens, and its {order.count} windows of "
         f"{order.length} (held-out ones included) hold {order.count * order.length:,}. Give "
         "more text, lower --num-samples or --sequence-length, or add --data self."
     )
+    error.tokens = tokens
+    return error
 
 
 def leading_bos(tokenizer: Tokenizer) -> int | None:

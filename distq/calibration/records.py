@@ -19,6 +19,7 @@ _SHAPES = (
     *(("messages",), ("conversations",), ("prompt", "completion"), ("text",), ("conversation",)),
     *itertools.product(_ASKING, _ANSWERING),
     ("chosen",),
+    ("inputs", "targets"),
 )
 _LIKELY_TEXT = ("content", "body", "code", "document", "sentence", "article")
 

@@ -3,6 +3,15 @@
 import os
 from pathlib import Path
 
+# What would mislead a loader if it outlived its model. Any other file is the user's.
+OF_A_MODEL = (
+    *("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "config.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt"),
+    *("merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json", "distq.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
+    *("generation_config.json", "*processor_config.json", "mtp.safetensors", "sizes.svg"),
+)
+
 
 def work_folder(output: Path) -> Path:
     """Beside a mount point is another disk, so there it lies inside until the job ends."""
@@ -16,3 +25,8 @@ def log_file(output: Path) -> Path:
 
 def transcript_file(output: Path) -> Path:
     return output.parent / f"{output.name}.distq.txt"
+
+
+def upload_file(output: Path) -> Path:
+    """Names the repository that an unfinished upload has made."""
+    return output.parent / f".{output.name}.distq-upload"

@@ -16,7 +16,7 @@ from distq.sources.folder import LOCAL, ModelFolder
 from distq.sources.identity import identity
 
 FILE_NAME = "distq.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Provenance:
 
     calibration_marks: see `distq.calibration.overlap`. adapter: its folder, if one was merged.
     checksums: each shard's SHA-256. The first releases kept none.
+    basis: the rotation of the residual stream, if any. files: all that the job wrote.
     The file names a folder `local:NAME`; `read_provenance` puts back the run log's paths.
     """
 
@@ -36,6 +37,8 @@ class Provenance:
     calibration_marks: str
     adapter: str | None = None
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)
+    basis: dict[str, Any] | None = None
+    files: list[str] | None = None
 
     def with_adapter(self, source: ModelFolder) -> ModelFolder:
         """What the job quantized, if `source` is the model that it read."""
@@ -88,7 +91,7 @@ def read_provenance(folder: Path) -> Provenance | None:
             raise DistqError(f"{file} was written by a newer distq. Upgrade distq to read it.")
         if document["format_version"] == 1:  # held a folder's path itself, and merged nothing
             document["adapter"] = None
-        document.setdefault("checksums", {})
+        document = {"checksums": {}, "basis": None, "files": None} | document
         for key, setting in (("source", "model"), ("adapter", "adapter_path")):
             if str(document[key]).startswith(LOCAL):
                 paths = _noted_paths(folder.resolve())

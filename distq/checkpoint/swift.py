@@ -27,7 +27,8 @@ _KEYS, _VALUES = ".embed_q.weight", ".unembed_out.weight"
 
 def with_defaults(settings: QuantizeSettings, folder: ModelFolder) -> QuantizeSettings:
     """The tables take the blocks' bits where Swift needs that, and no flag says otherwise."""
-    given = settings.embed_bits or settings.head_bits or settings.target_bytes(1) is not None
+    given = settings.embed_bits or settings.head_bits or settings.fit
+    given = given or settings.target_bytes(1) is not None
     uniform = _needs_one_precision(folder) and not given
     return replace(settings, embed_bits=settings.bits) if uniform else settings
 

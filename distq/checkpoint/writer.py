@@ -36,10 +36,12 @@ def quantized_config(
 ) -> Config:
     """The source's raw config with our keys added; transformers would rearrange the others."""
     quantization: Config = {"group_size": default.group_size, "bits": default.bits}
-    quantization["mode"] = "affine"
+    quantization["mode"] = default.mode
+    names_modes = any(precision.mode != "affine" for precision in layers.values())
     for path, precision in layers.items():
         if precision != default:
             quantization[path] = {"group_size": precision.group_size, "bits": precision.bits}
+            quantization[path] |= {"mode": precision.mode} if names_modes else {}
     kept = _restated(source, dtype)
     if not vision:  # a config must not promise weights that are not there
         kept.pop("vision_config", None)

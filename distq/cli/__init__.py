@@ -15,6 +15,7 @@ from distq.cli import doctor, export, generate, launch, quantize, verify
 from distq.cli.flags import Parser, early_timeout
 from distq.cli.remarks import remark
 from distq.errors import DistqError, UsageError, paths_explained
+from distq.events import Notice
 from distq.settings import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ def _run(options: argparse.Namespace, settings: object, cluster: "Cluster") -> i
             require_same_versions(cluster.members)
             for warning in filter(None, [backend.prepare(), keep_awake()]):
                 display.warn(warning)
+        for notice in getattr(options, "notices", ()):
+            display(Notice(notice))
         return int(options.command.run(settings, cluster, display))
 
 

@@ -83,9 +83,8 @@ class Display:
                 self.say(f"Note: {message}", "yellow")
             case Progress():
                 self._advance(event)
-            case BlockDone(index, losses, kept):
-                stages = "  ".join(f"{stage} {loss:.3e}" for stage, loss in losses.items())
-                self.say(f"Block {index:>2}  held-out loss: {stages}  kept: {kept}")
+            case BlockDone():
+                self.say(str(event))
             case Replayed(index):
                 self.say(f"Block {index:>2}  from the journal")
                 for task in self._tasks.values():  # its speed says nothing about the rest

@@ -20,6 +20,26 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See: {self.prog} --help")
 
 
+@dataclasses.dataclass(frozen=True)
+class Several:
+    """A list, where one value would do."""
+
+    text: str
+
+
+class _LastWithNotice(argparse.Action):
+    def __call__(
+        self, _: Any, options: argparse.Namespace, value: Any, name: str | None = None
+    ) -> None:
+        if getattr(options, self.dest) not in (None, value):
+            options.notices = [
+                *getattr(options, "notices", ()),
+                f"{name} is given more than once, and the last holds. For several sizes, "
+                "give it a list with commas.",
+            ]
+        setattr(options, self.dest, value)
+
+
 class Flags:
     """A titled group of flags, each of which sets the field of its name."""
 
@@ -28,12 +48,31 @@ class Flags:
         self._defaults = {field.name: field.default for field in dataclasses.fields(settings)}
 
     def value(
-        self, field: str, kind: Callable[[str], object], metavar: str, about: str, *aliases: str
+        self,
+        field: str,
+        kind: Callable[[str], object],
+        metavar: str,
+        about: str,
+        *aliases: str,
+        **more: Any,
     ) -> None:
         default = self._defaults[field]
         if default not in (None, dataclasses.MISSING):
             about += f" (default: {default})"
-        self._group.add_argument(flag(field), *aliases, type=kind, metavar=metavar, help=about)
+        self._group.add_argument(
+            flag(field), *aliases, type=kind, metavar=metavar, help=about, **more
+        )
+
+    def sizes(
+        self, field: str, kind: Callable[[str], object], metavar: str, about: str, *aliases: str
+    ) -> None:
+        """As `value`, and it may take a list."""
+
+        def one_or_several(text: str) -> object:
+            return Several(text) if "," in text else kind(text)
+
+        one_or_several.__name__ = kind.__name__  # for argparse's message
+        self.value(field, one_or_several, metavar, about, *aliases, action=_LastWithNotice)
 
     def values(self, field: str, metavar: str, about: str, *aliases: str) -> None:
         self._group.add_argument(

@@ -2,16 +2,25 @@
 
 import argparse
 
-from distq.cli.flags import Flags
-from distq.settings import PRESETS, QuantizeSettings
-from distq.settings.gates import ANSWER_TOKENS, ANSWER_TOKENS_ON_A_PAGE
+from distq.cli import habits
+from distq.cli.flags import Flags, Several, fill
+from distq.errors import UsageError
+from distq.settings import PRESETS, QuantizeSettings, flag
+from distq.settings.gates import ANSWER_TOKENS, ANSWER_TOKENS_ON_A_PAGE, BEHAVIOUR_GATES
+from distq.settings.quantize import FLOAT_MODES
+from distq.settings.sizes import as_sizes
+
+SIZE_FLAGS = ("bits", "target_bits", "target_size", "fit")
 
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
     job = Flags(parser, QuantizeSettings, "job")
-    job.value("model", str, "MODEL", "a hub id or a folder", "-m")
-    job.value("mlx_path", str, "OUT", "the folder to write")
+    job.value("model", str, "MODEL", "a hub id or a folder", "-m", "--hf-path")
+    job.value(
+        "mlx_path", str, "OUT", "the folder to write; for several sizes, the one to hold them"
+    )
     job.value("preset", str, "NAME", ", ".join(PRESETS))
+    job.value("time", str, "TIME", "choose the text and the stages to take this long, as in 8h")
     job.value("revision", str, "REV", "the hub model's branch, tag or commit")
     job.value("adapter_path", str, "PATH", "a LoRA adapter to merge first")
     job.switch("text_only", "leave a vision tower out")
@@ -21,11 +30,21 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     job.switch("overwrite", "replace a model in OUT, once the new one is complete")
     job.switch("restart", "discard the unfinished work of an earlier run")
     job.switch("dry_run", "print the plan and stop, without fetching weights")
+    job.value(
+        "plan_for", str, "MACS", "with --dry-run: other Macs, as in 'm4-max:128GB x2, thunderbolt'"
+    )
+    job.value("upload_repo", str, "OWNER/NAME", "publish on the Hub, once every check has passed")
     job.trust_remote_code()
 
     stored = Flags(parser, QuantizeSettings, "precision")
-    stored.value("bits", int, "N", "2, 3, 4, 5, 6 or 8")
-    stored.value("group_size", int, "N", "weights that share a scale: 32, 64 or 128")
+    stored.sizes(
+        "bits", int, "N", "2, 3, 4, 5, 6 or 8; a list, as in 3,4,8, makes each", "--q-bits"
+    )
+    stored.value(
+        "group_size", int, "N", "weights that share a scale: 32, 64 or 128", "--q-group-size"
+    )
+    stored.value("mode", str, "NAME", f"affine, {', '.join(FLOAT_MODES)}", "--q-mode")
+    stored.toggle("keep_mxfp4", "leave MXFP4 experts as they are (default: from 4 bits)")
     stored.value(
         "embed_bits", int, "N", "for embeddings (default: --bits + 1, from 4 to 6; 8 at 8)"
     )
@@ -33,20 +52,30 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     stored.value("head_bits", int, "N", "for the output head (default: as embeddings)")
     stored.value("head_group_size", int, "N", "for the output head (default: as embeddings)")
     stored.values("layer_bits", "PATTERN=N", "bits for layers that match a glob; repeatable")
-    stored.value(
+    stored.sizes(
         "target_bits", float, "X", "choose each layer's precision to store X bits a weight"
     )
-    stored.value("target_size", str, "SIZE", "the same, for a size such as 14GB")
+    stored.sizes("target_size", str, "SIZE", "the same, for a size such as 14GB")
+    stored.sizes("fit", str, "MEMORY", "the same, for the best that runs on a Mac of, say, 24GB")
+    stored.value("context", int, "N", "tokens that --fit leaves room for")
+    stored.value("sizes", str, "LIST", "several of any kind, as in 4bit,3.5bpw,14GB,fit24GB,mxfp4")
     stored.value("dtype", str, "TYPE", "bfloat16, float16 or float32 (default: the source's)")
 
     data = Flags(parser, QuantizeSettings, "calibration")
-    add_data_flags(data)
+    add_data_flags(data, "a mix for a chat model, or else wikitext", "--data-path")
     data.value("num_samples", int, "N", "windows to calibrate on; an eighth more is held out")
-    data.value("sequence_length", int, "N", "tokens a window (default: 2048 with TesseraQ, or 512)")
+    data.value(
+        "sequence_length",
+        int,
+        "N",
+        "tokens a window (default: 2048 with TesseraQ, or 512)",
+        "--max-seq-length",
+    )
     data.value("batch_size", int, "N", "windows a gradient step, over all ranks")
     data.value("seed", int, "N", "decides windows and batches")
 
     stages = Flags(parser, QuantizeSettings, "stages (default: as the preset has them)")
+    stages.toggle("rotation", "turn the weights to a basis without outliers, up to 4 bits")
     stages.toggle("awq", "scale input channels by their importance")
     stages.toggle("range_search", "shrink each group's range where that lowers the error")
     stages.toggle("compensation", "let later columns absorb each rounding error")
@@ -66,15 +95,34 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     machines.value("shares", str, "N,N", "each rank's share of the work (default: by its speed)")
 
     add_gate_flags(Flags(parser, QuantizeSettings, "checks"))
+    habits.add_flags(parser)
 
 
-def add_data_flags(group: Flags) -> None:
+def read_job(options: argparse.Namespace) -> QuantizeSettings:
+    habits.translate(options)
+    lists = [field for field in SIZE_FLAGS if isinstance(getattr(options, field), Several)]
+    others = [
+        field for field in SIZE_FLAGS if getattr(options, field) is not None and field not in lists
+    ]
+    if lists and (others or options.sizes):
+        raise UsageError(
+            f"{flag(lists[0])} lists sizes, and {flag([*others, 'sizes'][0])} sets another. "
+            "Give them all in one list, like --sizes 4bit,14GB."
+        )
+    if lists:
+        options.sizes = ",".join(as_sizes(field, getattr(options, field).text) for field in lists)
+        vars(options).update(dict.fromkeys(lists))
+    return fill(QuantizeSettings, options)
+
+
+def add_data_flags(group: Flags, default: str, *aliases: str) -> None:
     group.values(
         "data",
         "SOURCE",
         "wikitext, self, a hub dataset, a file, a folder or a quoted glob; repeat it to mix; "
         "options follow commas, as in allenai/c4,config=de,split=train,weight=2 "
-        "(default: wikitext, or self)",
+        f"(default: {default}; without a network, self)",
+        *aliases,
     )
     group.value(
         "text_field",
@@ -88,6 +136,17 @@ def add_data_flags(group: Flags) -> None:
 def add_gate_flags(group: Flags) -> None:
     group.value("max_kl", float, "X", "exit with status 3 if mean KL is above X")
     group.value("max_perplexity_ratio", float, "X", "the same, for perplexity over the source's")
+    group.switch("behaviour", "compare answers, tool calls and a long context with the source's")
+    for field, about in {
+        "min_same_tokens": "fail if answers part from the source's after fewer tokens, on average",
+        "min_tool_match": "fail if a smaller share of the source's tool calls is matched",
+        "max_unended": "fail if a greater share of answers runs on where the source's end",
+        "max_looping": "fail if a greater share of answers loops where the source's do not",
+        "max_context_kl": "fail if KL is above X anywhere in a long context",
+    }.items():
+        group.value(field, float, "X", f"{about} ({BEHAVIOUR_GATES[field]} with --behaviour)")
+    group.value("answer_length", int, "N", "the most tokens of an answer in those checks")
+    group.value("long_context", int, "N", "the tokens of their long context")
     group.value("report", str, "FILE.html", "write the results as one self-contained page")
     group.values("prompt", "TEXT", "what the greedy generation answers; repeatable")
     lengths = f"{ANSWER_TOKENS}, or {ANSWER_TOKENS_ON_A_PAGE} with --report or --prompt"

@@ -1,13 +1,12 @@
 """Turn a Hugging Face model into a quantized MLX checkpoint."""
 
 import argparse
-import dataclasses
-import functools
 import time
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
-from distq.cli.flags import add_json, add_timeout, fill
-from distq.cli.job_flags import add_job_flags
+from distq.cli.flags import add_json, add_timeout
+from distq.cli.job_flags import add_job_flags, read_job
 from distq.evaluate import wording
 from distq.settings import QuantizeSettings
 
@@ -17,46 +16,56 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(read_settings=functools.partial(fill, QuantizeSettings))
+    parser.set_defaults(read_settings=read_job)
     add_job_flags(parser)
     add_timeout(parser)
     add_json(parser)
 
 
 def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> int:
+    from distq import commands
     from distq.cli import results
     from distq.evaluate import page
-    from distq.job import dry_run, quantize
+    from distq.plan.planning import require_disk_space
+
+    def document(each: list[dict[str, Any]]) -> None:
+        display.document({"checkpoints": each} if settings.sizes else each[0])
 
     if settings.dry_run:
-        plan = dry_run(settings, cluster, display)
-        display.document({"source": settings.model, **dataclasses.asdict(plan)})
-        plan.require_disk_space()
+        plans = commands.dry_run(settings, cluster, display).items()
+        document(
+            [{"source": settings.model, "checkpoint": out, **asdict(plan)} for out, plan in plans]
+        )
+        require_disk_space([plan for _, plan in plans])
         return 0
     started = time.monotonic()
-    report, review = quantize(settings, cluster, display)
-    generation = review.generation if settings.asks_for_checks else None
-    seconds = time.monotonic() - started
-    rows = [
-        ("Checkpoint", settings.mlx_path),
-        ("Size", wording.stored_size(report.size_bytes, report.bits_per_weight)),
-        ("Time", wording.duration(seconds)),
-        ("Held-out text", wording.identity(report.held_out)),
-        *results.quality_rows(report.quality, compared=True),
-        *(results.generation_rows(generation) if generation else ()),
+    done = commands.quantize(settings, cluster, display)
+    seconds, reviews = time.monotonic() - started, [result.review for result in done]
+    each = [
+        {
+            "checkpoint": result.review.checkpoint,
+            "source": settings.model,
+            "ranks": cluster.size,
+            "seconds": round(seconds, 1),
+            **asdict(result.made),
+            "failures": result.review.failures,
+            "generation": asdict(result.review.generation) if settings.asks_for_checks else None,
+            "behaviour": result.review.behaviour and asdict(result.review.behaviour),
+            "uploaded_to": None,
+        }
+        for result in done
     ]
-    document = {
-        "checkpoint": settings.mlx_path,
-        "source": settings.model,
-        "ranks": cluster.size,
-        "seconds": round(seconds, 1),
-        **dataclasses.asdict(report),
-        "failures": review.failures,
-        "generation": generation and dataclasses.asdict(generation),
-    }
     try:
-        cluster.lead(lambda: page.write(settings.report, [review], display, held_out=True))
-    finally:  # a full disk must not cost the figures
-        results.conclude(display, rows, report.quality, review.failures)
-        display.document(document)
-    return review.exit_status
+        cluster.lead(lambda: page.write(settings.report, reviews, display, held_out=True))
+        uploads = commands.upload_those_that_passed(settings, done, cluster, display)
+        for facts, repository in zip(each, uploads, strict=True):
+            facts["uploaded_to"] = repository
+    finally:  # neither a full disk nor the network must cost the figures
+        rows = [("Time", wording.duration(seconds))]
+        rows += [("Uploaded to", facts["uploaded_to"]) for facts in each if facts["uploaded_to"]]
+        if settings.sizes:
+            results.show_several(display, reviews, rows)
+        else:
+            results.show_job(display, done[0].made, reviews[0], rows, settings.asks_for_checks)
+        document(each)
+    return max(review.exit_status for review in reviews)

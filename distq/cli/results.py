@@ -1,5 +1,7 @@
 """A checkpoint's figures in the terminal: one in full, or several side by side."""
 
+from collections.abc import Sequence
+
 from rich.cells import cell_len
 from rich.text import Text
 
@@ -7,8 +9,11 @@ from distq.cli.display import Display
 from distq.evaluate import wording
 from distq.evaluate.quality import Quality, too_few_tokens, verdict_line
 from distq.evaluate.report import VerifyReport
+from distq.evaluate.review import NOT_ASKED
 from distq.evaluate.wording import one_line
 from distq.generate.trial import Trial
+from distq.plan import macs
+from distq.run.report import QuantizeReport
 
 Row = tuple[str, str]
 
@@ -27,17 +32,38 @@ def show_one(display: Display, report: VerifyReport) -> None:
     conclude(display, rows, report.quality, report.failures)
 
 
-def show_several(display: Display, reports: list[VerifyReport]) -> None:
+def show_job(
+    display: Display, made: QuantizeReport, review: VerifyReport, more: list[Row], checked: bool
+) -> None:
+    rows = [
+        ("Checkpoint", review.checkpoint),
+        ("Size", wording.stored_size(made.size_bytes, made.bits_per_weight)),
+        *([("Fits", macs.in_words(made.fits))] if made.fits else []),
+        *more,
+        ("Held-out text", wording.identity(made.held_out)),
+        *quality_rows(made.quality, compared=True),
+        *(generation_rows(review.generation) if checked else ()),
+        *wording.behaviour_rows(review.behaviour),
+    ]
+    conclude(display, rows, made.quality, review.failures)
+
+
+def show_several(display: Display, reports: list[VerifyReport], more: Sequence[Row] = ()) -> None:
     for report in reports:
-        failures = [("Failed", failure) for failure in report.failures]
-        _show(display, [("Checkpoint", report.checkpoint), *_findings(report), *failures])
-        display.line(Text())
+        if rows := [*_findings(report), *(("Failed", failure) for failure in report.failures)]:
+            _show(display, [("Checkpoint", report.checkpoint), *rows])
+            display.line(Text())
     first = reports[0]
     source = f"{first.source}, perplexity {wording.source_perplexity(first.quality)}"
     text = wording.identity(first.text)
     _show(
         display,
-        [("Source", source if first.source else "none"), ("Text", text), *_warning(first.quality)],
+        [
+            ("Source", source if first.source else "none"),
+            ("Text", text),
+            *more,
+            *_warning(first.quality),
+        ],
     )
     display.line(Text())
 
@@ -60,9 +86,11 @@ def quality_rows(quality: Quality, compared: bool) -> list[Row]:
 
     source = {"source": wording.source_perplexity(quality), "ratio": shown["Ratio"]}
     tail = {"median": shown["Median"], "99th percentile": shown["99%"], "max": shown["Max"]}
+    by_text = [f"{kind} {wording.figure(kl, '.4f')}" for kind, kl in quality.kl_by_text.items()]
     return [
         ("Perplexity", with_more("Perplexity", source)),
         ("Mean KL", with_more("Mean KL", tail)),
+        *([("KL by text", ", ".join(by_text))] if by_text else []),
         ("Top-1 agreement", with_more("Top-1", {"top-5": shown["Top-5"]})),
     ]
 
@@ -90,7 +118,14 @@ def _warning(quality: Quality) -> list[Row]:
 def _findings(report: VerifyReport) -> list[Row]:
     worst = [("Worst part", wording.worst_part(report.worst_part))] if report.worst_part else []
     problems = [("Problem", problem) for problem in report.problems]
-    return [*worst, *generation_rows(report.generation), *problems]
+    spoken = generation_rows(report.generation) if report.generation != NOT_ASKED else []
+    return [
+        *worst,
+        *wording.routing_rows(report),
+        *spoken,
+        *wording.behaviour_rows(report.behaviour),
+        *problems,
+    ]
 
 
 def _show(display: Display, rows: list[Row]) -> None:

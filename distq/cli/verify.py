@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     source.trust_remote_code()
 
     data = Flags(parser, VerifySettings, "text")
-    add_data_flags(data)
+    add_data_flags(data, "wikitext")
     data.value("num_samples", int, "N", "windows to score (default: 32, or all of --data wikitext)")
     data.value("sequence_length", int, "N", "tokens a window (default: 512, or 2048 of wikitext)")
     data.value("seed", int, "N", "decides the text of --data self")

@@ -23,11 +23,13 @@ class PartError:
     own: with this part alone taken from the checkpoint. A block's is relative to what the
     source's block adds to the hidden state, which keeps deep and shallow blocks comparable.
     accumulated: with all before it taken from the checkpoint too, relative to the part's output.
+    routing: the share of the source's choices of experts that the checkpoint makes too.
     """
 
     name: str
     own: float
     accumulated: float
+    routing: float | None = None
 
 
 @dataclass(frozen=True)

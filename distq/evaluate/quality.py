@@ -1,6 +1,8 @@
 """Perplexity, KL and agreement from two models' logits, and what they mean in plain words."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +33,7 @@ class Quality:
     kl_histogram: the tokens below, between and above `KL_EDGES`.
     perplexity_error: one standard error, which takes the tokens to be independent.
     top5_agreement: how often the source's likeliest token is among the checkpoint's first five.
+    kl_by_text: the mean KL on each kind of text, if there were several.
     """
 
     perplexity: float
@@ -46,6 +49,7 @@ class Quality:
     kl_max: float = math.nan
     top5_agreement: float = math.nan
     kl_histogram: list[int] = field(default_factory=list)
+    kl_by_text: dict[str, float] = field(default_factory=dict)
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Quality":
@@ -79,14 +83,24 @@ def too_few_tokens(quality: Quality) -> str | None:
 
 
 def measure(
-    source: Stream, quantized: Stream, windows: np.ndarray, chosen: range, cluster: Cluster
+    source: Stream,
+    quantized: Stream,
+    windows: np.ndarray,
+    chosen: range,
+    cluster: Cluster,
+    kinds: Sequence[str] = (),
 ) -> Quality:
     """Score two streams that have passed every block, on each chosen window's tokens."""
-    return summarize(score(source.only(chosen), quantized.only(chosen), windows, cluster))
+    scores = score(source.only(chosen), quantized.only(chosen), windows, cluster)
+    return summarize(scores, kinds[chosen.start : chosen.stop])
 
 
 @np.errstate(all="ignore")
-def summarize(scores: Scores) -> Quality:
+def summarize(scores: Scores, kinds: Sequence[str] = ()) -> Quality:
+    """kinds: of each window's text."""
+    by_text = defaultdict[str, list[np.ndarray]](list)
+    for kind, window in zip(kinds if scores.compared else (), scores.windows, strict=False):
+        by_text[kind].append(window["kl"])
     perplexity, error = _perplexity(scores.joined("loss"))
     source_perplexity, source_error = _perplexity(scores.joined("source_loss"))
     kl, ahead = scores.joined("kl"), scores.joined("ahead")
@@ -106,6 +120,9 @@ def summarize(scores: Scores) -> Quality:
         kl_max=float(kl.max()),
         top5_agreement=_share_below(ahead, 5),
         kl_histogram=np.bincount(bins, minlength=len(KL_EDGES) + 1).tolist() if len(bins) else [],
+        kl_by_text={
+            kind: float(np.concatenate(kls).mean()) for kind, kls in sorted(by_text.items())
+        },
     )
 
 

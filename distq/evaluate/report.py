@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from distq.calibration.corpus import TextIdentity
+from distq.evaluate.behaviour import Behaviour
 from distq.evaluate.parts import PartError, WorstPart
 from distq.evaluate.passages import Passage
 from distq.evaluate.quality import Quality
@@ -41,6 +42,7 @@ class VerifyReport(Findings):
 
     failures: list[str]
     problems: list[str]
+    behaviour: Behaviour | None
     worst_part: WorstPart | None
     generation: Trial
     source_generation: Trial | None

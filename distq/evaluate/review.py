@@ -1,20 +1,24 @@
 """The review that ends a job and `verify` alike: a short generation, the gates, the contract."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from distq.backend import device
 from distq.checkpoint.contract import violations
 from distq.errors import DistqError
-from distq.evaluate import gates, page
+from distq.evaluate import gates, page, positions
+from distq.evaluate.behaviour import Behaviour, Examination
 from distq.evaluate.parts import worst_part
 from distq.evaluate.quality import too_few_tokens
 from distq.evaluate.report import Findings, VerifyReport
-from distq.events import Info, Listener, amount
+from distq.events import Info, Listener, Notice, amount
 from distq.generate.trial import Prompt, Trial, encode_prompts, run_trial
 from distq.settings.gates import GateSettings
 from distq.sources.folder import ModelFolder
 
 _ROOM_TO_RUN = 1.1  # of the weights, for the cache and activations
+NOT_ASKED = Trial([], skipped="No check was asked for.")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Reviewer:
     trusted: bool
     source: ModelFolder | None = None
     source_generation: Trial | None = None
+    source_answers: list[list[int]] = field(default_factory=list)
 
     @staticmethod
     def prepare(
@@ -36,22 +41,34 @@ class Reviewer:
     ) -> "Reviewer":
         """asks: whether to generate, which loads the whole checkpoint."""
         page.check_destination(settings.report)
+        if settings.needs_answers:
+            require_room_to_answer(folder)
         asks = asks and settings.answer_tokens > 0
         return Reviewer(
             settings, encode_prompts(folder, trusted, settings.prompt) if asks else [], trusted
         )
 
     def beside(self, source: ModelFolder | None, report: Listener) -> "Reviewer":
-        """With the source, and its answers if a page is to show them."""
-        if source is None or self.settings.report is None:
-            return replace(self, source=source)
-        return replace(self, source=source, source_generation=self._ask(source, report))
+        """With the source, and its answers if a page or a check needs them."""
+        if source is None:
+            return self
+        shown = None if self.settings.report is None else self._ask(source, report)
+        answers = self._answers(source, source, report)
+        return replace(self, source=source, source_generation=shown, source_answers=answers)
 
-    def review(self, found: Findings, folder: ModelFolder, report: Listener) -> VerifyReport:
-        trial = self._ask(folder, report)
+    def review(
+        self, found: Findings, folder: ModelFolder, windows: np.ndarray | None, report: Listener
+    ) -> VerifyReport:
+        """windows: text for the long context, if that is checked."""
+        trial, behaviour = self._ask(folder, report), None
+        failures = gates.failures(self.settings, found.quality, found.source is not None, trial)
+        if self.settings.behaviour_limits and self.source:
+            behaviour = self._behaviour(self.source, folder, windows, report)
+            failures += gates.of_behaviour(self.settings, behaviour)
         return VerifyReport(
             **vars(found),
-            failures=gates.failures(self.settings, found.quality, found.source is not None, trial),
+            failures=failures,
+            behaviour=behaviour,
             problems=violations(folder.path),
             worst_part=worst_part(found.parts),
             generation=trial,
@@ -61,9 +78,45 @@ class Reviewer:
             warning=too_few_tokens(found.quality),
         )
 
+    def _behaviour(
+        self, source: ModelFolder, folder: ModelFolder, windows: np.ndarray | None, report: Listener
+    ) -> Behaviour:
+        stretches = []
+        if "max_context_kl" in self.settings.behaviour_limits and windows is not None:
+            length = min(self.settings.long_context, source.context_length or 2**32)
+            window = positions.long_window(windows, length)
+            if window.shape[1] <= 0.9 * length:
+                report(
+                    Notice(
+                        f"The scored text fills only {window.shape[1] - 1:,} tokens of "
+                        "--long-context. Raise --num-samples for more."
+                    )
+                )
+            stretches = positions.kl_by_position(source, folder, window, self.trusted, report)
+        ours = self._answers(folder, source, report)
+        return self._examination(source).compared(ours, self.source_answers, stretches)
+
+    def _examination(self, source: ModelFolder) -> Examination:
+        return Examination.of(
+            source, self.trusted, self.settings.prompt, self.settings.answer_length
+        )
+
+    def _answers(
+        self, folder: ModelFolder, source: ModelFolder, report: Listener
+    ) -> list[list[int]]:
+        if not self.settings.needs_answers:
+            return []
+        folder.fetch_weights()
+        require_room_to_answer(folder)
+        return self._examination(source).answers(folder, self.trusted, report)
+
     def _ask(self, folder: ModelFolder, report: Listener) -> Trial:
         if not self.prompts:
-            return Trial([], skipped="--max-tokens is 0.")
+            return (
+                Trial([], skipped="--max-tokens is 0.")
+                if self.settings.max_tokens == 0
+                else NOT_ASKED
+            )
         stored = _stored_bytes(folder) or 0
         needed, room = _ROOM_TO_RUN * stored, max(device.room(), 0)
         if needed > room:
@@ -73,6 +126,16 @@ class Reviewer:
             return Trial([], skipped=reason)
         report(Info(f"Generating up to {self.settings.answer_tokens} tokens with {folder.name}."))
         return run_trial(folder, self.trusted, self.prompts, self.settings.answer_tokens, report)
+
+
+def require_room_to_answer(folder: ModelFolder) -> None:
+    needed = _ROOM_TO_RUN * (_stored_bytes(folder) or folder.bytes_to_download())
+    if needed > (room := max(device.room(), 0)):
+        raise DistqError(
+            f"The behaviour checks load all of {folder.name}, which needs {amount(needed)}, and "
+            f"rank 0 has {amount(room)}. Raise --max-memory, or give only --max-context-kl, or "
+            "compare with an 8-bit checkpoint through distq verify --source."
+        )
 
 
 def _stored_bytes(folder: ModelFolder) -> int | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from distq.checkpoint.provenance import FILE_NAME, Provenance, read_provenance
 from distq.errors import DistqError, UsageError
 from distq.events import BlockDone, Listener, Notice
+from distq.methods.rotation import Rotation
 from distq.settings import VerifySettings
 from distq.sources.folder import LOCAL, ModelFolder, locate
 from distq.sources.loading import load_tokenizer
@@ -18,6 +19,7 @@ class Subject:
     name: str
     folder: ModelFolder
     blocks: list[BlockDone]
+    basis: Rotation | None
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,11 @@ def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
     for name in (settings.checkpoint, *settings.others):
         folder = locate(name)
         blocks: list[BlockDone] = []
+        basis = None
         if record := read_provenance(folder.path):
-            blocks, its_marks = _recall(record, name)
+            blocks, its_marks, basis = _recall(record, name)
             records[name], marks = record, marks + its_marks
-        checkpoints.append(Subject(name, folder, blocks))
+        checkpoints.append(Subject(name, folder, blocks, basis))
     source = None if settings.no_source else _source(settings, records, report)
     if source is not None and records:
         source = _as_quantized(source, records, report)
@@ -51,8 +54,8 @@ def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
     return subjects
 
 
-def _recall(record: Provenance, name: str) -> tuple[list[BlockDone], bytes]:
-    """Each block's losses, and the calibration marks."""
+def _recall(record: Provenance, name: str) -> tuple[list[BlockDone], bytes, Rotation | None]:
+    """Each block's losses, the calibration marks, and the basis."""
     try:
         if not isinstance(record.source, str) or not isinstance(record.job["model"], str):
             raise TypeError("its source is not text")
@@ -64,7 +67,8 @@ def _recall(record: Provenance, name: str) -> tuple[list[BlockDone], bytes]:
             )
             for block in record.report["blocks"]
         ]
-        return blocks, base64.b64decode(record.calibration_marks)
+        basis = Rotation.from_json(record.basis) if record.basis else None
+        return blocks, base64.b64decode(record.calibration_marks), basis
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DistqError(
             f"{FILE_NAME} of {name} is damaged ({error!r}). Restore it, or remove it and pass "

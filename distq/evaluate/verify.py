@@ -54,7 +54,8 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
 
     # The walk ends, and frees its streams, before any model is loaded whole.
     budget = room.fit([*filter(None, [source]), *models], corpus.windows.shape[1], cluster)
-    measured = list(Walk(source, corpus.windows, cluster, report, budget).through(models))
+    bases = [subject.basis for subject in subjects.checkpoints]
+    measured = list(Walk(source, corpus.windows, cluster, report, budget).through(models, bases))
     reviewer = cluster.lead(lambda: reviewer.beside(subjects.source, report))
     shows_passages = source and settings.report and cluster.rank == 0
     tokenizer, reports = load_tokenizer(reference, trusted) if shows_passages else None, []
@@ -66,14 +67,16 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
             bits_per_weight=found.storage.bits_per_weight,
             text=corpus.identity(),
             why_this_text=_why(settings, corpus.name, bool(subjects.marks)),
-            quality=summarize(found.scores),
+            quality=summarize(found.scores, corpus.kinds),
             blocks=subject.blocks,
             layers=found.storage.layers,
             parts=found.parts,
             passages=most_changed(found.scores, corpus.windows, tokenizer) if tokenizer else [],
         )
         reports.append(
-            cluster.lead(functools.partial(reviewer.review, findings, subject.folder, report))
+            cluster.lead(
+                functools.partial(reviewer.review, findings, subject.folder, corpus.windows, report)
+            )
         )
     return reports
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from distq.cluster import Cluster
+from distq.evaluate import routing
 from distq.evaluate.parts import Gauge, PartError
 from distq.evaluate.scores import Scores, score
 from distq.evaluate.storage import Storage
 from distq.events import Listener, Notice, Progress
+from distq.methods.rotation import Rotation
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import Budget
 from distq.tracing.streams import Stream
@@ -35,24 +37,36 @@ class Walk:
     budget: Budget
     _teacher: Stream | None = None
 
-    def through(self, checkpoints: list[TracedModel]) -> Iterator[Measured]:
-        for number, checkpoint in enumerate(checkpoints, 1):
+    def through(
+        self, checkpoints: list[TracedModel], bases: list[Rotation | None]
+    ) -> Iterator[Measured]:
+        """bases: the one that each checkpoint is stored in."""
+        for number, (checkpoint, basis) in enumerate(zip(checkpoints, bases, strict=True), 1):
             which = f"checkpoint {number}" if len(checkpoints) > 1 else "the checkpoint"
-            yield self._measure(checkpoint, f"Running {which}")
+            yield self._measure(checkpoint, basis, f"Running {which}")
 
-    def _measure(self, checkpoint: TracedModel, task: str) -> Measured:
+    def scores_alone(self, checkpoint: TracedModel) -> Scores:
+        """Without a look at the parts."""
+        assert self.source is not None
+        theirs, ours = (
+            self._alone(model, Storage(model, self.cluster), "Running a long context")
+            for model in (self.source, checkpoint)
+        )
+        return score(theirs, ours, self.windows, self.cluster, self.report)
+
+    def _measure(self, checkpoint: TracedModel, basis: Rotation | None, task: str) -> Measured:
         storage = Storage(checkpoint, self.cluster)
         parts: list[PartError] = []
         if self.source is not None and self.source.network.shapes == checkpoint.network.shapes:
-            stream, parts = self._beside(self.source, checkpoint, storage, task)
+            stream, parts = self._beside(self.source.turned(basis), checkpoint, storage, task)
         else:
             stream = self._alone(checkpoint, storage, task)
             if self.source is not None:
                 name = checkpoint.folder.name
                 self.report(Notice(f"{name} is not built like the source: blocks do not compare."))
-                self._teacher = self._teacher or self._alone(
-                    self.source, Storage(self.source, self.cluster), "Running the source"
-                )
+        if self.source is not None and self._teacher is None:
+            counted = Storage(self.source, self.cluster)
+            self._teacher = self._alone(self.source, counted, "Running the source")
         scores = score(self._teacher, stream, self.windows, self.cluster, self.report)
         return Measured(scores, parts, storage)
 
@@ -77,7 +91,7 @@ class Walk:
         original = Stream.begin(
             source.network,
             source.read(None),
-            few if self._teacher else inputs,
+            few if self._teacher or source.rotation else inputs,
             self.cluster,
             self.budget,
         )
@@ -86,18 +100,20 @@ class Walk:
             self.report(Progress(task, index, network.depth))
             before = original.only(gauge.windows)
             weights = source.read_block(index, self.budget).load()
-            original = original.advanced(weights)
+            original, chosen = original.advanced(weights), routing.choices(before, weights)
             if index == 0:  # embeddings show in what the source's first block makes of them
                 error = gauge.of_states(before.with_outer(outer).advanced(weights), original)
                 parts.append(PartError("embeddings", error, error))
             del weights  # before the checkpoint's are read
             weights = network.load(storage.count(checkpoint.read(index)))
             own = gauge.of_states(before.advanced(weights), original, before if index else None)
-            stream = stream.advanced(weights)
-            parts.append(PartError(f"block {index}", own, gauge.of_states(stream, original)))
+            ours = routing.choices(stream.only(gauge.windows), weights)
+            stream, alike = stream.advanced(weights), routing.agreement(ours, chosen, self.cluster)
+            parts.append(PartError(f"block {index}", own, gauge.of_states(stream, original), alike))
             del weights
         own = gauge.of_logits(original.only(gauge.windows).with_outer(outer), original)
         parts.append(PartError("head", own, gauge.of_logits(stream, original)))
         self.report(Progress(task, network.depth, network.depth))
-        self._teacher = self._teacher or original
+        if source.rotation is None:  # a checkpoint is scored against the source as it is
+            self._teacher = self._teacher or original
         return stream, parts

@@ -8,6 +8,7 @@ from distq.events import amount
 
 if TYPE_CHECKING:
     from distq.calibration.corpus import TextIdentity
+    from distq.evaluate.behaviour import Behaviour
     from distq.evaluate.parts import WorstPart
     from distq.evaluate.quality import Quality
     from distq.evaluate.report import VerifyReport
@@ -105,3 +106,31 @@ def worst_part(worst: "WorstPart") -> str:
         return f"{worst.name} stands out: its output is not finite"
     remark = "stands out: its error is" if worst.stands_out else "has an error of"
     return f"{worst.name} {remark} {worst.own:.3g}, and the others' median is {worst.median:.3g}"
+
+
+def routing_rows(report: "VerifyReport") -> list[tuple[str, str]]:
+    alike = [part.routing for part in report.parts if part.routing is not None]
+    words = f"{sum(alike) / max(len(alike), 1):.1%} of the source's choices"
+    return [("Same experts", words)] if alike else []
+
+
+def behaviour_rows(found: "Behaviour | None") -> list[tuple[str, str]]:
+    if found is None:
+        return []
+    rows = []
+    if found.exchanges:
+        calls = (
+            f"of {found.tool_calls}, {found.tools_parsed:.0%} parse, {found.tools_same_name:.0%} "
+            f"name the same tool, and {found.tools_same:.0%} have the same arguments too"
+        )
+        rows += [
+            (
+                "Same answers",
+                f"for a mean of {found.same_tokens:.1f} tokens; {found.identical:.0%} wholly",
+            ),
+            ("Unended answers", figure(found.unended, ".0%")),
+            ("Looping answers", figure(found.looping, ".0%")),
+            ("Tool calls", calls if found.tool_calls else "not judged: the source makes none"),
+        ]
+    stretches = (f"{figure(one.kl, '.4f')} to {one.stop:,}" for one in found.kl_by_position)
+    return rows + [("KL by position", ", ".join(stretches))] * bool(found.kl_by_position)

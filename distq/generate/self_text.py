@@ -1,101 +1,121 @@
 """Sample calibration text from the source model: no download, and in the model's languages."""
 
+import collections
 from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.cache import make_prompt_cache
+from mlx.utils import tree_flatten
 
 from distq.backend import device
 from distq.errors import DistqError
-from distq.events import Listener, Progress, amount
-from distq.generate.prompts import PLACEHOLDER, render
-from distq.settings.generate import Request
-from distq.sources.loading import Tokenizer
-from distq.tracing.trees import arrays_of
+from distq.events import Listener, Notice, Progress, amount
+from distq.generate import batches
+from distq.methods.descent import in_groups
+from distq.sources.folder import ModelFolder
+from distq.sources.loading import load_whole
+from distq.tracing.hooks import slot
 
-_TOKENS_AT_ONCE = 2**15
-_MOST_ROWS = 64
-_CACHE_STEP = 256  # tokens by which mlx-lm's caches grow
+COPY_BITS = (8, 6, 4, 3)
+_COPY_GROUP = 64
+_ROWS_WANTED = 16
+_LEAST_CHANCE = 1e-4  # of the likeliest token's; rarer ones derail a rounded copy
+
+
+def least_bytes(weights: int) -> int:
+    """Of the coarsest copy."""
+    return int(weights * (COPY_BITS[-1] + 32 / _COPY_GROUP) / 8)
+
+
+def writer(folder: ModelFolder, trusted: bool, length: int, report: Listener) -> nn.Module:
+    """The source, or where that does not fit, the finest copy of it that does."""
+    model = load_whole(folder, trusted)
+    arrays = dict(tree_flatten(model.parameters())).values()
+    stored, weights = sum(a.nbytes for a in arrays), sum(a.size for a in arrays)
+    del arrays
+    # A CPU keeps its caches in float32.
+    beside = _ROWS_WANTED * batches.bytes_of_a_row(model, length) * (1 + device.on_cpu())
+    room = 0.8 * device.room() - min(beside, device.room() / 3)
+    sizes = {bits: weights * (bits + 32 / _COPY_GROUP) / 8 for bits in COPY_BITS}
+    if stored > room and "quantization" not in folder.config:
+        bits = next((bits for bits, size in sizes.items() if size <= room), COPY_BITS[-1])
+        report(
+            Notice(
+                f"The source, of {amount(stored)}, does not fit in memory, so a quick "
+                f"{bits}-bit copy writes the text."
+            )
+        )
+        _round(model, bits)
+    return batches.in_little_memory(model, beside)
+
+
+def _round(model: nn.Module, bits: int) -> None:
+    """To nearest, in place, with one layer of the source in memory at a time. Routers stay."""
+    for path in [path for path, module in model.named_modules() if hasattr(module, "to_quantized")]:
+        owner, key = slot(model, path)
+        weight = owner[key]["weight"]
+        if weight.shape[-1] % _COPY_GROUP or (
+            weight.ndim == 2 and 16 * len(weight) < weight.shape[1]
+        ):
+            continue
+        mx.eval(weight)  # no GPU work may wait on the disk
+        owner[key] = owner[key].to_quantized(_COPY_GROUP, bits)
+        del weight
+        mx.eval(owner[key].parameters())
+        mx.clear_cache()
 
 
 def sample(
     model: nn.Module,
-    tokenizer: Tokenizer,
-    bos: int | None,
-    shape: tuple[int, int],
-    seed: Sequence[int],
+    openings: Sequence[Iterator[list[int]]],
+    endings: set[int],
+    randoms: Sequence[np.random.Generator],
+    length: int,
     report: Listener,
 ) -> np.ndarray:
-    """(count, length). Every other window opens a user turn, if the model has a chat template."""
-    count, length = shape
-    randoms = [np.random.default_rng([*seed, window]) for window in range(count)]
-    chat = open_user_turn(tokenizer)[: length // 2]
-    # Early ids are the commoner tokens in most vocabularies.
-    ordinary = sorted(set(range(tokenizer.vocab_size // 4)) - set(tokenizer.all_special_ids))
-    openings = [
-        chat if chat and window % 2 else [*([] if bos is None else [bos]), random.choice(ordinary)]
-        for window, random in enumerate(randoms)
-    ]
-    windows = np.zeros((count, length), np.int32)
-    rows = min(max(1, min(_MOST_ROWS, _TOKENS_AT_ONCE // length)), _rows_that_fit(model, length))
-    starts = range(0, count, rows)
-    for number, start in enumerate(starts):
-        batch = slice(start, start + rows)
-        for position, column in enumerate(_columns(model, openings[batch], randoms[batch], length)):
-            windows[batch, position] = column
-            report(Progress("Sampling text", number * length + position + 1, len(starts) * length))
-    return windows
-
-
-def _rows_that_fit(model: nn.Module, length: int) -> int:
-    """By the shapes of one window's cache and logits. Nothing is evaluated."""
-    cache = make_prompt_cache(model)
-    logits, steps = model(mx.zeros((1, 1), mx.int32), cache=cache), -(-length // _CACHE_STEP)
-    arrays = arrays_of([layer.state for layer in cache])
-    # Keys and values grow with the tokens, and a recurrence's state does not.
-    held = sum(a.nbytes * (steps if a.shape[2:3] == (_CACHE_STEP,) else 1) for a in arrays)
-    # A cache is copied as it grows, and sampling keeps the logits several times.
-    needed, room = 2 * held + 32 * logits.shape[-1], device.room()
-    if needed > room:
+    """(windows, length). In each, a new opening follows an ending, for as long as it has any."""
+    needed = batches.bytes_of_a_row(model, length)
+    if not (rows := batches.rows_at_once(needed)):
         raise DistqError(
-            f"Beside the source, sampling one window takes {amount(needed)}, and rank 0 has "
-            f"{amount(max(room, 0))} left. Give --data a file or a dataset, or raise --max-memory."
+            f"Beside the model, sampling one window takes {amount(needed)}, and rank 0 has "
+            f"{amount(max(device.room(), 0))} left. Give --data a file or a dataset, "
+            "or raise --max-memory."
         )
-    return max(1, int(0.8 * room) // needed)
+    windows, count = np.zeros((len(openings), length), np.int32), -(-len(openings) // rows)
+    for number, batch in enumerate(in_groups(len(openings), -(-len(openings) // count))):
+        own = slice(batch.start, batch.stop)
+        for position, column in enumerate(
+            _columns(model, openings[own], endings, randoms[own], length)
+        ):
+            windows[own, position] = column
+            report(Progress("Sampling text", number * length + position + 1, count * length))
+    report(Progress("Sampling text", count * length, count * length))
+    return windows
 
 
 def _columns(
     model: nn.Module,
-    openings: list[list[int]],
-    randoms: list[np.random.Generator],
+    openings: Sequence[Iterator[list[int]]],
+    endings: set[int],
+    randoms: Sequence[np.random.Generator],
     length: int,
-) -> Iterator[np.ndarray]:
+) -> Iterator[list[int]]:
     """Each position's tokens: a row follows its opening, and is then sampled at temperature 1."""
-    cache = make_prompt_cache(model)
-    column = np.array([opening[0] for opening in openings], np.int32)
+    step, given = batches.stepping(model), [collections.deque(next(row)) for row in openings]
+    column = [row.popleft() for row in given]
     yield column
-    for position in range(1, length):
-        logits = np.array(model(mx.array(column)[:, None], cache=cache)[:, -1].astype(mx.float32))
-        mass = np.exp(logits - logits.max(-1, keepdims=True)).cumsum(-1, dtype=np.float64)
-        if not np.isfinite(mass[:, -1]).all():
+    for _ in range(1, length):
+        logits = np.array(step(column))
+        if not np.isfinite(peaks := logits.max(-1)).all():
             raise DistqError("The source model's output is not finite. Check its weights.")
-        column = np.array(
-            [
-                opening[position]
-                if position < len(opening)
-                else np.searchsorted(row, random.random() * row[-1])
-                for opening, random, row in zip(openings, randoms, mass, strict=True)
-            ],
-            np.int32,
-        )
+        for i, row in enumerate(given):
+            if row:
+                column[i] = row.popleft()
+                continue
+            likely = np.flatnonzero(logits[i] >= peaks[i] + np.log(_LEAST_CHANCE))
+            mass = np.exp(logits[i, likely] - peaks[i]).cumsum(dtype=np.float64)
+            column[i] = int(likely[np.searchsorted(mass, randoms[i].random() * mass[-1])])
+            if column[i] in endings:
+                row.extend(next(openings[i], ()))
         yield column
-
-
-def open_user_turn(tokenizer: Tokenizer) -> list[int]:
-    if not tokenizer.has_chat_template:
-        return []
-    request = Request(PLACEHOLDER)
-    chat = render(tokenizer, request, request.messages, remedy="Repair it, or give --data a file.")
-    return list(tokenizer.encode(chat.partition(PLACEHOLDER)[0], add_special_tokens=False))

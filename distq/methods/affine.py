@@ -1,17 +1,21 @@
-"""MLX's affine format: how a layer is packed, expanded and counted.
+"""MLX's formats: how a layer is packed, expanded and counted.
 
 A layer at `path` is stored as `path.weight`, the codes as a little-endian bit stream in uint32,
-with `path.scales` and `path.biases`, one of each for a group. Expanding is lazy.
+with `path.scales` and `path.biases`, one of each for a group. Small floats have scales of a byte,
+and no biases. Expanding is lazy.
 """
 
 import math
+from dataclasses import replace
 
 import mlx.core as mx
 
 from distq.backend import device
+from distq.methods import floats
 from distq.methods.grid import Grid, Rounded, no_offsets
 from distq.methods.weights import Weights, to_float32
 from distq.settings import Precision
+from distq.settings.quantize import FLOAT_MODES
 
 LEAVES = ("weight", "scales", "biases")
 
@@ -20,12 +24,15 @@ def layer_bytes(weights: int, precision: Precision | None, dtype: str) -> int:
     float_bytes = 4 if dtype == "float32" else 2
     if precision is None:
         return weights * float_bytes
-    return weights * precision.bits // 8 + weights // precision.group_size * 2 * float_bytes
+    for_a_group = 2 * float_bytes if precision.mode == "affine" else 1
+    return weights * precision.bits // 8 + weights // precision.group_size * for_a_group
 
 
 def precision_of(stored: Weights, path: str, width: int) -> Precision:
     packed, scales = stored[f"{path}.weight"], stored[f"{path}.scales"]
-    return Precision(packed.shape[-1] * 32 // width, width // scales.shape[-1])
+    found = Precision(packed.shape[-1] * 32 // width, width // scales.shape[-1])
+    alike = (one for one in FLOAT_MODES.values() if replace(one, mode=found.mode) == found)
+    return next(alike) if scales.dtype == mx.uint8 else found
 
 
 def pack_codes(codes: mx.array, bits: int) -> mx.array:
@@ -58,9 +65,28 @@ def unpack_codes(packed: mx.array, bits: int) -> mx.array:
     return mx.stack(codes, axis=-1).flatten(-2)
 
 
-def unpack_layer(packed: mx.array, scales: mx.array, biases: mx.array, bits: int) -> Rounded:
-    codes = unpack_codes(packed, bits)
-    grid = Grid(to_float32(scales)[..., None], to_float32(biases)[..., None], bits)
+def pack_layer(rounded: Rounded, dtype: mx.Dtype) -> Weights:
+    """By leaf. Codes are packed, never rounded again."""
+    grid, leaves = rounded.grid, {"weight": pack_codes(rounded.codes, rounded.grid.bits)}
+    if not grid.is_affine:
+        return leaves | {"scales": floats.stored_scales(grid.scales[..., 0], grid.mode)}
+    return leaves | {
+        "scales": grid.scales[..., 0].astype(dtype),
+        "biases": grid.biases[..., 0].astype(dtype),
+    }
+
+
+def leaves_of(stored: Weights, path: str) -> Weights:
+    return {leaf: stored[f"{path}.{leaf}"] for leaf in LEAVES if f"{path}.{leaf}" in stored}
+
+
+def unpack_layer(leaves: Weights, precision: Precision) -> Rounded:
+    codes, scales = unpack_codes(leaves["weight"], precision.bits), leaves["scales"][..., None]
+    if precision.mode == "affine":
+        grid = Grid(to_float32(scales), to_float32(leaves["biases"])[..., None], precision.bits)
+    else:
+        scales = floats.read_scales(scales, precision.mode)
+        grid = Grid(scales, mx.zeros_like(scales), precision.bits, precision.mode)
     return Rounded(grid, codes, no_offsets(codes.shape))
 
 
@@ -76,9 +102,15 @@ def rows_of(
     if f"{path}.scales" not in stored:
         return picked("weight")
     precision = precision_of(stored, path, width)
-    packed, scales, biases = map(picked, LEAVES)
-    if not device.on_cpu():
-        return mx.dequantize(packed, scales, biases, precision.group_size, precision.bits)
+    leaves = {leaf: picked(leaf) for leaf in leaves_of(stored, path)}
+    if precision.mode == "affine" and not device.on_cpu():
+        return mx.dequantize(
+            leaves["weight"],
+            leaves["scales"],
+            leaves["biases"],
+            precision.group_size,
+            precision.bits,
+        )
     # On a CPU, MLX's own way takes up to four bytes for every bit.
-    codes = unpack_codes(packed, precision.bits).reshape(*scales.shape, precision.group_size)
-    return (codes * scales[..., None] + biases[..., None]).flatten(-2)
+    rounded = unpack_layer(leaves, precision)
+    return rounded.grid.expand(rounded.codes)

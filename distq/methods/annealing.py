@@ -55,21 +55,25 @@ def column_bases(
     ]
 
 
+def row_bases(output_gram: mx.array | None) -> list[Basis]:
+    return [] if output_gram is None else [Basis.of(tile) for tile in output_gram]
+
+
 def anneal(
     weight: mx.array,
     rounded: Rounded,
     gram: mx.array,
     bands: list[tuple[slice, Basis]],
-    output_gram: mx.array | None,
+    by_tile: list[Basis],
     steps: int,
     dtype: mx.Dtype,
 ) -> Rounded:
-    """Never worse. Rows of different tiles of the output Gram are independent."""
-    size = _ROWS_WITHOUT_GRAM if output_gram is None else output_gram.shape[-1]
+    """Never worse. by_tile: those of the output Gram, whose tiles' rows are independent."""
+    size = len(by_tile[0].values) if by_tile else _ROWS_WITHOUT_GRAM
     tiles = []
     for start in range(0, len(weight), size):
         rows = slice(start, start + size)
-        felt = None if output_gram is None else output_gram[start // size]
+        felt = by_tile[start // size] if by_tile else None
         tiles.append(
             _anneal_tile(weight[rows], rounded.rows(rows), gram, bands, felt, steps, dtype)
         )
@@ -82,11 +86,10 @@ def _anneal_tile(
     rounded: Rounded,
     gram: mx.array,
     bands: list[tuple[slice, Basis]],
-    output_gram: mx.array | None,
+    rows: Basis | None,
     steps: int,
     dtype: mx.Dtype,
 ) -> Rounded:
-    rows = None if output_gram is None else Basis.of(output_gram)
     size = weight.shape[1] // rounded.grid.scales.shape[1]
     parts = [rounded.columns(band, size) for band, _ in bands]
     for index, (band, columns) in enumerate(bands):

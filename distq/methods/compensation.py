@@ -47,8 +47,8 @@ def round_with_compensation(weight: mx.array, factors: Factors, grid: Grid) -> R
         inverses = flipped(links * _within_steps(links.shape[-1], step))
         aims = mx.addmm(heights, inverses, pushed)
         shares = inverses @ flipped(links * _before_steps(links.shape[-1], step))
-        found = grid.nearest(_tile(aims, heights, steps, grid.top, shares, step))
-        codes.append(found.astype(mx.uint8))
+        found = grid.nearest(_tile(aims, heights, steps, grid, shares, step))
+        codes.append(grid.codes_at(found))
         errors = heights - found * steps
         _pause(span, errors, codes)
         return errors
@@ -82,7 +82,7 @@ def revise(weight: mx.array, gram: mx.array, rounded: Rounded, dtype: mx.Dtype) 
             old * new_scale,
         )
         shares = flipped(links * _before_steps(size, step)) / pivots
-        found = _tile(heights + pull / pivots, heights, new_scale, grid.top, shares, step)
+        found = _tile(heights + pull / pivots, heights, new_scale, grid, shares, step)
         change = heights - grid.nearest(found) * new_scale
         # Codes that move in one step can overshoot together.
         harms = mx.ones((1, size)) @ (change * mx.addmm(pull, links, change, 0.5)) > 0
@@ -117,16 +117,19 @@ def _backwards(
 
 
 def _tile(
-    aims: mx.array, heights: mx.array, steps: mx.array, top: int, shares: mx.array, step: int
+    aims: mx.array, heights: mx.array, steps: mx.array, grid: Grid, shares: mx.array, step: int
 ) -> mx.array:
     """Where each column falls, in codes, when its turn comes.
 
     aims, heights: above their biases. shares: [j, k], of column k's error that moves j's aim.
     """
-    greatest, steps = mx.array(top, mx.float32), mx.broadcast_to(steps, heights.shape)
+    greatest, steps = mx.array(grid.top, mx.float32), mx.broadcast_to(steps, heights.shape)
     for start in reversed(range(step, aims.shape[-2], step)):
         own = ..., slice(start, start + step), slice(None)
-        miss = _miss(aims[own], heights[own], steps[own], greatest)
+        if grid.is_affine:
+            miss = _miss(aims[own], heights[own], steps[own], greatest)
+        else:
+            miss = heights[own] - grid.nearest(aims[own] / steps[own]) * steps[own]
         aims = mx.addmm(aims, shares[..., own[1]], miss)
     return aims / steps
 

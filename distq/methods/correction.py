@@ -36,13 +36,35 @@ def corrected(
     stride = -(-len(weight) // _SAMPLED_ROWS)
     mine = step[-own.start % stride :: stride].astype(mx.bfloat16)
     sampled = cluster.gather_rows({"step": mine})["step"].astype(mx.float32)
+    share = _best_share(sampled, weight, slice(None, None, stride), held_out, cluster)
+    return weight[own] + share * step
+
+
+def input_map(
+    sample: mx.array,
+    train: Statistics,
+    held_out: Iterable[Observation],
+    factors: Factors,
+    cluster: Cluster,
+) -> mx.array:
+    """A, for W* = W + W A with any W that reads these inputs. sample: the rows of some such W."""
+    assert train.input_drift is not None
+    whole = mx.contiguous(factors.solve(train.input_drift.T).T)
+    mx.eval(whole)
+    sample = sample[:: -(-len(sample) // _SAMPLED_ROWS)]
+    return _best_share(sample @ whole, sample, slice(None), held_out, cluster) * whole
+
+
+def _best_share(
+    step: mx.array, weight: mx.array, rows: slice, held_out: Iterable[Observation], cluster: Cluster
+) -> mx.array:
+    """The held-out error is a parabola in the share. step: that of the weight's `rows`."""
 
     def parabola(seen: Observation) -> dict[str, mx.array]:
-        """The held-out error is a parabola in the share."""
-        moves = seen.inputs @ sampled.T
+        moves = seen.inputs @ step.T
         weighted = moves * seen.weights
-        slope = (weighted * seen.misses(weight, slice(None, None, stride))).sum()
+        slope = (weighted * seen.misses(weight, rows)).sum()
         return {"slope": slope, "curvature": (weighted * moves).sum()}
 
     sums = cluster.all_sum(map(parabola, held_out))
-    return weight[own] + mx.clip(sums["slope"] / (sums["curvature"] + 1e-30), 0, 1) * step
+    return mx.clip(sums["slope"] / (sums["curvature"] + 1e-30), 0, 1)

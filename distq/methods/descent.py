@@ -119,7 +119,7 @@ def grid_variables(unpacked: Unpacked) -> Weights:
     """Zeroed changes to each grid and each norm, in units that let one rate suit all layers."""
     variables = {
         f"{kind}:{path}": mx.zeros_like(rounded.grid.scales)
-        for path, rounded in unpacked.rounded.items()
+        for path, rounded in unpacked.affine.items()
         for kind in ("stretch", "shift")
     }
     gains = [name for name, p in unpacked.plain.items() if p.ndim == 1 and name.endswith(".weight")]
@@ -128,8 +128,8 @@ def grid_variables(unpacked: Unpacked) -> Weights:
 
 def moved(unpacked: Unpacked, variables: Weights) -> Unpacked:
     """Grids stretch about their middle, and shift. A unit of either moves the ends by one code."""
-    rounded = {}
-    for path, start in unpacked.rounded.items():
+    rounded = dict(unpacked.rounded)
+    for path, start in unpacked.affine.items():
         grid = start.grid
         stretch = variables[f"stretch:{path}"] * grid.scales
         shift = variables[f"shift:{path}"] * grid.scales

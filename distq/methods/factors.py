@@ -82,9 +82,9 @@ def halves(matrix: Triangle, multiple: int) -> Split:
     return Split(matrix[..., :half, :half], matrix[..., half:, :half], matrix[..., half:, half:])
 
 
-def damping(diagonal: mx.array, tokens: int | mx.array) -> mx.array:
+def damping(diagonal: mx.array, tokens: float | mx.array) -> mx.array:
     """What to add to diag(H): the more, the fewer tokens there were per channel."""
-    share = 4 * diagonal.shape[-1] / tokens + 0.01
+    share = 8 * diagonal.shape[-1] / tokens + 0.01
     # The flat part leads to plain rounding where a channel, or an expert, saw next to nothing.
     flat = (1e-4 + share * (8 / tokens) ** 2) * diagonal.mean(-1, keepdims=True) + 1e-20
     return share * diagonal + flat

@@ -1,12 +1,13 @@
-"""The affine grid that MLX stores: weight = scale · code + bias, per group of columns."""
+"""The grid that MLX stores: weight = scale · code + bias, per group of columns."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import mlx.core as mx
 
+from distq.methods import floats
 from distq.settings import Precision
 
 _SHRINK_STEPS = 8
@@ -19,11 +20,17 @@ class Grid:
     """scales, biases: (rows, groups, 1), to broadcast over `grouped` weights.
 
     A stack of experts has a further axis in front, here and in `Rounded`.
+    In a `mode` of small floats, a code stands for a value, the biases are zero, and nothing moves.
     """
 
     scales: mx.array
     biases: mx.array
     bits: int
+    mode: str = "affine"
+
+    @property
+    def is_affine(self) -> bool:
+        return self.mode == "affine"
 
     @property
     def top(self) -> int:
@@ -34,9 +41,15 @@ class Grid:
         return ((self.grouped(weight) - self.biases) / self.scales).reshape(weight.shape)
 
     def nearest(self, positions: mx.array) -> mx.array:
+        if not self.is_affine:
+            return floats.nearest(positions, self.bits)
         return mx.clip(mx.round(positions), 0, self.top)
 
+    def codes_at(self, nearest: mx.array) -> mx.array:
+        return nearest.astype(mx.uint8) if self.is_affine else floats.codes_of(nearest, self.bits)
+
     def expand(self, codes: mx.array) -> mx.array:
+        codes = codes if self.is_affine else floats.values_of(codes, self.bits)
         return (self.grouped(codes) * self.scales + self.biases).reshape(codes.shape)
 
     def grouped(self, matrix: mx.array) -> mx.array:
@@ -44,10 +57,14 @@ class Grid:
 
     def through(self, dtype: mx.Dtype) -> "Grid":
         """The grid as a checkpoint of this dtype will hold it."""
+        if not self.is_affine:
+            return self
         return Grid(held_as(self.scales, dtype), held_as(self.biases, dtype), self.bits)
 
     def settled(self, dtype: mx.Dtype) -> "Grid":
         """As `through`, for codes that are fixed: the bias makes up for the scale's rounding."""
+        if not self.is_affine:
+            return self
         scales = held_as(self.scales, dtype)
         scales = mx.where(scales == 0, held_as(mx.array(_LEAST_SCALE), dtype), scales)
         biases = self.biases + (self.scales - scales) * (self.top / 2)
@@ -77,19 +94,21 @@ class Rounded:
         return self.changed(lambda a: a[:, rows] if self.codes.ndim == 3 else a[rows])
 
     def changed(self, change: Callable[[mx.array], mx.array]) -> "Rounded":
-        return Rounded.from_arrays({k: change(a) for k, a in self.arrays().items()}, self.grid.bits)
+        return Rounded.from_arrays({k: change(a) for k, a in self.arrays().items()}, self.grid)
 
     def columns(self, span: slice, group_size: int) -> "Rounded":
         groups = slice(span.start // group_size, span.stop // group_size)
-        grid = Grid(self.grid.scales[:, groups], self.grid.biases[:, groups], self.grid.bits)
+        grid = replace(
+            self.grid, scales=self.grid.scales[:, groups], biases=self.grid.biases[:, groups]
+        )
         return Rounded(grid, self.codes[:, span], self.offsets[:, span])
 
     def through(self, dtype: mx.Dtype) -> "Rounded":
         return Rounded(self.grid.settled(dtype), self.codes, self.offsets)
 
     @staticmethod
-    def from_arrays(arrays: dict[str, mx.array], bits: int) -> "Rounded":
-        grid = Grid(arrays["scales"], arrays["biases"], bits)
+    def from_arrays(arrays: dict[str, mx.array], like: Grid | Precision) -> "Rounded":
+        grid = Grid(arrays["scales"], arrays["biases"], like.bits, like.mode)
         return Rounded(grid, arrays["codes"], arrays["offsets"])
 
     @staticmethod
@@ -98,12 +117,12 @@ class Rounded:
             key: mx.concatenate([part.arrays()[key] for part in parts], axis)
             for key in parts[0].arrays()
         }
-        return Rounded.from_arrays(joined, parts[0].grid.bits)
+        return Rounded.from_arrays(joined, parts[0].grid)
 
     @staticmethod
     def empty(columns: int, precision: Precision) -> "Rounded":
         groups, codes = mx.zeros((0, columns // precision.group_size, 1)), mx.zeros((0, columns))
-        grid = Grid(groups, groups, precision.bits)
+        grid = Grid(groups, groups, precision.bits, precision.mode)
         return Rounded(grid, codes.astype(mx.uint8), codes.astype(mx.float16))
 
 
@@ -120,11 +139,13 @@ def no_offsets(shape: tuple[int, ...]) -> mx.array:
 def round_positions(grid: Grid, positions: mx.array) -> Rounded:
     codes = grid.nearest(positions)
     offsets = mx.clip(positions - codes, -0.5, 0.5).astype(mx.float16)
-    return Rounded(grid, codes.astype(mx.uint8), offsets)
+    return Rounded(grid, grid.codes_at(codes), offsets)
 
 
 def stock_range(weight: mx.array, precision: Precision) -> Grid:
     """MLX's own grid. It has a code at zero, which without a search does far better than none."""
+    if precision.mode != "affine":
+        return _float_grids(weight, precision)[0]
     _, scales, biases = mx.quantize(weight, precision.group_size, precision.bits)
     return Grid(scales[..., None], biases[..., None], precision.bits)
 
@@ -139,6 +160,8 @@ def search_range(weight: mx.array, importance: mx.array, precision: Precision) -
 
     The full range is the first candidate. Both ends move in together, then each alone.
     """
+    if precision.mode != "affine":
+        return _search_floats(weight, importance, precision)
     low, high = _extremes(weight, precision)
     step = (high - low) * (1 - _LEAST_RANGE[precision.bits]) / (2 * _SHRINK_STEPS)
     least = group_errors(weight, importance, full_range(weight, precision))
@@ -162,9 +185,30 @@ def search_range(weight: mx.array, importance: mx.array, precision: Precision) -
     return _spanning(low, high, precision.bits)
 
 
+def _search_floats(weight: mx.array, importance: mx.array, precision: Precision) -> Grid:
+    best, *others = _float_grids(weight, precision)
+    least = group_errors(weight, importance, best)
+    for grid in others:
+        errors = group_errors(cast(mx.array, mx.depends(weight, least)), importance, grid)
+        best = replace(best, scales=mx.where(errors < least, grid.scales, best.scales))
+        least = mx.minimum(errors, least)
+    mx.eval(best.scales)
+    return best
+
+
+def _float_grids(weight: mx.array, precision: Precision) -> list[Grid]:
+    largest, bits, mode = _extremes(mx.abs(weight), precision)[1], precision.bits, precision.mode
+    zeros = mx.zeros_like(largest)
+    return [Grid(scales, zeros, bits, mode) for scales in floats.scales_to_try(largest, bits, mode)]
+
+
 def group_errors(weight: mx.array, importance: mx.array, grid: Grid) -> mx.array:
     """Σ importance · (rounding error)² over each group: (rows, groups, 1)."""
-    misses = _squared_misses(grid.positions(weight), mx.array(grid.top, mx.float32))
+    positions = grid.positions(weight)
+    if grid.is_affine:
+        misses = _squared_misses(positions, mx.array(grid.top, mx.float32))
+    else:
+        misses = mx.square(positions - grid.nearest(positions))
     return group_sums(grid.grouped(misses * importance)) * mx.square(grid.scales)
 
 

@@ -19,6 +19,7 @@ from distq.settings import Precision, Recipe
 WEIGHTS_AT_ONCE = 2**23
 WEIGHTS_IN_A_SWEEP = 2**27  # far more, since each sweep over the columns has a fixed cost
 ROW_CHUNKS, _LEAST_CHUNK = 8, 48
+_REVISIONS = 2
 # Compensation does most of what AWQ would; smaller promises did not hold on held-out text.
 _AWQ_MARGIN_WITH_COMPENSATION = 0.1
 _DELICATE_CODES = 0.2  # from 5 bits in bfloat16, and at 8 bits in float16
@@ -98,25 +99,25 @@ class Rounder:
         if steps := self.recipe.anneal_steps:
             gram = factors.gram if factors else None
             bands = annealing.column_bases(gram, inputs, deal.owners, cluster)
-            for i, one in mine.items():
+            for i, one in _affine(mine).items():
                 assert gram is not None
+                rows = annealing.row_bases(one.output_gram)
                 rounded[i] = annealing.anneal(
-                    one.weight, rounded[i], gram, bands, one.output_gram, steps, self.dtype
+                    one.weight, rounded[i], gram, bands, rows, steps, self.dtype
                 )
         return self._gathered(rounded, linears), scales
 
-    def round_stacks(self, stacks: Sequence[Linear], train: Statistics) -> list[Rounded]:
+    def round_stacks(self, stacks: Sequence[Linear], factors: Factors) -> list[Rounded]:
         """Layers of experts that share their input, all as one batch on this rank."""
-        factors = self.factors(train.gram)
-        assert factors is not None
         rounded = self._by_precision(dict(enumerate(stacks)), factors)
-        if steps := self.recipe.anneal_steps:
+        if (steps := self.recipe.anneal_steps) and all(r.grid.is_affine for r in rounded.values()):
             annealed: list[list[Rounded]] = [[] for _ in stacks]
+            rows = [annealing.row_bases(stack.output_gram) for stack in stacks]
             for expert, gram in enumerate(factors.gram):
                 bands = annealing.column_bases(gram, len(gram), [0], self.cluster)
                 for i, stack in enumerate(stacks):
                     weight, start = stack.weight[expert], rounded[i].changed(itemgetter(expert))
-                    done = annealing.anneal(weight, start, gram, bands, None, steps, self.dtype)
+                    done = annealing.anneal(weight, start, gram, bands, rows[i], steps, self.dtype)
                     annealed[i].append(done.changed(itemgetter(None)))
             return [Rounded.join(experts) for experts in annealed]
         return [rounded[i] for i in range(len(stacks))]
@@ -160,7 +161,12 @@ class Rounder:
         whole = self.cluster.gather_rows(arrays)
         return [
             Rounded(
-                Grid(whole[f"{i} scales"], whole[f"{i} biases"], linear.precision.bits),
+                Grid(
+                    whole[f"{i} scales"],
+                    whole[f"{i} biases"],
+                    linear.precision.bits,
+                    linear.precision.mode,
+                ),
                 whole[f"{i} codes"],
                 whole.get(f"{i} offsets", no_offsets(linear.weight.shape)),
             )
@@ -187,7 +193,7 @@ class Rounder:
         feeds = [RowFeedback(x.weight, x.output_gram, chunks) for x in linears]
         for _ in range(chunks):
             aims = [feed.next_aims() for feed in feeds]
-            rounded = self._round_rows(mx.concatenate(aims), precision, factors)
+            rounded = self._round_rows(mx.concatenate(aims, axis=-2), precision, factors)
             for feed, rows in zip(feeds, spans(aims), strict=True):
                 feed.settle(rounded.rows(rows))
         return [feed.result() for feed in feeds]
@@ -201,7 +207,9 @@ class Rounder:
             some = weight[..., rows, :]
             grid = self._grid(some, importance, precision)
             rounded = compensation.round_with_compensation(some, factors, grid)
-            swept.append(compensation.revise(some, factors.gram, rounded, self.dtype))
+            for _ in range(_REVISIONS * grid.is_affine):
+                rounded = compensation.revise(some, factors.gram, rounded, self.dtype)
+            swept.append(rounded)
             del rounded
             mx.eval(swept[-1].arrays())
         return Rounded.join(swept, weight.ndim - 2)
@@ -221,10 +229,14 @@ class Rounder:
         grids = [search_range(weight[..., rows, :], importance, precision) for rows in runs]
         scales = mx.concatenate([grid.scales for grid in grids], axis=-3)
         biases = mx.concatenate([grid.biases for grid in grids], axis=-3)
-        return Grid(scales, biases, precision.bits).through(self.dtype)
+        return Grid(scales, biases, precision.bits, precision.mode).through(self.dtype)
 
     def _importance(self, factors: Factors) -> mx.array:
         return factors.importance if self.recipe.compensation else diagonal(factors.gram)
+
+
+def _affine(linears: dict[int, Linear]) -> dict[int, Linear]:
+    return {i: one for i, one in linears.items() if one.precision.mode == "affine"}
 
 
 def _runs(rows: int, weights: int, most: int) -> list[slice]:

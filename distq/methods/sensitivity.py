@@ -71,10 +71,14 @@ def share_left(gram: mx.array, weight: mx.array) -> mx.array:
 
 
 class RowFeedback:
-    """Hands out a weight's rows in chunks, each aimed to cancel the errors of those before."""
+    """Hands out a weight's rows in chunks, each aimed to cancel the errors of those before.
+
+    The experts of a stack share G, and so are taken side by side.
+    """
 
     def __init__(self, weight: mx.array, gram: mx.array | None, chunks: int) -> None:
-        self._weight = weight
+        self._experts = weight.shape[:-2]
+        self._weight = weight = _side_by_side(weight)
         coupled = gram is not None and gram.shape[-1] >= chunks
         size = gram.shape[-1] if gram is not None and coupled else len(weight)
         self._edges = [size * chunk // chunks for chunk in range(chunks + 1)]
@@ -94,24 +98,29 @@ class RowFeedback:
         self._errors: list[mx.array] = []
 
     def next_aims(self) -> mx.array:
-        """(rows in the chunk, inputs)"""
+        """(rows in the chunk, inputs), or a stack of those."""
         start, stop = self._edges[len(self._rows) : len(self._rows) + 2]
         self._rows.append(self._order[:, start:stop])
         aims = self._weight[self._rows[-1]]
         if start in self._links:
             aims = aims + self._links[start] @ mx.concatenate(self._errors, axis=1)
-        return aims.flatten(0, 1)
+        aims = aims.flatten(0, 1)
+        return mx.unflatten(aims, 1, (*self._experts, -1)).swapaxes(0, 1) if self._experts else aims
 
     def settle(self, rounded: Rounded) -> None:
         """Take what became of the last chunk."""
         self._settled.append(rounded)
         if self._links:
             wanted = self._weight[self._rows[-1]]
-            self._errors.append(wanted - rounded.expand().reshape(wanted.shape))
+            self._errors.append(wanted - _side_by_side(rounded.expand()).reshape(wanted.shape))
 
     def result(self) -> Rounded:
         handed_out = mx.concatenate([rows.reshape(-1) for rows in self._rows])
-        return Rounded.join(self._settled).rows(mx.argsort(handed_out))
+        return Rounded.join(self._settled, len(self._experts)).rows(mx.argsort(handed_out))
+
+
+def _side_by_side(weight: mx.array) -> mx.array:
+    return weight.swapaxes(0, 1).flatten(1) if weight.ndim == 3 else weight
 
 
 def _tiled(matrix: mx.array, size: int) -> mx.array:

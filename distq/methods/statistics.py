@@ -46,12 +46,12 @@ class Observation:
 class Statistics:
     """Means over tokens. gram: (inputs, inputs), with `damping` added to its diagonal.
 
-    For experts, both have a further axis in front.
     input_drift: (X̃ − X)ᵀX, or else output_cross: TᵀX. Neither, if nothing was wanted.
     """
 
     gram: mx.array
     damping: mx.array
+    tokens: float
     input_drift: mx.array | None = None
     output_cross: mx.array | None = None
 
@@ -78,7 +78,10 @@ def collect(
 
 def _products(seen: Observation) -> Weights:
     """One observation's terms. H is symmetric, so only tiles on and above its diagonal count."""
-    x, weighted, starts = seen.inputs, seen.inputs * seen.weights, _starts(seen.inputs.shape[1])
+    x, weights, starts = seen.inputs, seen.weights, tile_starts(seen.inputs.shape[1])
+    if seen.of_outputs:  # no norm stands before such a layer, and a few tokens would decide for all
+        weights = weights * mx.rsqrt(mx.square(x).mean(-1, keepdims=True) * weights + 1e-20)
+    weighted = x * weights
     terms = {f"gram{s}": weighted[:, s : s + starts.step].T @ x[:, s:] for s in starts}
     if seen.wanted is not None and seen.of_outputs:
         terms["output_cross"] = seen.wanted.T @ weighted
@@ -87,44 +90,41 @@ def _products(seen: Observation) -> Weights:
     return terms | {"tokens": mx.array(float(len(x)))}
 
 
-def products_by_expert(inputs: mx.array, edges: Sequence[int]) -> Weights:
-    """The terms of some experts. inputs: sorted by expert, which `edges` tell apart."""
-    x, starts = inputs[edges[0] : edges[-1]], _starts(inputs.shape[1])
-    # Sorted rows do not tell their token, so their own size keeps huge ones down.
-    weighted = x * mx.rsqrt(mx.square(x).mean(-1, keepdims=True) + 1e-20)
-    spans = mx.array([edges[:-1], edges[1:]], mx.uint32).T - edges[0]
-    return {
-        f"gram{s}": mx.segmented_mm(weighted[:, s : s + starts.step].T, x[:, s:], spans)
-        for s in (starts if len(x) else ())
-    }
-
-
 def from_sums(sums: Weights, inputs: int) -> Statistics:
-    """Uses up `sums`. tokens: a count, or (experts, 1). No Gram need be there if none came."""
-    tokens, starts = mx.maximum(sums.pop("tokens", 0.0), 1), _starts(inputs)
+    """Uses up `sums`."""
+    tokens = mx.maximum(sums.pop("tokens", 0.0), 1)
+    tiles, starts = mean_tiles(sums, tokens, inputs), tile_starts(inputs)
+    added = damping(mx.concatenate(list(map(diagonal, tiles))), tokens)
+    crosses = {name: sums.pop(name) / tokens for name in list(sums)}
     tiles = [
-        sums.pop(
-            f"gram{s}", mx.zeros((*tokens.shape[:1], min(starts.step, inputs - s), inputs - s))
-        )
-        / tokens[..., None]
-        for s in starts
+        plus_diagonal(t, added[s : s + starts.step]) for t, s in zip(tiles, starts, strict=True)
     ]
-    added = damping(mx.concatenate(list(map(diagonal, tiles)), axis=-1), tokens)
-    strips = []
+    mx.eval(tiles, added, crosses)
+    return Statistics(symmetric(tiles), added, float(tokens), **crosses)
+
+
+def mean_tiles(sums: Weights, tokens: mx.array, inputs: int) -> list[mx.array]:
+    """Takes H's out of `sums`, if any token came. tokens: a count, or (experts, 1)."""
+    starts = tile_starts(inputs)
+    shapes = {s: (*tokens.shape[:1], min(starts.step, inputs - s), inputs - s) for s in starts}
+    return [sums.pop(f"gram{s}", mx.zeros(shapes[s])) / tokens[..., None] for s in starts]
+
+
+def symmetric(tiles: list[mx.array]) -> mx.array:
+    """The whole of H. Uses up the tiles."""
+    starts, strips = tile_starts(tiles[0].shape[-1]), []
     for number, start in enumerate(starts):
         left = [
             flipped(tile[..., start - first : start - first + starts.step])
             for first, tile in zip(starts[:number], tiles, strict=False)
         ]
-        own = plus_diagonal(tiles[number], added[..., start : start + starts.step])
-        strips.append(mx.concatenate([*left, own], axis=-1))
-    crosses = {name: sums.pop(name) / tokens for name in list(sums)}
-    del tiles, left, own
-    mx.eval(strips, added, crosses)
+        strips.append(mx.concatenate([*left, tiles[number]], axis=-1))
+    del tiles[:], left
+    mx.eval(strips)
     gram = mx.concatenate(strips, axis=-2)
     mx.eval(gram)
-    return Statistics(gram, added, **crosses)
+    return gram
 
 
-def _starts(inputs: int) -> range:
+def tile_starts(inputs: int) -> range:
     return range(0, inputs, max(_TILE, inputs // 8))

@@ -49,7 +49,7 @@ class Rounding:
     def begin(start: Unpacked, soft: bool) -> "Rounding":
         """A form that hardens to exactly `start`."""
         rounding = Rounding(start, soft, {}, {}, descent.grid_variables(start))
-        for path, rounded in start.rounded.items():
+        for path, rounded in start.affine.items():
             codes = rounded.codes.astype(mx.float32).reshape(-1)
             offsets = mx.clip(rounded.offsets.astype(mx.float32).reshape(-1), -0.499, 0.499)
             floors = mx.clip(codes - (offsets < 0), 0, rounded.grid.top - 1)
@@ -62,8 +62,8 @@ class Rounding:
 
     def expand(self, variables: Weights) -> Weights:
         unpacked = descent.moved(self.start, variables)
-        weights = dict(unpacked.plain)
-        for path, rounded in unpacked.rounded.items():
+        weights = unpacked.expand()
+        for path, rounded in unpacked.affine.items():
             lean = variables[f"lean:{path}"]
             up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1) if self.soft else _step(lean)
             grid, codes = rounded.grid, self.codes[path].reshape(rounded.codes.shape)
@@ -94,7 +94,7 @@ class Rounding:
     def finish(self) -> Unpacked:
         """Round whatever is still soft."""
         unpacked = descent.moved(self.start, self.variables)
-        for path, rounded in unpacked.rounded.items():
+        for path, rounded in unpacked.affine.items():
             ups = (self.variables[f"lean:{path}"] > 0).astype(mx.uint8)
             codes = _raised(self.codes[path], self.places[path], ups).reshape(rounded.codes.shape)
             unpacked.rounded[path] = Rounded(rounded.grid, codes, no_offsets(codes.shape))

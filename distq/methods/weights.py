@@ -16,6 +16,11 @@ class Unpacked:
     rounded: dict[str, Rounded]
     plain: Weights
 
+    @property
+    def affine(self) -> dict[str, Rounded]:
+        """The layers whose grids can be tuned."""
+        return {path: one for path, one in self.rounded.items() if one.grid.is_affine}
+
     def expand(self) -> Weights:
         return self.plain | {f"{path}.weight": r.expand() for path, r in self.rounded.items()}
 

@@ -121,6 +121,14 @@ def distillation(work: Work) -> Cost:
     return total
 
 
+def sampling(work: Work) -> Cost:
+    """Of text that the model writes, some dozens of windows at a time."""
+    each = sum(
+        (count * _forward(work, block, 1) for block, count in work.blocks.items()), _logits(work)
+    )
+    return work.windows * (2 * each + Cost(passes=work.length * work.weights / 200))
+
+
 def _block(work: Work, block: BlockShape) -> Stages:
     recipe, forward = work.recipe, _forward(work, block, work.together)
     weights = sum(one.weights for one in block)
@@ -196,10 +204,10 @@ def _sweeps(one: SetShape) -> int:
 def _rounding(work: Work, one: SetShape, two_sided: bool) -> Cost:
     recipe, inputs, weights = work.recipe, one.inputs, one.weights
     corrects = recipe.correction and not one.experts
-    columns = 2 * inputs * recipe.compensation * max(_sweeps(one), ROW_CHUNKS * two_sided)
+    columns = 3 * inputs * recipe.compensation * max(_sweeps(one), ROW_CHUNKS * two_sided)
     cost = Cost(
-        weights * inputs * (4 * recipe.compensation + 4 * corrects),
-        weights * (200 * recipe.range_search + 160 * recipe.compensation),
+        weights * inputs * (7 * recipe.compensation + 4 * corrects),
+        weights * (200 * recipe.range_search + 250 * recipe.compensation),
         launches=(_LAUNCHES_A_STEP / columns_in_a_step(inputs) + 1) * columns,
         waits=columns / COLUMNS_IN_A_WAIT + recipe.range_search * weights / WEIGHTS_AT_ONCE,
     )

@@ -1,14 +1,14 @@
 """The plan that every job starts with, and that `--dry-run` stops at."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from distq.errors import DistqError
-from distq.events import Info, Notice, amount
+from distq.events import amount
 from distq.plan import layouts, memory, sharing
 from distq.plan.layouts import Layout
 from distq.plan.machines import Machine, Volume
+from distq.plan.macs import Fit
 from distq.plan.sharing import Sharing
 from distq.plan.work import Work
 from distq.settings import Precision
@@ -31,7 +31,7 @@ class DiskPlan:
     host: str
     path: str
     needed_bytes: int
-    free_bytes: int
+    free_bytes: int | None  # None on a machine that is not here
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,7 @@ class Forecast:
     """layers_estimated: a size target has yet to choose. sent_bytes: from rank 0.
 
     seconds_alone: on rank 0 by itself. blocks_at_once: the runs that the blocks are cut into.
+    fits: the Macs that run the result. assumed: the rates that were not measured, in words.
     """
 
     layers: dict[str, Precision]
@@ -52,10 +53,12 @@ class Forecast:
     blocks_at_once: int
     ranks: list[RankPlan]
     disks: list[DiskPlan]
+    fits: list[Fit]
+    assumed: list[str]
 
     def require_disk_space(self) -> None:
         for disk in self.disks:
-            if disk.needed_bytes > disk.free_bytes:
+            if disk.free_bytes is not None and disk.needed_bytes > disk.free_bytes:
                 raise DistqError(
                     f"This job needs {amount(disk.needed_bytes)} at {disk.path} on {disk.host}, "
                     f"where {amount(disk.free_bytes)} is free. Free some space, or move "
@@ -69,6 +72,7 @@ def forecast(
     machines: list[Machine],
     layers: dict[str, Precision],
     written: list[tuple[Volume, int]],
+    fits: list[Fit],
 ) -> Forecast:
     """written: what rank 0 stores, besides what it spills."""
     if not chosen.distilling:
@@ -93,6 +97,8 @@ def forecast(
         sent_bytes=layouts.sent_bytes(work, machines, chosen.layout),
         blocks_at_once=len(chosen.layout.cuts) + 1,
         ranks=ranks,
+        fits=fits,
+        assumed=list(dict.fromkeys(words for m in machines for words in m.assumed)),
         disks=[
             DiskPlan(first.host, first.path, sum(size for _, size in uses), first.free_bytes)
             for uses in volumes.values()
@@ -142,48 +148,3 @@ def _by_post(work: Work, layout: Layout, place: int, machine: Machine) -> int:
         blocks += len(layout.runs(work.depth).get(place, ())) * (layout.scouts > 1)
     weights = max(work.outer_weights, blocks * work.block_weights // work.depth)
     return waiting + work.float_bytes * weights * (not machine.has_source)
-
-
-def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Notice]:
-    counts = sorted(Counter(plan.layers.values()).items())
-    layers = ", ".join(f"{n} at {p.bits} bits in groups of {p.group_size}" for p, n in counts)
-    yield Info(f"Layers{' (an estimate)' * plan.layers_estimated}: {layers}.")
-    yield Info(f"Output: {amount(plan.size_bytes)}, {plan.bits_per_weight:.2f} bits a weight.")
-    distilling, layout = amount(memory.needs(work).distilling), chosen.layout
-    for number, rank in enumerate(plan.ranks):
-        who, limit = f"Rank {number} on {rank.host}", amount(rank.max_memory_bytes)
-        if not rank.share:
-            why = f"{limit} of memory is too little"
-            if number in chosen.slowing:
-                why = "it would not make the job quicker. --shares makes every rank work"
-            yield Notice(f"{who} sits this job out: {why}.")
-            continue
-        part = f", {rank.share / sum(layout.shares):.0%} of the work" * (len(plan.ranks) > 1)
-        if layout.by_blocks:
-            run = layout.runs(work.depth).get(layout.ranks.index(number))
-            part = f", blocks {run.start} to {run[-1]}" if run else ", no blocks"
-        yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
-        if chosen.distilling and not rank.distills and layout.scouts > 1:
-            yield Notice(f"{who} sits distillation out: that needs {distilling}.")
-    if work.recipe.distill_steps and not chosen.distilling:
-        limit = amount(plan.ranks[0].max_memory_bytes)
-        yield Notice(
-            f"Distillation is left out: the quantized model, its gradients and their sums need "
-            f"{distilling}, and rank 0 may use {limit}. The other stages run as usual."
-        )
-    for disk in plan.disks:
-        needed, free = amount(disk.needed_bytes), amount(disk.free_bytes)
-        yield Info(f"Disk: {needed} at {disk.path} on {disk.host}, of {free} free.")
-    if chosen.reason and (len(layout.ranks) > 1 or layout.cuts):
-        turn = "at once" if layout.by_blocks else "in turn"
-        mode = f"blocks, {plan.blocks_at_once} runs {turn}" if layout.cuts else "data"
-        yield Info(f"Parallel: {mode}; {chosen.reason}.")
-    if plan.sent_bytes:
-        yield Info(f"Traffic: about {amount(plan.sent_bytes)} from rank 0.")
-    yield Info(
-        f"Time: about {_duration(plan.seconds)} from the start, not counting downloads or sampling."
-    )
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 3600:.1f} h" if seconds > 5400 else f"{seconds / 60:.1f} min"

@@ -4,18 +4,22 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distq.backend import device, speed
-from distq.backend.speed import Speed
+from distq.backend.speed import TYPICAL_MAC, Speed
 from distq.cluster import Cluster
 from distq.cluster.collectives import Link
 from distq.errors import DistqError
+from distq.events import amount
+from distq.plan.macs import working_set
 from distq.settings import QuantizeSettings
+from distq.settings.fleet import CHIPS, LINKS, Fleet, parse_fleet
 
 _SECONDS_ALONE, _SECONDS_TOGETHER = 0.3, 0.6  # shares rest on it, a lone estimate does not
+_SHARE_OF_PEAK, _RESIDENT = 0.7, 400_000_000
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Volume:
     host: str
     device: int
     path: str
-    free_bytes: int
+    free_bytes: int | None
 
     @staticmethod
     def of(path: Path) -> "Volume":
@@ -36,7 +40,10 @@ class Volume:
 
 @dataclass(frozen=True)
 class Machine:
-    """memory: the most that the rank may use. resident: what it uses before any work."""
+    """memory: the most that the rank may use. resident: what it uses before any work.
+
+    assumed: its rates in words, if it is not here to be measured.
+    """
 
     memory: int
     resident: int
@@ -45,9 +52,12 @@ class Machine:
     link: Link | None
     largest_array: int
     has_source: bool
+    assumed: tuple[str, ...] = ()
 
 
 def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = True) -> list[Machine]:
+    if settings.plan_for:
+        return list(_assumed(settings, parse_fleet(settings.plan_for)))
     folder = Path(settings.work_dir or tempfile.gettempdir()).expanduser().absolute()
     for rank, usable in enumerate(cluster.all_gather(_can_write(folder))):
         if not usable:
@@ -69,6 +79,27 @@ def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = Tru
         has_source=has_source,
     )
     return cluster.all_gather(mine)
+
+
+def _assumed(settings: QuantizeSettings, fleet: Fleet) -> Iterator[Machine]:
+    """Idle Macs, of which only the first has the source."""
+    link = Link(*LINKS[fleet.link]) if fleet.link else None
+    for rank, (name, memory) in enumerate(fleet.macs):
+        matmul, traffic = _SHARE_OF_PEAK * CHIPS[name].teraflop, CHIPS[name].gigabytes
+        words = [
+            f"an {name} multiplies at {matmul:.1f} TFLOP/s, and its memory moves {traffic:g} GB/s"
+        ]
+        words += [f"{fleet.link} carries {amount(link.bytes_per_second)}/s"] if link else []
+        yield Machine(
+            memory=settings.memory_of(rank, len(fleet.macs)) or working_set(memory),
+            resident=_RESIDENT,
+            speed=replace(TYPICAL_MAC, matmul=matmul * 1e12, elementwise=traffic * 1e9 / 8),
+            spills_to=Volume(f"{name} ({memory // 2**30} GB)", rank, "", None),
+            link=link if rank else None,
+            largest_array=memory // 2,
+            has_source=rank == 0,
+            assumed=tuple(words),
+        )
 
 
 def slowest_link(machines: Sequence[Machine]) -> Link | None:

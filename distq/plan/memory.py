@@ -29,11 +29,13 @@ class Needs:
 
 def needs(work: Work) -> Needs:
     routed = [[one for one in block if one.experts] for block in work.blocks]
-    each = (16 * one.inputs**2 + 28 * one.matrix for block in routed for one in block)
+    each = (16 * one.inputs**2 + 36 * one.matrix for block in routed for one in block)
     measured = max(each, default=0) * work.recipe.needs_statistics
     tuned = _BYTES_PER_TUNED_WEIGHT * max(sum(one.matrix for one in block) for block in routed)
     tuned *= work.experts_in_a_run * bool(work.recipe.tesseraq_steps)
+    # Other sizes' tables have at most 9 bits a weight.
     outer = work.float_bytes * work.outer_weights + work.outer_stored_bytes
+    outer += (work.sizes - 1) * work.outer_weights * 9 // 8
     blocks = max(_block(work, block) for block in work.blocks) + max(measured, tuned)
     rows, inputs = work.head
     run = min(rows, WEIGHTS_AT_ONCE // inputs)
@@ -55,7 +57,8 @@ def needs(work: Work) -> Needs:
 def streams(work: Work, share: float) -> int:
     """What must be kept, in memory or on disk. share: this rank's part of the windows."""
     return (
-        int(4 * share * work.windows * work.window_bytes) + work.float_bytes * work.expert_weights
+        int((3 + work.sizes) * share * work.windows * work.window_bytes)
+        + work.float_bytes * work.expert_weights
     )
 
 
@@ -68,6 +71,7 @@ def caches(work: Work, share: float) -> int:
     """What is worth keeping if there is room, and is computed again if not."""
     widths = [[one.inputs for one in block if not one.experts] or [0] for block in work.blocks]
     floats = max(max(w) + work.state * (1 + len(w) * work.recipe.correction) for w in widths)
+    floats += max(map(sum, widths)) * (work.recipe.follows_source or work.sizes > 1)
     return int(4 * floats * work.length * work.windows * share) * work.recipe.needs_statistics
 
 

@@ -1,5 +1,6 @@
 """Plan a job from the model's config and the machines, and refuse one that cannot fit."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,20 +9,21 @@ import mlx.core as mx
 import numpy as np
 
 from distq.backend import device
-from distq.calibration.corpus import window_length
+from distq.calibration.corpus import Corpus, window_length
 from distq.checkpoint import places, swift
 from distq.cluster import Cluster
-from distq.events import Info, Listener, Notice, amount
+from distq.events import Info, Listener
 from distq.methods.affine import layer_bytes
 from distq.methods.weights import Weights
-from distq.plan import forecast, machines, refusal, sharing
+from distq.plan import forecast, machines, macs, refusal, sharing
+from distq.plan.announcement import announce, in_words, report_new_remarks
 from distq.plan.forecast import Forecast
 from distq.plan.machines import Machine, Volume
+from distq.plan.macs import CacheSize
 from distq.plan.precisions import Precisions, choose_precisions
 from distq.plan.sharing import Begun, Sharing
 from distq.plan.work import Work, describe
 from distq.settings import Precision, QuantizeSettings, Recipe
-from distq.settings.quantize import LENGTH_WITH_TESSERAQ
 from distq.sources.folder import ModelFolder, hub_cache
 from distq.tracing import window
 from distq.tracing.model import TracedModel
@@ -46,13 +48,15 @@ class Schedule:
 class PartPlan(Schedule):
     """What is to become of one part. layers: by path, those to quantize.
 
-    precise: parameters that stay in float32. experts_*: how many are handled at a time.
+    precise: parameters that stay in float32. kept: layers that the source has packed already.
+    experts_*: how many are handled at a time.
     """
 
     layers: dict[str, Precision]
     shapes: dict[str, tuple[int, ...]]
     dtype: mx.Dtype
     precise: frozenset[str]
+    kept: frozenset[str]
     experts_measured: int
     experts_tuned: int
 
@@ -64,7 +68,7 @@ class PartPlan(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Schedule):
-    """target: the most bytes to store, if the user set that."""
+    """target: the most bytes to store, if the user set that. kinds: of each window's text."""
 
     precisions: Precisions
     target: int | None
@@ -72,6 +76,7 @@ class Plan(Schedule):
     machines: list[Machine]
     sharing: Sharing
     forecast: Forecast
+    kinds: tuple[str, ...] = ()
 
     def of(self, part: Part, network: Network) -> PartPlan:
         layers = self.precisions.layers.items()
@@ -81,6 +86,7 @@ class Plan(Schedule):
             shapes=network.shapes,
             dtype=device.dtype_named(self.precisions.dtype),
             precise=self.precisions.precise,
+            kept=self.precisions.kept,
             experts_measured=self.sharing.experts_measured,
             experts_tuned=self.sharing.experts_tuned,
         )
@@ -103,7 +109,7 @@ class Plan(Schedule):
 
     def with_choices(self, chosen: dict[str, list[int]], report: Listener) -> "Plan":
         """chosen: by path, the bits and group size that the size target gave."""
-        layers = self.precisions.layers | {path: Precision(*p) for path, p in chosen.items()}
+        layers = self.precisions.layers | {path: Precision(b, g) for path, (b, g) in chosen.items()}
         counts = sorted(Counter(precision.bits for precision in layers.values()).items())
         report(Info("Layers: " + ", ".join(f"{n} at {b} bits" for b, n in counts) + "."))
         return replace(self, precisions=replace(self.precisions, layers=layers, choices={}))
@@ -115,48 +121,79 @@ def make_plan(
     cluster: Cluster,
     report: Listener,
     begun: Begun | None = None,
+    sizes: int = 1,
 ) -> Plan:
-    """From the config alone."""
-    folder, network = source.folder, source.network
-    settings = swift.with_defaults(settings, folder)
-    target = settings.target_bytes(network.weight_count)
-    precisions = choose_precisions(network, settings, folder)
-    precisions = _with_carried(precisions, source, target, cluster)
+    """From the config alone. sizes: how many the job makes."""
+    settings = swift.with_defaults(settings, source.folder)
+    precisions = precisions_of(settings, source, cluster)
     measured = machines.measure(settings, cluster, source.supply.is_local)
-    plan = _laid_out(settings, source, precisions, measured, None, begun, cluster)
-    _announce(settings, source, plan, cluster.size, report)
+    plan = _laid_out(settings, source, precisions, measured, None, begun, sizes, cluster)
+    announce(settings, source, plan.precisions, plan.work, plan.sharing, plan.forecast, report)
     return plan
+
+
+def precisions_of(settings: QuantizeSettings, source: TracedModel, cluster: Cluster) -> Precisions:
+    target = settings.target_bytes(source.network.weight_count)
+    precisions = choose_precisions(source.network, settings, source.folder)
+    return _with_carried(precisions, source, target, cluster)
+
+
+def work_of(settings: QuantizeSettings, source: TracedModel, guess: Precisions, sizes: int) -> Work:
+    folder = source.folder
+    length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
+    float_bytes = layer_bytes(1, None, folder.declared_dtype)
+    return replace(describe(source.network, guess, settings, length, float_bytes), sizes=sizes)
 
 
 def fitted(
     plan: Plan,
     settings: QuantizeSettings,
     source: TracedModel,
-    windows: np.ndarray,
+    corpus: Corpus,
     begun: Begun | None,
+    others: list[Work],
     cluster: Cluster,
     report: Listener,
 ) -> Plan:
-    """Revise the plan by the windows drawn, by what one really takes, and by the weights."""
-    gradients, length = plan.work.takes_gradients, windows.shape[1]
+    """Revise the plan by the windows drawn, by what one really takes, and by the weights.
+
+    others: the work of other sizes, whose window need not be measured again.
+    """
+    gradients, (count, length) = plan.work.takes_gradients, corpus.windows.shape
     mx.clear_cache()
     residents = zip(plan.machines, cluster.all_gather(device.resident_bytes()), strict=True)
-    peaks = cluster.lead(lambda: window.measure(source.network, length, gradients))
-    now = [replace(machine, resident=resident) for machine, resident in residents]
-    _laid_out(settings, source, plan.precisions, now, peaks, begun, cluster)  # may refuse
+    known = (w.window for w in others if (w.takes_gradients, w.length) == (gradients, length))
+    peaks = next(known, None) or cluster.lead(
+        lambda: window.measure(source.network, length, gradients)
+    )
+    now, sizes = (
+        [replace(machine, resident=resident) for machine, resident in residents],
+        plan.work.sizes,
+    )
+    _laid_out(settings, source, plan.precisions, now, peaks, begun, sizes, cluster)  # may refuse
 
     source_dtype = source.fetch()
-    _report_new_remarks(source.folder, report)
+    report_new_remarks(source.folder, report)
     precisions = replace(plan.precisions, dtype=settings.dtype or source_dtype)
     precisions = _with_carried(precisions, source, plan.target, cluster)
     copies = zip(now, cluster.all_gather(source.supply.is_local), strict=True)
     now = [replace(machine, has_source=has_source) for machine, has_source in copies]
-    new = _laid_out(settings, source, precisions, now, peaks, begun, cluster)
+    new = _laid_out(settings, source, precisions, now, peaks, begun, sizes, cluster)
     if len({(one.sharing.layout, one.sharing.distilling) for one in (plan, new)}) > 1:
         report(Info("With the weights at hand and a window's memory measured, the plan changes:"))
-        for event in forecast.in_words(new.forecast, new.sharing, new.work):
+        for event in in_words(new.forecast, new.sharing, new.work):
             report(event)
-    return replace(new, held_out=range(len(plan.train), len(windows)))
+    return replace(new, held_out=range(len(plan.train), count), kinds=corpus.kinds)
+
+
+def require_disk_space(plans: list[Forecast]) -> None:
+    """For all sizes together. They share the download and what is spilled."""
+    first, *others = plans
+    more = 2 * sum(other.size_bytes for other in others)
+    disks = [
+        replace(d, needed_bytes=d.needed_bytes + more * (i == 0)) for i, d in enumerate(first.disks)
+    ]
+    replace(first, disks=disks).require_disk_space()
 
 
 def _laid_out(
@@ -166,23 +203,18 @@ def _laid_out(
     measured: list[Machine],
     peaks: Peaks | None,
     begun: Begun | None,
+    sizes: int,
     cluster: Cluster,
 ) -> Plan:
     folder, network, recipe = source.folder, source.network, settings.recipe
     target = settings.target_bytes(network.weight_count)
-    guess, float_bytes = (
-        precisions.guessed(target, network),
-        layer_bytes(1, None, folder.declared_dtype),
-    )
-
-    def work_of(settings: QuantizeSettings) -> Work:
-        length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
-        return describe(network, guess, settings, length, float_bytes)
-
-    work = replace(work_of(settings), window=peaks)
-    cluster.lead(lambda: refusal.require_room(work, measured[0], settings, work_of))
+    guess = precisions.guessed(target, network)
+    describing = functools.partial(work_of, source=source, guess=guess, sizes=sizes)
+    work = replace(describing(settings), window=peaks)
+    cluster.lead(lambda: refusal.require_room(work, measured[0], settings, describing))
     shared = cluster.lead(lambda: sharing.choose(work, measured, settings, begun))
-    written = cluster.lead(lambda: _written(settings, folder, work))
+    written = cluster.lead(lambda: _written(settings, folder, work, measured[0]))
+    cache = CacheSize.of(network, precisions)
     return Plan(
         recipe=recipe if shared.distilling else replace(recipe, distill_steps=0),
         train=range(work.train),
@@ -194,7 +226,14 @@ def _laid_out(
         work=work,
         machines=measured,
         sharing=shared,
-        forecast=forecast.forecast(work, shared, measured, guess.layers, written),
+        forecast=forecast.forecast(
+            work,
+            shared,
+            measured,
+            guess.layers,
+            written,
+            macs.fitting(work.stored_bytes, cache, folder.context_length),
+        ),
     )
 
 
@@ -212,63 +251,14 @@ def _with_carried(
     return precisions
 
 
-def _report_new_remarks(folder: ModelFolder, report: Listener) -> None:
-    while folder.remarks:
-        report(Notice(folder.remarks.pop(0)))
-
-
 def _written(
-    settings: QuantizeSettings, folder: ModelFolder, work: Work
+    settings: QuantizeSettings, folder: ModelFolder, work: Work, lead: Machine
 ) -> list[tuple[Volume, int]]:
+    if settings.plan_for:
+        return [(lead.spills_to, forecast.journal_bytes(work) + work.float_bytes * work.weights)]
     output = Path(settings.mlx_path).expanduser().resolve()
     done = sum(file.stat().st_size for file in places.work_folder(output).rglob("*.safetensors"))
     return [
         (Volume.of(places.work_folder(output)), forecast.journal_bytes(work) - done),
         (Volume.of(hub_cache()), folder.bytes_to_download()),
     ]
-
-
-def _announce(
-    settings: QuantizeSettings,
-    source: TracedModel,
-    plan: Plan,
-    ranks: int,
-    report: Listener,
-) -> None:
-    network, length = source.network, plan.work.length
-    width = "mixed precision" if plan.precisions.choices else f"{settings.bits} bits"
-    report(
-        Info(
-            f"Quantizing {settings.model} ({network.depth} blocks) to {width} "
-            f"with preset {settings.preset} on {ranks} rank{'s' * (ranks > 1)}."
-        )
-    )
-    if settings.sequence_length is None:
-        why = f"the default without TesseraQ, which takes {LENGTH_WITH_TESSERAQ}"
-        if length < settings.default_sequence_length:
-            why = "the model's whole context"
-        elif plan.recipe.tesseraq_steps:
-            why = "the default with TesseraQ"
-        report(Info(f"Windows: {length} tokens, {why}. --sequence-length sets another length."))
-    for event in forecast.in_words(plan.forecast, plan.sharing, plan.work):
-        report(event)
-    if (asked := device.memory_per_rank()) > (free := device.free_per_rank()) * 1.1:
-        report(Notice(f"Rank 0 may use {amount(asked)}, but only {amount(free)} is free for it."))
-    _report_new_remarks(source.folder, report)
-    if raised := plan.precisions.raised:
-        added = sum(raised.values())
-        report(
-            Notice(
-                f"mlx-lm's model asks for more bits in some layers, which adds {amount(added)}, or "
-                f"{8 * added / network.weight_count:.2f} bits a weight. To lift that, pass "
-                f"{' '.join(raised)}, or let --target-bits choose."
-            )
-        )
-    if obstacle := swift.obstacle(source.folder, plan.forecast.layers):
-        report(Notice(obstacle))
-    alike: dict[tuple[str, str], list[str]] = {}
-    for path, note in plan.precisions.notes.items():
-        alike.setdefault((network.local_name(path), note), []).append(path)
-    for (name, note), paths in alike.items():
-        which = paths[0] if len(paths) == 1 else f"{name} in {len(paths)} blocks"
-        report(Notice(f"{which}: {note}."))

@@ -10,6 +10,7 @@ from distq.errors import DistqError, UsageError
 from distq.methods.affine import layer_bytes
 from distq.methods.allocation import Option, allocate
 from distq.settings import BITS, GROUP_SIZES, Precision, QuantizeSettings
+from distq.settings.quantize import FLOAT_MODES
 from distq.sources.folder import ModelFolder
 from distq.tracing.network import Layer, Network
 
@@ -27,6 +28,7 @@ class Precisions:
     twice: layers that are stored a second time, under another name.
     counts_all: whether a target counts those two, as a size does, and bits a weight do not.
     raised: by the flag that would lift it, the bytes that a rule of mlx-lm's model adds.
+    kept: experts that stay in the source's own MXFP4.
     """
 
     layers: dict[str, Precision]
@@ -39,6 +41,7 @@ class Precisions:
     twice: frozenset[str] = frozenset()
     counts_all: bool = True
     raised: dict[str, int] = field(default_factory=dict)
+    kept: frozenset[str] = frozenset()
 
     @property
     def of_the_language_model(self) -> "Precisions":
@@ -80,9 +83,13 @@ class Precisions:
     def commonest(self) -> Precision:
         return Counter(self.layers.values()).most_common(1)[0][0]
 
-    def check_reaches(self, target: int, network: Network) -> None:
+    @property
+    def leanest(self) -> "Precisions":
         smallest = {path: min(options, key=_smallness) for path, options in self.choices.items()}
-        lean = replace(self, layers=self.layers | smallest)
+        return replace(self, layers=self.layers | smallest)
+
+    def check_reaches(self, target: int, network: Network) -> None:
+        lean = self.leanest
         if lean._counted.stored_bytes(network) > target:
             language, least = (p.stored_bytes(network) for p in (lean.of_the_language_model, lean))
             bits = math.ceil(8000 * language / network.weight_count) / 1000
@@ -116,9 +123,13 @@ def choose_precisions(
     head, pins = network.dataflow.head, _pinned_bits(network, settings)
     has_target = settings.target_bytes(network.weight_count) is not None
     precisions, notes, choices, raised = {}, {}, {}, Counter[str]()
+    kept = _kept(network, settings, folder) - pins.keys()
     for path, layer in network.layers.items():
         (wanted, free), width = _wanted(network, path, head, settings), layer.shape[-1]
         sizes = [size for size in GROUP_SIZES if width % size == 0]
+        if path in kept:
+            precisions[path] = FLOAT_MODES["mxfp4"]
+            continue
         if not sizes:
             notes[path] = f"not quantized: no group size divides its width of {width}"
             continue
@@ -138,6 +149,11 @@ def choose_precisions(
         if asked:
             wanted = replace(wanted, bits=max(asked, wanted.bits))
             free = free and not _is_slight(network, path)
+        if wanted in FLOAT_MODES.values() and path not in pins:
+            precisions[path] = wanted
+            continue
+        if wanted.mode != "affine":  # other bits are asked for, which only the affine mode has
+            wanted = Precision(wanted.bits, settings.group_size)
         fit = max(size for size in sizes if size <= wanted.group_size)
         precisions[path] = Precision(pins.get(path, wanted.bits), fit)
         if has_target and free and path not in pins:
@@ -162,7 +178,19 @@ def choose_precisions(
         frozenset(precise),
         counts_all=settings.target_bits is None,
         raised=+raised,
+        kept=kept,
     )
+
+
+def _kept(network: Network, settings: QuantizeSettings, folder: ModelFolder) -> frozenset[str]:
+    """Rounding MXFP4 again only loses, so by default that is left to jobs that want it smaller."""
+    has_them = folder.quantization.get("quant_method") == "mxfp4"
+    if settings.keep_mxfp4 and not (has_them and folder.adapter is None):
+        raise UsageError(
+            f"{settings.model} has no MXFP4 experts, or an adapter changes them. Drop --keep-mxfp4."
+        )
+    keeps = has_them and settings.keeps_mxfp4 and folder.adapter is None
+    return frozenset(p for p, layer in network.layers.items() if keeps and layer.kind == "experts")
 
 
 def _asked_bits(network: Network, path: str) -> int | None:

@@ -53,7 +53,9 @@ class Begun:
 
 
 def overhead(machine: Machine) -> int:
-    return machine.resident + device.GROWTH + device.cache_bytes(machine.memory)
+    return (
+        machine.resident + device.GROWTH + device.cache_bytes(machine.memory, machine.speed.on_cpu)
+    )
 
 
 def spare_on(machine: Machine, work: Work) -> int:

@@ -11,6 +11,7 @@ from distq.tracing.window import Peaks
 
 _SURVEYED_TOKENS, _LEAST_SURVEYED_WINDOWS = 8192, 8
 _TOKENS_IN_A_BUNDLE = 2048
+_COARSE_BITS = 5.2  # 4-bit codes, with their scales and biases
 
 
 def surveyed_windows(length: int) -> int:
@@ -50,6 +51,8 @@ class Work:
     outer_*: of what lies outside the blocks. float_bytes: of a source weight.
     largest_array: in bytes, of those that must be whole. window: its peaks, once measured.
     together: the windows in a bundle. experts_in_a_run: see `Network`.
+    sizes: how many checkpoints are made at once.
+    is_coarse: its blocks lose enough for a change of basis to be worth the source's adapters.
     """
 
     blocks: Counter[BlockShape]
@@ -71,8 +74,10 @@ class Work:
     batch: int
     together: int
     experts_in_a_run: int
+    is_coarse: bool
     largest_array: int
     window: Peaks | None = None
+    sizes: int = 1
 
     @property
     def depth(self) -> int:
@@ -137,6 +142,9 @@ def describe(
             uses = network.dataflow.reads[paths[0]][1]
             blocks[part].append(SetShape(first.shape[-1], rows, len(paths), uses, experts))
     outer = [name for name in network.shapes if network.part_of(name) is None]
+    outer_weights = sum(math.prod(network.shapes[name]) for name in outer)
+    outer_bytes = sum(precisions.bytes_of(name, network) for name in outer)
+    in_blocks = precisions.of_the_language_model.stored_bytes(network) - outer_bytes
     head = (1, 1) if precisions.head is None else network.layers[precisions.head].shape
     train = settings.num_samples if settings.needs_calibration else 0
     together = min(_TOKENS_IN_A_BUNDLE // length, max(train, settings.held_out_samples))
@@ -146,8 +154,8 @@ def describe(
         head=(head[0], head[1]),
         calibrates_head=settings.recipe.needs_statistics and precisions.calibrates_head(network),
         weights=network.weight_count,
-        outer_weights=sum(math.prod(network.shapes[name]) for name in outer),
-        outer_stored_bytes=sum(precisions.bytes_of(name, network) for name in outer),
+        outer_weights=outer_weights,
+        outer_stored_bytes=outer_bytes,
         stored_bytes=precisions.stored_bytes(network),
         language_bytes=precisions.of_the_language_model.stored_bytes(network),
         float_bytes=float_bytes,
@@ -160,6 +168,7 @@ def describe(
         batch=min(settings.batch_size, settings.num_samples),
         together=1 if network.dataflow.window_axis is None else max(1, together),
         experts_in_a_run=network.experts_in_a_run,
+        is_coarse=8 * in_blocks < _COARSE_BITS * (network.weight_count - outer_weights),
         largest_array=max(
             precisions.bytes_of(name, network)
             if network.holds_experts(name)

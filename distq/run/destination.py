@@ -11,18 +11,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from distq.checkpoint.places import OF_A_MODEL
 from distq.errors import DistqError
 
 _INCOMPLETE = ".distq-incomplete"  # stands in the output while its files are replaced one by one
 _LEFT_BY_SYSTEMS = ("lost+found", "Thumbs.db", "desktop.ini", "System Volume Information")
-# What would mislead a loader if it outlived its model. Any other file is the user's.
-_OF_A_MODEL = (
-    *("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "config.json"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt"),
-    *("merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json", "distq.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
-    *("generation_config.json", "*processor_config.json"),
-)
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
@@ -104,7 +97,7 @@ def _is_incidental(entry: Path) -> bool:
 
 
 def _is_replaced(entry: Path, finished: Path) -> bool:
-    named = any(fnmatch.fnmatchcase(entry.name, name) for name in (*_OF_A_MODEL, _INCOMPLETE))
+    named = any(fnmatch.fnmatchcase(entry.name, name) for name in (*OF_A_MODEL, _INCOMPLETE))
     return named or (finished / entry.name).exists()
 
 

@@ -21,9 +21,9 @@ from distq.sources.identity import identity, template_digest
 
 Fingerprint = dict[str, Any]
 
-_NO_EFFECT = (
+NO_EFFECT = (
     *("mlx_path", "overwrite", "restart", "trust_remote_code", "revision", "dry_run"),
-    *("max_memory", "work_dir", "backend", "shares", "allow_misreading"),
+    *("max_memory", "work_dir", "backend", "shares", "allow_misreading", "plan_for", "upload_repo"),
     *(field.name for field in dataclasses.fields(GateSettings)),
 )
 # The first format held only what was given, and each preset's stages. These are those of its
@@ -40,7 +40,10 @@ _FIRST_UNSET = ("embed_bits", "embed_group_size", "head_bits", "head_group_size"
 
 def fingerprint(settings: QuantizeSettings, folder: ModelFolder) -> Fingerprint:
     """Contents stand in for paths, so files may move between two runs of a job."""
-    job = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _NO_EFFECT}
+    job = {k: v for k, v in dataclasses.asdict(settings).items() if k not in NO_EFFECT}
+    # What a later release has added counts only where it is used.
+    job |= {"mode": None} if settings.mode == "affine" else {}
+    job |= {"context": None} if settings.fit is None else {}
     effective = _effective(settings, folder)
     derived = [name for name in effective if job[name] is None]
     derived += ["parallel"] * (settings.parallel == "auto")
@@ -59,14 +62,23 @@ def _effective(settings: QuantizeSettings, folder: ModelFolder) -> dict[str, Any
     """The settings that distq may derive. A size target leaves the tables' precisions open."""
     settings = swift.with_defaults(settings, folder)
     length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
-    found = dataclasses.asdict(settings.recipe) | {"sequence_length": length}
+    # What --time chooses is kept with the text.
+    found = ({} if settings.time else dataclasses.asdict(settings.recipe)) | {
+        "sequence_length": length
+    }
+    if folder.quantization.get("quant_method") == "mxfp4":
+        found["keep_mxfp4"] = settings.keeps_mxfp4 and folder.adapter is None
     for table, precision in (
         ("embed", settings.embed_precision),
         ("head", settings.head_precision),
     ):
-        for key, value in dataclasses.asdict(precision).items():
+        for key, value in (("bits", precision.bits), ("group_size", precision.group_size)):
             follows_head = folder.ties_head and getattr(settings, f"head_{key}")
-            if settings.target_bytes(1) is None and not (table == "embed" and follows_head):
+            if (
+                settings.target_bytes(1) is None
+                and not settings.fit
+                and not (table == "embed" and follows_head)
+            ):
                 found[f"{table}_{key}"] = value
     return found
 
@@ -107,7 +119,9 @@ def as_begun(
     kept = {}
     for name, value in _effective(settings, folder).items():
         # A stage that the job does not name came with a later release.
-        was = job.get(name, type(value)() if hasattr(settings.recipe, name) else value)
+        was = job.get(
+            name, type(value)() if hasattr(settings.recipe, name) or name == "keep_mxfp4" else value
+        )
         if was != value:
             kept[name] = was
             report(

@@ -18,9 +18,8 @@ from distq.cluster import Cluster, wire
 from distq.cluster.post import Post, Stretch
 from distq.errors import temporary_files_in
 from distq.events import BlockDone, Event, Listener, Notice, Progress, Replayed
-from distq.methods.weights import Weights
 from distq.plan.planning import Plan
-from distq.run.entries import Entry, checksum
+from distq.run.entries import Entry
 from distq.run.journal import Journal
 from distq.run.timing import timed
 from distq.sources.headers import load_unnamed
@@ -194,8 +193,8 @@ class Deputy:
         if self._rank == 1:
             self._mail.send_share(_HELD_OUT, 1, quantized.only(self._held_out))
 
-    def check_source(self, part: str, arrays: Iterable[Weights]) -> None:
-        self._source = checksum(arrays)
+    def check_source(self, part: str, found: str) -> None:
+        self._source = found
 
     def resume(self, name: str) -> Entry | None:
         return self.load(name) if name in self._ahead else None

@@ -11,11 +11,10 @@ from pathlib import Path
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.events import Listener, Notice
-from distq.methods.weights import Weights
 from distq.plan.layouts import Layout
 from distq.plan.planning import Plan
 from distq.plan.sharing import Begun
-from distq.run.entries import Damaged, Entries, Entry, Header, checksum, unresumable
+from distq.run.entries import Damaged, Entries, Entry, Header, unresumable
 from distq.run.fingerprint import Fingerprint
 from distq.run.workspace import Workspace
 from distq.settings import Precision
@@ -68,7 +67,7 @@ class Journal:
         sharing, precisions = plan.sharing, plan.precisions
         earlier = self.read_note("layout", self.root)
         if earlier and (layers := earlier.facts.get("layers")):
-            layers = {path: Precision(*pair) for path, pair in layers.items()}
+            layers = {path: Precision(*fields) for path, fields in layers.items()}
             precisions = replace(precisions, layers=layers, dtype=earlier.facts["dtype"])
         job = job | {"parallel": "blocks" if sharing.layout.cuts else "data"}
         self._cluster.lead(lambda: self._entries.write_header(Header(job, self.root)))
@@ -93,12 +92,12 @@ class Journal:
     def merge(self, branches: Iterable["Journal"]) -> None:
         self.tip = functools.reduce(_digest, (branch.tip for branch in branches))
 
-    def check_source(self, part: str, arrays: Iterable[Weights]) -> None:
-        """Note what a part is made from, or refuse to go on from a source that has changed.
+    def check_source(self, part: str, found: str) -> None:
+        """Note the checksum of a part's source, or refuse to go on from a source that has changed.
 
         The fingerprint only samples the source's files, since reading them all takes minutes.
         """
-        now, *others = self._cluster.all_gather(checksum(arrays))
+        now, *others = self._cluster.all_gather(found)
         name = f"source-{part}"
         if (earlier := self.read_note(name, self.root)) is None:
             self.write_note(name, Entry(facts={"checksum": now}), self.root)

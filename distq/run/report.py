@@ -6,13 +6,14 @@ from typing import Any
 from distq.calibration.corpus import Corpus, TextIdentity
 from distq.evaluate.quality import Quality
 from distq.events import BlockDone
-from distq.plan.planning import Plan
+from distq.plan.macs import Fit
+from distq.run.size import Size
 from distq.settings import Precision, QuantizeSettings, Recipe
 
 
 @dataclass(frozen=True)
 class QuantizeReport:
-    """precision: that of most layers. layer_notes: by path, where widths forced a change."""
+    """precision: that of most weights. layer_notes: by path, where widths forced a change."""
 
     preset: str
     recipe: Recipe
@@ -26,16 +27,13 @@ class QuantizeReport:
     held_out: TextIdentity
     quality: Quality
     blocks: list[BlockDone]
+    fits: list[Fit]
 
     @staticmethod
-    def of(
-        settings: QuantizeSettings,
-        plan: Plan,
-        corpus: Corpus,
-        quality: Quality,
-        blocks: list[BlockDone],
-    ) -> "QuantizeReport":
-        """Its sizes are filled in as the checkpoint is written."""
+    def of(settings: QuantizeSettings, size: Size, corpus: Corpus) -> "QuantizeReport":
+        """What is stored is filled in as the checkpoint is written."""
+        plan, quality, blocks = size.plan, size.scores, size.blocks
+        assert quality is not None
         return QuantizeReport(
             preset=settings.preset,
             recipe=plan.recipe,
@@ -49,6 +47,7 @@ class QuantizeReport:
             held_out=corpus.identity(plan.held_out),
             quality=quality,
             blocks=blocks,
+            fits=[],
         )
 
     @staticmethod
@@ -60,5 +59,6 @@ class QuantizeReport:
             "held_out": TextIdentity(**stored["held_out"]),
             "quality": Quality.from_json(stored["quality"]),
             "blocks": [BlockDone(**block) for block in stored["blocks"]],
+            "fits": [Fit(**fit) for fit in stored.get("fits", ())],
         }
         return QuantizeReport(**stored | nested)

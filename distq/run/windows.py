@@ -1,9 +1,12 @@
 """The windows that a job calibrates on, followed by those that it holds out."""
 
+from collections.abc import Mapping
+
 import mlx.core as mx
 import numpy as np
 
 from distq.calibration.corpus import Corpus, Reader, window_length
+from distq.calibration.drawing import TooLittleText
 from distq.cluster import Cluster
 from distq.events import Info, Listener
 from distq.plan.planning import Plan
@@ -16,12 +19,28 @@ from distq.tracing.model import TracedModel
 
 @timed("files")
 def draw(
-    settings: QuantizeSettings, source: TracedModel, cluster: Cluster, report: Listener
-) -> Corpus:
-    """Before the weights are downloaded, unless the model writes the text."""
+    settings: QuantizeSettings,
+    source: TracedModel,
+    may_fall_short: bool,
+    cluster: Cluster,
+    report: Listener,
+) -> Corpus | int:
+    """Before the weights are downloaded, unless the model writes the text.
+
+    A text that falls short gives the count of its tokens.
+    """
     if settings.samples_the_model:
         source.fetch()  # its messages about damaged weights are clearer than the sampler's
-    return cluster.lead(lambda: read_corpus(settings, source.folder, report))
+
+    def read() -> Corpus | int:
+        try:
+            return read_corpus(settings, source.folder, report)
+        except TooLittleText as error:
+            if not may_fall_short:
+                raise
+            return error.tokens
+
+    return cluster.lead(read)
 
 
 def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listener) -> Corpus:
@@ -36,14 +55,17 @@ def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listene
     return reader.for_calibration(settings, count, length, settings.seed)
 
 
-def entry(corpus: Corpus) -> Entry:
-    facts = {"name": corpus.name, "records": list(corpus.record_marks)}
-    return Entry({"windows": mx.array(corpus.windows)}, facts)
+def entry(corpus: Corpus, recipe: Mapping[str, object]) -> Entry:
+    """recipe: the settings that --time chose, on which the windows depend."""
+    facts = {"name": corpus.name, "records": list(corpus.record_marks), "kinds": list(corpus.kinds)}
+    return Entry(
+        {"windows": mx.array(corpus.windows)}, facts | ({"recipe": recipe} if recipe else {})
+    )
 
 
 def recalled(text: Entry) -> Corpus:
-    records = tuple(text.facts.get("records", ()))
-    return Corpus(text.facts["name"], np.array(text.arrays["windows"]), records)
+    records, kinds = (tuple(text.facts.get(key, ())) for key in ("records", "kinds"))
+    return Corpus(text.facts["name"], np.array(text.arrays["windows"]), records, kinds)
 
 
 def announce(corpus: Corpus, plan: Plan, report: Listener) -> None:

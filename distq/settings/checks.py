@@ -14,6 +14,22 @@ def parse_size(text: str, flag_name: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
 
 
+def parse_duration(text: str, flag_name: str) -> float:
+    """Seconds from text such as 8h, 90 min or 1h30m."""
+    part = r"\s*(\d{1,9}(?:\.\d+)?) ?(d|h|m|s)(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?\s*"
+    parts = (
+        re.findall(part, text.lower())
+        if re.fullmatch(f"(?:{part})+", text.lower(), re.ASCII)
+        else []
+    )
+    seconds = sum(
+        float(count) * {"d": 86400, "h": 3600, "m": 60, "s": 1}[unit] for count, unit in parts
+    )
+    if not seconds:
+        raise UsageError(f"{flag_name} {text} is not a length of time. Write it like 8h or 1h30m.")
+    return seconds
+
+
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 

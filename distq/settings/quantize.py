@@ -6,10 +6,19 @@ import re
 from dataclasses import dataclass
 
 from distq.errors import UsageError
-from distq.settings.checks import parse_size, require_at_least, require_one_of, require_text
+from distq.settings.checks import (
+    flag,
+    parse_duration,
+    parse_size,
+    require_at_least,
+    require_one_of,
+    require_text,
+)
 from distq.settings.data import DataSettings
+from distq.settings.fleet import parse_fleet
 from distq.settings.gates import GateSettings
 from distq.settings.memory import MemorySettings
+from distq.settings.sizes import parse_sizes
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -17,22 +26,35 @@ PARALLEL_MODES = ("auto", "data", "blocks")
 BACKENDS = ("mpi", "ring", "jaccl")
 DTYPES = ("bfloat16", "float16", "float32")
 LENGTH_WITH_TESSERAQ = 2048
+DEFAULT_CONTEXT = 8192
 # By the blocks' bits: about where a further bit buys as much in the tables as in the blocks.
 _EMBED_BITS = {2: 4, 3: 4, 4: 5, 5: 6, 6: 6, 8: 8}
 
 
 @dataclass(frozen=True, order=True)
 class Precision:
-    """How one layer is stored."""
+    """How one layer is stored. mode: affine, or one of `FLOAT_MODES`."""
 
     bits: int
     group_size: int
+    mode: str = "affine"
+
+    def __str__(self) -> str:
+        affine = f"{self.bits} bits in groups of {self.group_size}"
+        return affine if self.mode == "affine" else self.mode
+
+
+FLOAT_MODES = {
+    one.mode: one
+    for one in (Precision(4, 32, "mxfp4"), Precision(4, 16, "nvfp4"), Precision(8, 32, "mxfp8"))
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The stages that run. A preset is a recipe; a flag of the same name overrides a field."""
 
+    rotation: bool = False
     awq: bool = False
     range_search: bool = False
     compensation: bool = False
@@ -47,8 +69,13 @@ class Recipe:
         stages = self.awq, self.range_search, self.compensation, self.correction, self.anneal_steps
         return any(stages)
 
+    @property
+    def follows_source(self) -> bool:
+        """Whether blocks are fitted on the source's stream, as no stage needs another."""
+        return not (self.correction or self.tesseraq_steps)
 
-_FAST = Recipe(awq=True, range_search=True, compensation=True, correction=True)
+
+_FAST = Recipe(rotation=True, awq=True, range_search=True, compensation=True, correction=True)
 _BALANCED = dataclasses.replace(_FAST, sensitivity=True, tesseraq_steps=16)
 PRESETS = {
     "nearest": Recipe(),
@@ -67,6 +94,8 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     preset: str = "balanced"
     bits: int = 4
     group_size: int = 64
+    mode: str = "affine"
+    keep_mxfp4: bool | None = None
     embed_bits: int | None = None
     embed_group_size: int | None = None
     head_bits: int | None = None
@@ -74,11 +103,16 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     layer_bits: tuple[str, ...] = ()
     target_bits: float | None = None
     target_size: str | None = None
+    fit: str | None = None
+    context: int = DEFAULT_CONTEXT
+    sizes: str | None = None
     dtype: str | None = None
+    time: str | None = None
     num_samples: int = 128
     sequence_length: int | None = None
     batch_size: int = 2
     seed: int = 123
+    rotation: bool | None = None
     awq: bool | None = None
     range_search: bool | None = None
     compensation: bool | None = None
@@ -95,6 +129,8 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     overwrite: bool = False
     restart: bool = False
     dry_run: bool = False
+    plan_for: str | None = None
+    upload_repo: str | None = None
     parallel: str = "auto"
     backend: str = "mpi"
     shares: str | None = None
@@ -109,14 +145,53 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
         require_at_least(self, 0, "anneal_steps")
         require_one_of(self, PARALLEL_MODES, "parallel")
         require_one_of(self, BACKENDS, "backend")
-        require_at_least(self, 1, "num_samples", "batch_size")
+        require_one_of(self, ("affine", *FLOAT_MODES), "mode")
+        require_at_least(self, 1, "num_samples", "batch_size", "context")
         require_at_least(self, 2, "sequence_length")
-        require_text(self, "model", "mlx_path", "adapter_path", "work_dir")
+        require_text(self, "model", "mlx_path", "adapter_path", "work_dir", "upload_repo")
         self.check_data()
         self.check_gates()
-        if self.target_bits is not None and self.target_size is not None:
-            raise UsageError("--target-bits and --target-size both set the size. Give only one.")
+        self._check_size()
+        if self.plan_for is not None and not self.dry_run:
+            raise UsageError("--plan-for plans for machines that are not here. Add --dry-run.")
         _ = self.pins, self.target_bytes(1), self.memory_limits, self.pinned_shares
+        _ = (
+            self.seconds,
+            self.fit_bytes,
+            self.each_size,
+            self.plan_for and parse_fleet(self.plan_for),
+        )
+
+    def _check_size(self) -> None:
+        fields = ("target_bits", "target_size", "fit", "sizes")
+        given = [flag(field) for field in fields if getattr(self, field) is not None]
+        given += [f"--mode {self.mode}"] * (self.mode != "affine")
+        if len(given) > 1:
+            raise UsageError(f"{given[0]} and {given[1]} both set the size. Give only one.")
+        for field in ("bits", "group_size") if self.mode != "affine" else ():
+            value, fixed = getattr(self, field), getattr(FLOAT_MODES[self.mode], field)
+            if value not in (fixed, getattr(QuantizeSettings, field)):
+                raise UsageError(
+                    f"--mode {self.mode} always has {flag(field)} {fixed}. Drop that flag."
+                )
+
+    @property
+    def each_size(self) -> dict[str, "QuantizeSettings"]:
+        """By its name, the job for each of `sizes`. Their folders are yet to be named."""
+        found = parse_sizes(self.sizes, FLOAT_MODES) if self.sizes is not None else {}
+        return {name: dataclasses.replace(self, sizes=None, **one) for name, one in found.items()}
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.time is None else parse_duration(self.time, "--time")
+
+    @property
+    def fit_bytes(self) -> int | None:
+        """A Mac's memory is sold in powers of 1024, though it is written as GB."""
+        if self.fit is None:
+            return None
+        parse_size(self.fit, "--fit")
+        return parse_size(re.sub("(?i)([kmgt])i?b?", r"\1i", self.fit), "--fit")
 
     @property
     def pinned_shares(self) -> tuple[int, ...] | None:
@@ -153,13 +228,20 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
 
     @property
     def needs_calibration(self) -> bool:
-        return self.recipe != Recipe() or self.target_bytes(1) is not None
+        return (
+            self.recipe != Recipe(rotation=self.recipe.rotation) or self.target_bytes(1) is not None
+        )
 
     @property
     def recipe(self) -> Recipe:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Recipe)}
         overrides = {name: value for name, value in given.items() if value is not None}
         return dataclasses.replace(PRESETS[self.preset], **overrides)
+
+    @property
+    def keeps_mxfp4(self) -> bool:
+        roomy = self.block_precision.bits >= 4 and self.target_bytes(1) is None and not self.fit
+        return roomy if self.keep_mxfp4 is None else self.keep_mxfp4
 
     @property
     def held_out_samples(self) -> int:
@@ -171,11 +253,11 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
 
     @property
     def block_precision(self) -> Precision:
-        return Precision(self.bits, self.group_size)
+        return FLOAT_MODES.get(self.mode) or Precision(self.bits, self.group_size)
 
     @property
     def embed_precision(self) -> Precision:
-        bits = self.embed_bits or _EMBED_BITS[self.bits]
+        bits = self.embed_bits or _EMBED_BITS[self.block_precision.bits]
         return Precision(bits, self.embed_group_size or self.group_size)
 
     @property

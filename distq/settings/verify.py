@@ -37,5 +37,7 @@ class VerifySettings(DataSettings, GateSettings, MemorySettings):
             raise UsageError(f"{needy} and --no-source contradict each other. Give only one.")
 
     def flag_that_needs_a_source(self) -> str | None:
+        if self.behaviour:
+            return "--behaviour"
         fields = ("source", "revision", *LIMITS)
         return next((flag(field) for field in fields if getattr(self, field) is not None), None)

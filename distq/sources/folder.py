@@ -196,10 +196,14 @@ def locate(name: str, revision: str | None = None) -> ModelFolder:
     return folder
 
 
-def locate_source(settings: QuantizeSettings) -> ModelFolder:
+def locate_source(settings: QuantizeSettings, needs_weights: bool = True) -> ModelFolder:
     """Refuses all that shows without building the model or downloading its weights."""
     adapter = read_adapter(settings.adapter_path) if settings.adapter_path else None
-    folder = locate(settings.model, settings.revision)
+    named = Path(settings.model).expanduser()
+    is_config = not needs_weights and named.name == "config.json" and named.is_file()
+    folder = locate(
+        str(named.absolute().parent) if is_config else settings.model, settings.revision
+    )
     _check_decoder(folder)
     if folder.is_quantized and not is_minifloat_release(folder.quantization):
         raise DistqError(
@@ -210,7 +214,10 @@ def locate_source(settings: QuantizeSettings) -> ModelFolder:
         require_mlx_vlm(settings.model)
     elif folder.only_mlx_vlm_knows:
         folder = _unwrapped(folder)
-    if not folder.bytes_to_download():
+    is_bare = not (needs_weights or folder.revision or any(folder.path.glob("*.safetensors")))
+    if is_bare:
+        folder.remarks.append(f"{folder.name} holds no weights, so this plan rests on its config.")
+    elif not folder.bytes_to_download():
         for file in folder.weight_files():
             read_header(file)
     return replace(folder, adapter=adapter, keeps_vision=sees)

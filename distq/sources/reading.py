@@ -43,6 +43,9 @@ class Release:
     tensors: dict[str, Tensor]
     experts: slice | None = None  # see `minifloats.expand`
 
+    def expanded(self) -> Weights:
+        return next(_transforms(self))(self.arrays)
+
     def transformed(self) -> Weights:
         arrays = self.arrays
         for transform in _transforms(self):

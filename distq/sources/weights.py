@@ -13,6 +13,7 @@ from distq.errors import DistqError
 from distq.methods.affine import rows_of
 from distq.methods.weights import Weights, cast_floats, is_float
 from distq.sources import minifloats, reading
+from distq.sources.drafts import DRAFT_FILE, is_draft
 from distq.sources.folder import ModelFolder
 from distq.sources.vision import NoTower, Tower, find_tower
 
@@ -115,17 +116,30 @@ class WeightFiles:
         stored_as = getattr(mx, dtype or self.folder.declared_dtype)
         return self.tower.stored_bytes(stored_as) if self.tower else 0
 
+    def draft_names(self) -> list[str]:
+        """The tensors for multi-token prediction, for which MLX's model has no place."""
+        depth = len(self._model.layers)
+        return [name for name in self._unused() if is_draft(name, depth)]
+
     def _lacks_head(self) -> bool:
         return not any(name.endswith("lm_head.weight") for name in self._shapes)
 
-    def _remark_on_unused(self) -> None:
+    def _unused(self) -> list[str]:
         release = reading.released(self.folder)
         used = [*reading.language_weights(release, self._model, self._shapes).values()]
         if self.tower:
             shapes = {name: array.shape for name, array in self.tower.placeholders.items()}
             carried = reading.sanitized(release, self.tower.sanitize, shapes)
             used += [carried[name] for name in shapes]
-        if unused := reading.unused(release, used):
+        return reading.unused(release, used)
+
+    def _remark_on_unused(self) -> None:
+        depth, left = len(self._model.layers), self._unused()
+        if drafts := sum(is_draft(name, depth) for name in left):
+            self.folder.remarks.append(
+                f"The {drafts} tensors for multi-token prediction are kept, in {DRAFT_FILE}."
+            )
+        if unused := [name for name in left if not is_draft(name, depth)]:
             groups = Counter(".".join(name.split(".")[:3]) for name in unused)
             some = ", ".join(f"{name} ({count})" for name, count in sorted(groups.items())[:8])
             self.folder.remarks.append(

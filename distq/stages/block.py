@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from distq.cluster import Cluster
 from distq.errors import DistqError
+from distq.evaluate import routing
 from distq.events import Listener
 from distq.methods.weights import Unpacked, Weights, cast_floats
 from distq.plan.planning import PartPlan
@@ -34,9 +35,9 @@ def calibrate(
 ) -> BlockResult:
     """entering: the quantized stream. grams: the survey's, by path."""
     block, stacks, nothing = wanted.block, _stacks(wanted.block, plan), Unpacked({}, {})
-    best = BlockResult(
-        nothing, {}, Objective(entering, wanted.after, grams.get(BLOCK_OUTPUT)), stacks
-    )
+    objective = Objective(entering, wanted.after, grams.get(BLOCK_OUTPUT))
+    chosen = routing.choices(wanted.before.only(plan.held_out), block.load())
+    best = BlockResult(nothing, {}, objective, stacks, chosen)
     best = best.or_better("nearest", *_nearest(block, plan, cluster), plan, cluster, report)
     if not math.isfinite(best.losses["nearest"]):
         pack(best.unpacked, plan)  # names the layer, if one does not fit the dtype
@@ -49,7 +50,7 @@ def calibrate(
     # It seldom wins, so it is made again in that case rather than held.
     best = replace(best, unpacked=nothing, stored={})
 
-    observer = BlockObserver(wanted, entering, plan.recipe.correction)
+    observer = BlockObserver(wanted, entering, plan.recipe)
     calibration = Calibration(
         functools.partial(_tunable, block, plan), grams, plan, cluster, report
     )
@@ -58,10 +59,15 @@ def calibrate(
         frozen = {**block.load(), **block.network.load(packed)}
         if not one.routed:
             calibration.round_set(one, observer, frozen)
-        elif routed := {path: stack for path, stack in stacks.items() if path in one.linears}:
+        elif routed := {
+            path: stack
+            for path, stack in stacks.items()
+            if path in one.linears and path not in plan.kept
+        }:
             weights = {**frozen, **calibration.weights()}
-            watch = functools.partial(observer.watch_experts, one, weights, plan.train)
-            done, tokens = experts.round_routed(routed, watch, plan, cluster, report)
+            done, tokens = experts.round_routed(
+                routed, one, observer, weights, grams.get(BLOCK_OUTPUT), plan, cluster, report
+            )
             packed, best.coverage[one.linears[0]] = packed | done, tokens
     unpacked, stored = _completed(block, calibration.finish(), packed, plan, cluster)
     observed, final = calibration.weights(), unpacked.expand()

@@ -16,9 +16,9 @@ from distq.evaluate.quality import Quality, measure
 from distq.events import Info, Listener, Notice, Progress
 from distq.methods import descent
 from distq.methods.weights import Weights
-from distq.plan.planning import Plan
 from distq.run.entries import Entry
 from distq.run.journal import Journal
+from distq.run.size import Size
 from distq.run.timing import timed
 from distq.stages.student import Student
 from distq.tracing.streams import Stream
@@ -54,20 +54,19 @@ class Course:
 
 
 @timed("distillation")
-def distill(
-    journal: Journal,
-    parts: list[str],
-    teacher: Stream,
-    windows: np.ndarray,
-    before: Quality,
-    plan: Plan,
-    cluster: Cluster,
-    report: Listener,
-) -> tuple[list[str], Quality]:
-    """Takes the journal's entries that hold the model, and the source's stream at the head.
+def distill(size: Size, teacher: Stream, windows: np.ndarray, cluster: Cluster) -> None:
+    """Leaves the size with the model that is best on held-out windows.
 
-    Returns those of the model that is best on held-out windows, and its quality on them.
+    teacher: the source's stream at the head.
     """
+    plan, journal, parts, before, report = (
+        size.plan,
+        size.journal,
+        size.parts,
+        size.scores,
+        size.report,
+    )
+    assert before is not None
     ranks, network = plan.sharing.distilling, teacher.network
     if 1 < len(ranks) < cluster.size and cluster.backend != "mpi":
         report(Notice(f"Distillation runs over MPI: {cluster.backend} needs every rank."))
@@ -90,10 +89,10 @@ def distill(
             stored = outer | best.packed(index) if name == parts[-1] else best.packed(index)
             notes.write_note(f"distilled-{name}", Entry(stored), notes.tip)
         ends = best.run(start.only(plan.held_out))
-        scores = measure(teacher, ends, windows, plan.held_out, some)
+        scores = measure(teacher, ends, windows, plan.held_out, some, plan.kinds)
         return [f"distilled-{name}" for name in parts], scores
 
-    return cluster.within(ranks, on_those_that_fit)
+    size.parts, size.scores = cluster.within(ranks, on_those_that_fit)
 
 
 def _train(

@@ -60,7 +60,11 @@ class Calibration:
         with timed("statistics"):
             train = statistics.collect(seen(plan.train), inputs, self._cluster, owners)
         absorber = None
-        if one.fold and all(f"{p}.weight" in source for p in (one.fold.producer, *one.linears)):
+        if (
+            one.fold
+            and _can_absorb(one.fold.producer, plan)
+            and all(f"{p}.weight" in source for p in (one.fold.producer, *one.linears))
+        ):
             realise = functools.partial(one.fold.realise, source, plan.dtype)
             producer = self._rounded.get(one.fold.producer)
             grid = producer.grid if producer else None
@@ -85,3 +89,8 @@ class Calibration:
             assert one.fold is not None
             unpacked = one.fold.apply(unpacked, scales)
         return unpacked
+
+
+def _can_absorb(producer: str, plan: PartPlan) -> bool:
+    """The scales of small floats are too coarse for that."""
+    return producer not in plan.layers or plan.layers[producer].mode == "affine"

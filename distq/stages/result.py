@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import mlx.core as mx
 
 from distq.cluster import Cluster
+from distq.evaluate import routing
 from distq.events import Listener, Notice
 from distq.methods import descent
 from distq.methods.weights import Unpacked, Weights
@@ -24,12 +25,14 @@ class BlockResult:
 
     losses: by stage. The weights are those of the stage `kept`.
     stacks: the source's experts. coverage: by layer of them, the tokens that each expert had.
+    chosen: the experts that the source chose on held-out windows.
     """
 
     unpacked: Unpacked
     stored: Weights
     objective: Objective
     stacks: Stacks
+    chosen: routing.Choices
     losses: dict[str, float] = field(default_factory=dict)
     kept: str = ""
     coverage: dict[str, list[int]] = field(default_factory=dict)
@@ -64,8 +67,13 @@ class BlockResult:
             return scored
         return replace(scored, unpacked=unpacked, stored=stored, kept=stage, cached=cached)
 
-    def entry(self, plan: PartPlan) -> Entry:
+    def entry(self, plan: PartPlan, cluster: Cluster) -> Entry:
         facts: dict[str, object] = {"losses": self.losses, "kept": self.kept}
         if self.coverage:
             facts["coverage"] = self.coverage
+        if self.stacks:
+            entering = self.objective.entering.only(plan.held_out)
+            weights = {**entering.network.load(self.stored), **self.unpacked.expand()}
+            ours = routing.choices(entering, weights)
+            facts["routing"] = routing.agreement(ours, self.chosen, cluster)
         return Entry(pack(self.unpacked, plan) | self.stored, facts)

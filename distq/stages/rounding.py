@@ -44,22 +44,22 @@ def unpack(stored: Weights, network: Network) -> Unpacked:
     """The weights that `pack` would turn back into these arrays. Lazy."""
     rounded, plain = {}, {name: to_float32(array) for name, array in stored.items()}
     for path, precision in network.precisions_in(stored).items():
-        packed, scales, biases = (plain.pop(f"{path}.{k}").flatten(0, -2) for k in affine.LEAVES)
-        rounded[path] = affine.unpack_layer(packed, scales, biases, precision.bits)
+        leaves = {
+            k: plain.pop(f"{path}.{k}").flatten(0, -2) for k in affine.leaves_of(stored, path)
+        }
+        rounded[path] = affine.unpack_layer(leaves, precision)
     return Unpacked(rounded, plain)
 
 
 def pack(unpacked: Unpacked, plan: PartPlan) -> Weights:
-    """The arrays that MLX's loaders read. Codes are packed, never rounded again."""
+    """The arrays that MLX's loaders read."""
     shapes, dtype = plan.shapes, plan.dtype  # stacks are unpacked as matrices
     stored = {name: cast_floats(array, dtype) for name, array in unpacked.plain.items()}
     for path, rounded in unpacked.rounded.items():
         whole = shapes.get(f"{path}.weight", ())
         rows = (whole if math.prod(whole) == rounded.codes.size else rounded.codes.shape)[:-1]
-        codes = affine.pack_codes(rounded.codes, rounded.grid.bits)
-        stored[f"{path}.weight"] = codes.reshape(*rows, -1)
-        stored[f"{path}.scales"] = rounded.grid.scales.reshape(*rows, -1).astype(dtype)
-        stored[f"{path}.biases"] = rounded.grid.biases.reshape(*rows, -1).astype(dtype)
+        for leaf, array in affine.pack_layer(rounded, dtype).items():
+            stored[f"{path}.{leaf}"] = array.reshape(*rows, -1)
     for name, array in stored.items():
         # By its extremes, since a mask of a whole table would take as much memory again.
         if is_float(array) and array.size and not mx.isfinite(array.max() * 0 + array.min() * 0):

@@ -1,10 +1,9 @@
 """Take the source's stream to the start of each run of blocks, and hand it to the run's owner."""
 
 from distq.cluster import Cluster
-from distq.events import Listener, Progress
-from distq.plan.planning import Plan
+from distq.events import Progress
 from distq.run.handover import Errands
-from distq.run.journal import Journal
+from distq.run.size import Size
 from distq.run.timing import timed
 from distq.tracing.anatomy import Anatomist
 from distq.tracing.model import TracedModel
@@ -17,24 +16,25 @@ def scout(
     stream: Stream,
     anatomist: Anatomist,
     errands: Errands,
-    plan: Plan,
-    journal: Journal,
+    size: Size,
     scouts: Cluster,
-    report: Listener,
 ) -> Stream:
     """Returns the stream at the last run's start: all its windows on rank 0, and none elsewhere."""
-    *runs, (_, last) = plan.sharing.layout.runs(source.network.depth).items()
+    *runs, (_, last) = size.plan.sharing.layout.runs(source.network.depth).items()
     for owner, run in runs:
         errands.brief(owner, stream, anatomist.probe)
         for index in run:
             if owner == scouts.rank:
                 source.supply.keep(index)
-            block = source.read_block(index, stream.budget, -1 if index + 1 in last else index + 1)
-            journal.check_source(f"block-{index}", block.stored())
+            then, check = (
+                -1 if index + 1 in last else index + 1,
+                Size.checker([size], f"block-{index}"),
+            )
+            block = source.read_block(index, stream.budget, then, check)
             weights = block.load()
             anatomist.skip(weights)
             stream = stream.advanced(weights)
             del block, weights
             errands.take_in(index + 1)
-            report(Progress("Scouting", index + 1, last.start))
+            size.report(Progress("Scouting", index + 1, last.start))
     return errands.gathered(stream)

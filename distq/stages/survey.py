@@ -16,6 +16,7 @@ from distq.plan.work import surveyed_windows
 from distq.run.entries import Entry
 from distq.run.handover import Deputy
 from distq.run.journal import Journal
+from distq.run.size import Size
 from distq.run.timing import timed
 from distq.settings import Precision
 from distq.stages.targets import by_token
@@ -77,12 +78,12 @@ def run_to_head(
 def survey(
     source: TracedModel,
     start: Stream,
-    plan: Plan,
-    journal: Journal,
+    sizes: list[Size],
     cluster: Cluster,
     report: Listener,
 ) -> Survey:
-    """There and back. Each block's output Grams go into the journal."""
+    """There and back. Each block's output Grams go into each size's journal."""
+    plan = max((size.plan for size in sizes), key=lambda plan: len(plan.precisions.choices))
     passed: list[Stream] = []
     at_head, total = run_to_head(source, start, plan, report, passed), 3 * source.network.depth
     costs: Costs = {}
@@ -92,7 +93,7 @@ def survey(
         stream = passed.pop()
         weights = source.read_block(stream.index, stream.budget, stream.index - 1).load()
         pulls, grams = _measure(stream, weights, pulls, costs, plan, cluster)
-        if plan.recipe.sensitivity:
+        for journal in (size.journal for size in sizes if plan.recipe.sensitivity):
             journal.write_note(f"survey-{stream.index}", Entry(grams), journal.root)
         report(Progress(_TASK, total - 2 * len(passed), total))
     return Survey(at_head, costs)

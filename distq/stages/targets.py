@@ -37,22 +37,35 @@ class Targets:
         if (kept := self.landmarks.get(bundle[0])) is not None:
             landmark: mx.array = kept[path]
             return landmark
-        steer = PLAINLY if of.writes_residual else Steer(until=path)
+        steer = (
+            PLAINLY if of.writes_residual else Steer(until=of.place.mixture if of.place else path)
+        )
         return _landmark(self.before.trace(weights, bundle, steer), self.sets, of)
+
+    def inputs(self, weights: Loaded, bundle: Bundle, path: str) -> mx.array:
+        """The source's, at a linear."""
+        if (kept := self.landmarks.get(bundle[0])) is not None:
+            inputs: mx.array = kept[f"into {path}"]
+            return inputs
+        return self.before.trace(weights, bundle, Steer(until=path)).inputs[path]
 
 
 @timed("source")
 def run_source(
-    block: StoredBlock, before: Stream, anatomist: Anatomist, recipe: Recipe, caches: Budget
+    block: StoredBlock, before: Stream, anatomist: Anatomist, recipes: list[Recipe], caches: Budget
 ) -> Targets:
     """Find how the next block is wired, and take the source's stream through it."""
     weights = block.load()
     sets = anatomist.next_block(weights)
-    marked = [one for one in sets if recipe.correction and not one.routed]
+    corrected = any(recipe.correction for recipe in recipes)
+    followed = any(recipe.follows_source for recipe in recipes)
+    marked = [one for one in sets if corrected and _reads_tokens(one)]
+    watched = [one.linears[0] for one in sets if followed and not one.routed]
     states, landmarks = SpillMap(before.budget), SpillMap(caches)
     for bundle in before.bundles:
         trace = before.trace(weights, bundle)
         marks = {one.linears[0]: _landmark(trace, sets, one) for one in marked}
+        marks |= {f"into {path}": trace.inputs[path] for path in watched}
         result, kept = trace.result, marks if landmarks.offer(bundle[0], marks) else {}
         del trace, marks  # or all that the block computes would stay in memory
         before.keep(result, bundle, states, kept)
@@ -105,14 +118,23 @@ def token_weights(target: mx.array) -> mx.array:
 
 def residual(trace: Trace, writers: list[InputSet]) -> mx.array:
     assert trace.entry is not None
-    return sum((trace.outputs[writer.linears[0]] for writer in writers), trace.entry)
+    added = ((trace.outputs[writer.linears[0]], writer.gain) for writer in writers)
+    return sum(
+        (output if gain == 1 else output * (gain or 0) for output, gain in added), trace.entry
+    )
 
 
 def by_token(activations: mx.array) -> mx.array:
     return activations.reshape(-1, activations.shape[-1])
 
 
+def _reads_tokens(one: InputSet) -> bool:
+    return one.place.first if one.place else not one.routed
+
+
 def _landmark(trace: Trace, sets: list[InputSet], of: InputSet) -> mx.array:
+    if of.place:
+        return trace.mixtures[of.place.mixture].inputs
     if not of.writes_residual:
         return trace.inputs[of.linears[0]]
     return residual(trace, [one for one in sets[: sets.index(of) + 1] if one.writes_residual])

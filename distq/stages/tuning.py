@@ -1,13 +1,22 @@
 """Tune a rounded block against its output, with TesseraQ."""
 
+from dataclasses import replace
+
+import mlx.core as mx
+
 from distq.cluster import Cluster
 from distq.events import Listener, Progress
 from distq.methods import descent, tesseraq
-from distq.methods.weights import Unpacked
+from distq.methods.affine import LEAVES, leaves_of, unpack_layer
+from distq.methods.grid import Rounded
+from distq.methods.weights import Unpacked, Weights
 from distq.plan.planning import PartPlan
 from distq.run.timing import timed
-from distq.stages import experts
+from distq.stages.experts import Stacks
 from distq.stages.result import BlockResult
+from distq.stages.rounding import pack
+from distq.tracing.experts import run_path
+from distq.tracing.network import Network
 
 
 def tune(best: BlockResult, plan: PartPlan, cluster: Cluster, report: Listener) -> BlockResult:
@@ -17,7 +26,7 @@ def tune(best: BlockResult, plan: PartPlan, cluster: Cluster, report: Listener) 
     count = max((stack.shape[0] for stack in best.stacks.values()), default=1)
     for group in descent.in_groups(count, plan.experts_tuned) if steps else ():
         stored, network = best.stored, entering.network
-        runs = experts.opened(network, stored, group, best.stacks if soft else None)
+        runs = _opened(network, stored, group, best.stacks if soft else None)
         tuned, resting = (nothing, best.unpacked) if group.start else (best.unpacked, nothing)
         start = Unpacked(tuned.rounded | runs, tuned.plain)
         if not start.rounded:
@@ -27,8 +36,41 @@ def tune(best: BlockResult, plan: PartPlan, cluster: Cluster, report: Listener) 
         with timed("tesseraq"), network.differentiable():
             for step, found in enumerate(tesseraq.tune(start, loss, batches, steps, soft, cluster)):
                 if found is not None:
-                    packed, rest = experts.closed(stored, found.through(plan.dtype), plan)
+                    packed, rest = _closed(stored, found.through(plan.dtype), plan)
                     rest = resting if group.start else rest
                     best = best.or_better("tesseraq", rest, packed, plan, cluster, report)
                 report(Progress("TesseraQ", step + 1, steps))
     return best
+
+
+def _opened(
+    network: Network, packed: Weights, experts: range, source: Stacks | None
+) -> dict[str, Rounded]:
+    """Some runs of each layer, to be tuned. With a source, their rounding can be tuned too."""
+    rounded = {}
+    for path, precision in network.precisions_in(packed).items():
+        runs = descent.in_groups(network.layers[path].shape[0], network.experts_in_a_run)
+        for run in (run for run in runs if run.start in experts and precision.mode == "affine"):
+            leaves = {
+                k: array[run.start : run.stop] for k, array in leaves_of(packed, path).items()
+            }
+            one = unpack_layer(leaves, precision)
+            if source is not None:
+                offsets = one.grid.positions(source[path].expand(run)) - one.codes
+                one = replace(one, offsets=mx.clip(offsets, -0.5, 0.5))
+            rounded[run_path(path, run)] = one
+    return rounded
+
+
+def _closed(packed: Weights, tuned: Unpacked, plan: PartPlan) -> tuple[Weights, Unpacked]:
+    """The packed layers with tuned runs of experts put back, and the rest of what was tuned."""
+    packed = {name: mx.array(array) for name, array in packed.items()}
+    rest = {p: r for p, r in tuned.rounded.items() if p in plan.layers}
+    for name in tuned.rounded.keys() - rest.keys():
+        path, _, start = name.rpartition(".")
+        run = pack(Unpacked({name: tuned.rounded[name]}, {}), plan)
+        for key in LEAVES:
+            array = run[f"{name}.{key}"]
+            packed[f"{path}.{key}"][int(start) : int(start) + len(array)] = array
+        mx.eval(packed)
+    return packed, Unpacked(rest, tuned.plain)

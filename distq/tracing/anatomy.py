@@ -1,6 +1,7 @@
 """Learn how a block is wired by probing it, so that no table of architectures is needed."""
 
 import copy
+import functools
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -13,26 +14,32 @@ from distq.settings import Recipe
 from distq.tracing.call import Steer, Trace
 from distq.tracing.experts import Loaded
 from distq.tracing.folds import Fold, possible_folds
+from distq.tracing.mixtures import Place, place_of, silenced
 from distq.tracing.network import Network
 from distq.tracing.streams import Stream
-from distq.tracing.trees import arrays_of, hidden
+from distq.tracing.trees import arrays_of, close, hidden, noise
 
 _PROBE_TOKENS = 8
-_TOLERANCE = 2e-3
+_LEAST_GAIN = 0.01
 
 
 @dataclass(frozen=True, eq=False)
 class InputSet:
     """Linears that read one array.
 
-    writes_residual: the set is one linear, whose output is added unchanged to the block's.
-    routed: they are layers of experts.
+    gain: if the set is one linear whose output is added to the block's, the factor on it.
+    routed: they are layers of experts. place: theirs in their mixture, if that could be traced.
     """
 
     linears: tuple[str, ...]
     fold: Fold | None
-    writes_residual: bool
+    gain: float | None
     routed: bool = False
+    place: Place | None = None
+
+    @property
+    def writes_residual(self) -> bool:
+        return self.gain is not None
 
 
 class Anatomist:
@@ -71,11 +78,16 @@ class Anatomist:
                 sets.setdefault((id(x), path in trace.routes), []).append(path)
         lone = [paths[0] for (_, routed), paths in sets.items() if len(paths) == 1 and not routed]
         writers = _residual_writers(probe, weights, trace, lone)
-        found = []
+        found: list[InputSet] = []
+        run = functools.partial(probe.trace, weights, 0)
         for (_, routed), paths in sets.items():
             folds = self._recipe.awq and not routed
             fold = self._fold(paths, probe, weights, trace) if folds else None
-            found.append(InputSet(tuple(paths), fold, paths[0] in writers, routed))
+            experts = probe.network.layers[paths[0]].shape[0]
+            place = place_of(paths, experts, trace, run) if routed else None
+            # Experts before it have already made up for what the residual lost.
+            gain = None if any(one.routed for one in found) else writers.get(paths[0])
+            found.append(InputSet(tuple(paths), fold, gain, routed, place))
         return found
 
     def _fold(
@@ -108,51 +120,46 @@ def _require_finite(probe: Stream, weights: Loaded) -> None:
         )
 
 
-def _residual_writers(probe: Stream, weights: Loaded, trace: Trace, lone: list[str]) -> list[str]:
-    """The linears whose outputs, with the block's input, add up to its output. All or none."""
-    result = hidden(trace.result)
-    if trace.entry is None or trace.entry.shape != result.shape:
-        return []
-    writers = []
-    for path in lone:
-        if trace.outputs[path].shape == result.shape:
-            # Other linears keep their outputs, so only a direct path can carry the nudge.
-            nudge = mx.abs(result).max(-1, keepdims=True) * _noise(result.shape)
-            outputs = trace.outputs | {path: trace.outputs[path] + nudge}
-            nudged = probe.trace(weights, 0, Steer(outputs=outputs))
-            if _close(hidden(nudged.result), result + nudge):
-                writers.append(path)
-    total = sum((trace.outputs[path] for path in writers), trace.entry)
-    return writers if _close(total, result) else []
+def _residual_writers(
+    probe: Stream, weights: Loaded, trace: Trace, lone: list[str]
+) -> dict[str, float]:
+    """The linears whose outputs are added to the block's input, each with the factor on it."""
+    if trace.entry is None or trace.entry.shape != hidden(trace.result).shape:
+        return {}
+    # Other layers keep their outputs, so only a direct path can carry a change.
+    kept = trace.outputs | silenced(trace)
+
+    def result_with(outputs: Weights) -> mx.array:
+        return hidden(probe.trace(weights, 0, Steer(outputs=kept | outputs)).result)
+
+    result, gains = result_with({}), {}
+    ends = [path for path in lone if kept[path].shape == result.shape]
+    nudge = mx.abs(result).max(-1, keepdims=True) * noise(result.shape)
+    for path in ends:
+        nudged = result_with({path: kept[path] + nudge})
+        # To five digits, so that a factor of 1 is found as 1.
+        gain = float(f"{float(((nudged - result) * nudge).sum() / mx.square(nudge).sum()):.5g}")
+        if abs(gain) > _LEAST_GAIN and close(nudged - result, gain * nudge):
+            gains[path] = gain
+    total = sum((gain * kept[path] for path, gain in gains.items()), trace.entry)
+    rest = {path: mx.zeros_like(kept[path]) for path in ends if path not in gains}
+    return gains if close(total, result_with(rest)) else {}
 
 
 def _holds(
     fold: Fold, linears: list[str], probe: Stream, weights: Loaded, dense: Weights, trace: Trace
 ) -> bool:
     """Whether folding random scales leaves the consumers' and the block's outputs unchanged."""
-    scales = mx.exp(_noise((int(fold.channels.max()) + 1,)))[mx.array(fold.channels)]
+    scales = mx.exp(noise((int(fold.channels.max()) + 1,)))[mx.array(fold.channels)]
     scaled = {f"{path}.weight": dense[f"{path}.weight"] * scales for path in linears}
     changed = {**weights, **fold.apply(Unpacked({}, dense | scaled), scales).plain}
     arriving = probe.trace(changed, 0, Steer(until=linears[0])).inputs[linears[0]]
-    if not _close(arriving * scales, trace.inputs[linears[0]]):
+    if not close(arriving * scales, trace.inputs[linears[0]]):
         return False
     folded = probe.trace(changed, 0)
     others = [path for path in trace.outputs if path != fold.producer]
     return (
         folded.outputs.keys() == trace.outputs.keys()
-        and all(_close(folded.outputs[path], trace.outputs[path]) for path in others)
-        and all(map(_close, arrays_of(folded.result), arrays_of(trace.result)))
+        and all(close(folded.outputs[path], trace.outputs[path]) for path in others)
+        and all(map(close, arrays_of(folded.result), arrays_of(trace.result)))
     )
-
-
-def _close(found: mx.array, expected: mx.array) -> bool:
-    """Token by token, since one huge token would hide the others."""
-    if found.shape != expected.shape:
-        return False
-    found, expected = found[None], expected[None]
-    miss, size = mx.square(found - expected).sum(-1), mx.square(expected).sum(-1)
-    return bool(mx.all(miss <= _TOLERANCE**2 * size))
-
-
-def _noise(shape: tuple[int, ...]) -> mx.array:
-    return mx.random.uniform(-1, 1, shape, key=mx.random.key(0))

@@ -9,12 +9,24 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from distq.methods.affine import rows_of
-from distq.methods.weights import Weights
+from distq.methods.weights import Weights, is_float
 from distq.tracing.dataflow import Dataflow
 from distq.tracing.experts import Experts, Loaded, run_experts, run_path
 from distq.tracing.linear import linear
 from distq.tracing.pieces import frozen
 from distq.tracing.trees import State, arrays_of, hidden, map_arrays, poisoned
+
+
+@dataclass
+class Mixed:
+    """What a mixture, the module around some layers of experts, was given and gave.
+
+    inputs: (..., width). choices: (..., experts a token). outputs: (..., experts a token, width).
+    """
+
+    inputs: mx.array
+    choices: mx.array
+    outputs: mx.array | None = None
 
 
 @dataclass
@@ -32,6 +44,7 @@ class Trace:
     inputs: Weights = field(default_factory=dict)
     outputs: Weights = field(default_factory=dict)
     routes: Weights = field(default_factory=dict)
+    mixtures: dict[str, Mixed] = field(default_factory=dict)
     lookups: Weights = field(default_factory=dict)
     repeated: set[str] = field(default_factory=set)
 
@@ -40,7 +53,7 @@ class Trace:
 class Steer:
     """Changes to a run. `inputs` and `outputs` replace those of the layers that they name.
 
-    nudges: added to outputs. until: the layer whose input ends the run.
+    nudges: added to outputs. until: the layer or mixture whose input ends the run.
     experts: the only ones to compute. positions: the only ones to make logits for.
     """
 
@@ -140,6 +153,19 @@ class Call:
             return output + bias[routes][..., None, :] if isinstance(bias, mx.array) else output
 
         return self._layer(path, in_runs, x)
+
+    def mixture(self, path: str, forward: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        """One that is not called with tokens and their choices is left to itself."""
+        x, choices, *_ = (*arrays_of(args[:2]), None, None)
+        if x is None or choices is None or is_float(choices) or x.shape[:-1] != choices.shape[:-1]:
+            return forward(*args, **kw)
+        mixed = self.trace.mixtures[path] = Mixed(x, choices)
+        if path == self.steer.until:
+            raise Finished
+        output = self.steer.outputs[path] if path in self.steer.outputs else forward(*args, **kw)
+        if isinstance(output, mx.array) and output.shape[:-1] == choices.shape:
+            mixed.outputs, output = output, output[...]
+        return output
 
     def lookup(
         self, path: str, width: int, forward: Callable[..., mx.array], ids: mx.array

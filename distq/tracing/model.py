@@ -5,8 +5,8 @@ import copy
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -15,6 +15,7 @@ from distq.cluster import Cluster
 from distq.errors import DistqError, first_line
 from distq.methods.affine import LEAVES, rows_of
 from distq.methods.descent import in_groups
+from distq.methods.rotation import Rotation
 from distq.methods.weights import Weights
 from distq.sources import reading
 from distq.sources.folder import ModelFolder
@@ -24,6 +25,8 @@ from distq.sources.weights import WeightFiles
 from distq.tracing.experts import Experts
 from distq.tracing.network import Network, Part
 from distq.tracing.spill import Budget, SpillMap
+
+Check = Callable[[Iterable[Weights]], None]  # sees a part's arrays as the source has them
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,13 @@ class StoredBlock:
         """All of its arrays, with experts a run at a time."""
         return itertools.chain([self.arrays], *(layer.values() for layer in self.held))
 
+    def turned(self, rotation: Rotation) -> "StoredBlock":
+        """In another basis. The experts are turned where they lie, so this block is used up."""
+        for layer in self.held:
+            for run in list(layer):
+                layer.put(run, rotation.applied(layer[run], self.arrays))
+        return replace(self, arrays=rotation.applied(self.arrays, self.arrays))
+
     def load(self) -> dict[str, mx.array | Experts]:
         """Lazy float32 weights. They take up memory from their first use until they are dropped."""
         experts = {name: self.network.ready(stack) for name, stack in self.experts.items()}
@@ -46,7 +56,9 @@ class StoredBlock:
 
 
 class TracedModel:
-    """A model whose files only rank 0 needs."""
+    """A model whose files only rank 0 needs. rotation: the basis that its parts are read in."""
+
+    rotation: Rotation | None = None
 
     def __init__(
         self,
@@ -77,21 +89,30 @@ class TracedModel:
         moved._cluster, moved.supply = cluster, self.supply.on(cluster)
         return moved
 
+    def turned(self, rotation: Rotation | None) -> "TracedModel":
+        moved = copy.copy(self)
+        moved.rotation = rotation
+        return moved
+
     def fetch(self) -> str:
         """Download the weights and check their names and shapes. Returns their main dtype."""
         dtype = self._cluster.lead(self.files.fetch)
         self.supply.connect(self._tensors_by_part, self._cluster)
         return dtype
 
-    def read(self, part: Part) -> Weights:
-        """One part's arrays as they are stored."""
+    def read(self, part: Part, check: Check | None = None) -> Weights:
+        """One part's arrays in their stored types."""
         release = self.supply.take(part)
         self._expect(0 if part is None else part + 1)
         arrays = self._open(part, release)[0]
         mx.eval(arrays)
-        return arrays
+        if check:
+            check([arrays])
+        return self.rotation.applied(arrays, arrays) if self.rotation else arrays
 
-    def read_block(self, index: int, budget: Budget, then: int | None = None) -> StoredBlock:
+    def read_block(
+        self, index: int, budget: Budget, then: int | None = None, check: Check | None = None
+    ) -> StoredBlock:
         """As `read`, but no rank has to hold all of the block's experts.
 
         then: the block that will be read next, if that is not the one after. -1 for none.
@@ -107,7 +128,10 @@ class TracedModel:
                     layer.shape, self.network.experts_in_a_run, expand
                 )
         mx.eval(arrays)
-        return StoredBlock(self.network, arrays, experts, held)
+        block = StoredBlock(self.network, arrays, experts, held)
+        if check:
+            check(block.stored())
+        return block.turned(self.rotation) if self.rotation else block
 
     def _expect(self, index: int) -> None:
         if index in range(self.network.depth):

@@ -86,6 +86,10 @@ class Network:
         for path in (name.removesuffix(".weight") for name in parameters):
             if hasattr(modules.get(path), "to_quantized"):
                 self.layers[path] = self._watch_layer(path, modules[path])
+        around = (p.rpartition(".")[0] for p, one in self.layers.items() if one.kind == "experts")
+        self.mixtures = [path for path in dict.fromkeys(around) if callable(modules.get(path))]
+        for path in self.mixtures:
+            hooks.intercept(modules[path], "__call__", self._dispatch, ("mixture", path))
         for index, block in enumerate(filter(callable, model.layers)):
             hooks.intercept(block, "__call__", self._dispatch, ("block", index))
         self._call: Call | DataflowProbe | None = None
@@ -138,6 +142,10 @@ class Network:
     def differentiable(self) -> Iterator[None]:
         with hooks.without_metal_kernels(), kernels.differentiating():
             yield
+
+    def lending(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
+        """For a call of the whole model, as it is."""
+        return self._running(None, weights)
 
     def expand(self, stored: Weights) -> Weights:
         """Float32 weights from the arrays of a checkpoint, packed or not. Lazy."""
@@ -201,10 +209,13 @@ class Network:
         if role == "block" and call is not None:
             return call.block(name, forward, *args, **kw)
         if isinstance(call, DataflowProbe):
-            return call.layer(role, name, forward, *args, **kw)
+            watched = (
+                forward if role == "mixture" else functools.partial(call.layer, role, name, forward)
+            )
+            return watched(*args, **kw)
         if role == "lookup" and call is not None:
             return call.lookup(name, self.layers[name].shape[-1], forward, *args)
-        if role in ("linear", "experts") and call is not None:
+        if role in ("linear", "experts", "mixture") and call is not None:
             return getattr(call, role)(name, forward, *args, **kw)
         return forward(*args, **kw)
 
@@ -213,7 +224,7 @@ class Network:
             self._call.weight_read(path)
 
     @contextlib.contextmanager
-    def _running(self, call: Call | DataflowProbe, weights: Weights) -> Iterator[None]:
+    def _running(self, call: Call | DataflowProbe | None, weights: Weights) -> Iterator[None]:
         slots = [self._slots[name] for name in weights]
         absent = [owner[key] for owner, key in slots]
         self._call = call

@@ -10,6 +10,8 @@ from distq.methods.weights import is_float
 
 State = Any
 
+_TOLERANCE = 2e-3
+
 
 def hidden(state: State) -> mx.array:
     return arrays_of(state)[0]
@@ -38,3 +40,17 @@ def with_arrays(state: State, arrays: Iterable[mx.array]) -> State:
 def poisoned(array: mx.array) -> mx.array:
     """NaN in the array's shape, at no cost in memory."""
     return mx.broadcast_to(mx.array(float("nan")), array.shape) if is_float(array) else array
+
+
+def close(found: mx.array, expected: mx.array) -> bool:
+    """Token by token, since one huge token would hide the others."""
+    if found.shape != expected.shape:
+        return False
+    found, expected = found[None], expected[None]
+    miss, size = mx.square(found - expected).sum(-1), mx.square(expected).sum(-1)
+    return bool(mx.all(miss <= _TOLERANCE**2 * size))
+
+
+def noise(shape: tuple[int, ...]) -> mx.array:
+    """The same every time."""
+    return mx.random.uniform(-1, 1, shape, key=mx.random.key(0))

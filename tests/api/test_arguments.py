@@ -30,8 +30,8 @@ def calls(make_model, text_file, tmp_path, monkeypatch):
     source = make_model(dtype="float32", chat=True, max_position_embeddings=640)
     model, named = distq.load(source), {"model": source}
     # A job that is accepted stops here: what it makes of its model and data has its own tests.
-    monkeypatch.setattr("distq.job.quantize", stop)
-    monkeypatch.setattr("distq.job.dry_run", stop)
+    monkeypatch.setattr("distq.commands.quantize", stop)
+    monkeypatch.setattr("distq.commands.dry_run", stop)
     monkeypatch.setattr("distq.evaluate.verify.compare", stop)
     return {
         model.generate: {"prompt": "dame", "max_tokens": 2},

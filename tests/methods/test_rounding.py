@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from distq.cluster import Cluster
-from distq.methods import annealing, awq, compensation, factors, grid, statistics
+from distq.methods import annealing, awq, compensation, factors, grid, routed, statistics
 from distq.methods.correction import corrected
 from distq.methods.owners import Deal, Linear
 from distq.methods.rounding import Absorber, Rounder
@@ -289,12 +289,12 @@ def test_inputs_that_no_token_reached_give_finite_weights(reached):
 def test_experts_in_one_batch_are_rounded_as_each_is_alone(steps):
     counts, problems = [600, 0, 37], [problem(seed) for seed in range(3)]
     tokens = [x[:count] for (_, x), count in zip(problems, counts, strict=True)]
-    sums = statistics.products_by_expert(mx.concatenate(tokens), [0, 600, 600, 637])
-    train = statistics.from_sums(sums | {"tokens": mx.array(counts, mx.float32)[:, None]}, 96)
+    sums = routed.products(routed.Routed(mx.concatenate(tokens), [0, 600, 600, 637]), range(3))
+    grams, _ = routed.from_sums(sums, 3, 96, None)
     recipe = dataclasses.replace(PRESETS["fast"], anneal_steps=steps)
     rounder = Rounder(recipe, mx.bfloat16, Cluster(), pytest.fail)
     stack = Linear(mx.stack([weight for weight, _ in problems]), THREE_BITS)
-    (together,) = rounder.round_stacks([stack], train)
+    (together,) = rounder.round_stacks([stack], factorised(grams))
     for expert, x in enumerate(tokens):
         seen = [Observation(x, None, mx.rsqrt(mx.square(x).mean(1, keepdims=True)))] * bool(len(x))
         own = statistics.collect(seen, 96, Cluster())

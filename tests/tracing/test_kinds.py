@@ -54,7 +54,7 @@ def test_a_wrong_fold_fails(tmp_path, monkeypatch):
 
     def with_a_wrong_offset(*arguments):
         # The probe is as wrong as the fold, so only stock mlx-lm can tell.
-        monkeypatch.setattr("distq.tracing.anatomy._close", lambda *_: True)
+        monkeypatch.setattr("distq.tracing.anatomy.close", lambda *_: True)
         monkeypatch.setattr(
             Fold, "apply", lambda fold, *rest: apply(dataclasses.replace(fold, offset=1.0), *rest)
         )

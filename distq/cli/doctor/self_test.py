@@ -11,7 +11,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from distq import job
+from distq import commands
 from distq.backend import device
 from distq.cli.doctor import models
 from distq.cluster import Cluster
@@ -86,7 +86,8 @@ def _check(
 
 
 def _quantize(settings: QuantizeSettings, cluster: Cluster) -> tuple[bool, str]:
-    made, review = job.quantize(settings, cluster, ignore)
+    (result,) = commands.quantize(settings, cluster, ignore)
+    made, review = result.made, result.review
     faults = review.failures + review.problems
     if not any(block.kept != "nearest" for block in made.blocks):
         faults.append("No stage improved on plain rounding.")

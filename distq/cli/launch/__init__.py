@@ -11,11 +11,12 @@ from pathlib import Path
 
 from distq import backend
 from distq.checkpoint.places import transcript_file, work_folder
-from distq.cli.flags import add_timeout, as_flags, fill
-from distq.cli.job_flags import add_job_flags
+from distq.cli.flags import add_timeout, as_flags
+from distq.cli.job_flags import add_job_flags, read_job
 from distq.cli.launch.hostfile import Host, read_hostfile
 from distq.cli.remarks import remark
 from distq.errors import DistqError, UsageError
+from distq.run import ladder
 from distq.settings import GenerateSettings, QuantizeSettings, VerifySettings
 from distq.settings.data import SCORING_WINDOWS
 from distq.settings.gates import GateSettings
@@ -59,11 +60,14 @@ def start(options: argparse.Namespace) -> int:
     for field, value in DEMONSTRATION.items() if demonstration else ():
         if getattr(options, field) is None:
             setattr(options, field, value)
-    settings = fill(QuantizeSettings, options)
+    settings = read_job(options)
+    for notice in options.notices:
+        remark(f"Note: {notice}")
     hosts = _hosts(options, _DEMONSTRATION_RANKS if demonstration else 1)
     if options.retries < 0:
         raise UsageError(f"--retries {options.retries} is out of range. Give 0 or more.")
     output = Path(settings.mlx_path).expanduser().resolve()
+    outputs = [Path(one.mlx_path).expanduser().resolve() for one in ladder.sizes(settings).values()]
     timeout = f"--timeout={options.timeout}"
     for stop in (signal.SIGINT, signal.SIGTERM):  # as an exception, which stops mpirun too
         signal.signal(stop, signal.default_int_handler)
@@ -80,10 +84,10 @@ def start(options: argparse.Namespace) -> int:
                 return status
             if status == 0:
                 remark("\n== Verify")
-                status = mpirun.run(ranks.line(["verify", *_verify_flags(job, output), timeout]))
-                return status or _sample(settings, output)
+                status = mpirun.run(ranks.line(["verify", *_verify_flags(job, outputs), timeout]))
+                return status or _sample(settings, outputs[0])
         # Without a journal the job never began: its input is at fault, and would be again.
-        if status in _FINAL_STATUSES or not work_folder(output).exists():
+        if status in _FINAL_STATUSES or not any(work_folder(one).exists() for one in outputs):
             break
         if attempt < options.retries:
             remark(f"\nThe job failed. Resuming, retry {attempt + 1} of {options.retries}.")
@@ -103,9 +107,9 @@ def _needs_mlx_vlm(settings: QuantizeSettings) -> bool:
     return False
 
 
-def _verify_flags(settings: QuantizeSettings, output: Path) -> list[str]:
+def _verify_flags(settings: QuantizeSettings, outputs: list[Path]) -> list[str]:
     check = VerifySettings(
-        checkpoint=str(output),
+        checkpoint=str(outputs[0]),
         data=settings.data,
         text_field=settings.text_field,
         max_memory=settings.max_memory,
@@ -114,7 +118,7 @@ def _verify_flags(settings: QuantizeSettings, output: Path) -> list[str]:
         trust_remote_code=settings.trust_remote_code,
         **{gate.name: getattr(settings, gate.name) for gate in dataclasses.fields(GateSettings)},
     )
-    return [check.checkpoint, *as_flags(check, skip="checkpoint")]
+    return [*map(str, outputs), *as_flags(check, skip="checkpoint")]
 
 
 def _sample(settings: QuantizeSettings, output: Path) -> int:

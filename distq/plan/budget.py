@@ -1,0 +1,163 @@
+"""`--time`: spend wall-clock time where it lowers KL most.
+
+The gains are those that `docs/quality.md` gives for each stage. They need only rank the recipes.
+"""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from distq.calibration.corpus import window_length
+from distq.cluster import Cluster
+from distq.errors import UsageError
+from distq.events import Info, Listener
+from distq.plan import cost, layouts, machines, memory, planning, sharing
+from distq.plan.announcement import duration
+from distq.plan.machines import Machine
+from distq.plan.work import Work
+from distq.settings import PRESETS, QuantizeSettings, Recipe, flag
+from distq.tracing.model import TracedModel
+
+_LEAST_WINDOWS, _MOST_TOKENS = 8, 2**26
+_ANNEALING = (0, 6, 12, 24, 48, 96, 192)
+_EPOCHS = (0, 0.25, 0.5, 1, 2, 4)
+_SPENT = 0.95  # the rest is for the start, the plan and the review
+
+
+def spend(
+    sizes: list[QuantizeSettings], source: TracedModel, most_tokens: int | None, cluster: Cluster
+) -> dict[str, Any]:
+    """The settings to fill in, the same for all sizes. most_tokens: all that the text has."""
+    first, weights = sizes[0], source.network.weight_count
+    precisions = planning.precisions_of(first, source, cluster)
+    guess = precisions.guessed(first.target_bytes(weights), source.network)
+    measured = machines.measure(first, cluster, source.supply.is_local)
+    work = planning.work_of(
+        replace(first, preset="fast", sequence_length=_length(first, source)),
+        source,
+        guess,
+        len(sizes),
+    )
+    bits = guess.commonest.bits
+    return cluster.lead(lambda: _best(first, work, bits, measured, most_tokens or _MOST_TOKENS))
+
+
+def followed(
+    settings: QuantizeSettings, recipe: Mapping[str, Any], report: Listener
+) -> QuantizeSettings:
+    """With the recipe in place of --time. Flags that were given hold."""
+    if settings.time is None:
+        return settings
+    open_ = {
+        n: v for n, v in recipe.items() if getattr(settings, n) == getattr(QuantizeSettings, n)
+    }
+    settled = replace(settings, time=None, **open_)
+    words = (
+        flag(name if value else f"no_{name}")
+        if isinstance(value, bool)
+        else f"{flag(name)} {value}"
+        for name, value in ((name, getattr(settled, name)) for name in recipe)
+    )
+    report(Info(f"Recipe for --time {settings.time}, which these flags repeat: {' '.join(words)}"))
+    return settled
+
+
+def _length(settings: QuantizeSettings, source: TracedModel) -> int:
+    return window_length(source.folder, settings.sequence_length, settings.default_sequence_length)
+
+
+def _best(
+    settings: QuantizeSettings, work: Work, bits: int, measured: list[Machine], most_tokens: int
+) -> dict[str, Any]:
+    allowed, pinned = (
+        _SPENT * (settings.seconds or 0),
+        settings.num_samples != QuantizeSettings.num_samples,
+    )
+    layout = sharing.choose(work, measured, settings).layout
+    # Streams that do not fit in memory wait on disk.
+    space = sum(
+        m.memory + (m.spills_to.free_bytes or 2**39) // 2
+        for m in map(measured.__getitem__, layout.ranks)
+    )
+    most = (
+        min(most_tokens // work.length, space * work.windows // memory.streams(work, 1)) * 8 // 9
+        - 2
+    )
+    counts = (
+        [settings.num_samples] if pinned else range(_LEAST_WINDOWS, max(most, _LEAST_WINDOWS) + 1)
+    )
+    batch = settings.batch_size
+    if batch == QuantizeSettings.batch_size:
+        batch = max(batch, layout.scouts, 1024 // work.length)
+
+    def seconds(one: Work) -> float:
+        stages = layouts.seconds(one, measured, layout)
+        once = stages.get("source", 0) + stages.get("survey", 0)
+        writing = cost.sampling(one).seconds([measured[0].speed]) * settings.samples_the_model
+        return once + writing + one.sizes * (sum(stages.values()) - once)
+
+    options = []
+    for shaped in _recipes(settings, replace(work, batch=batch)):
+        fitting = bisect.bisect_right(counts, allowed, key=lambda count: seconds(shaped(count)))
+        options.append((not fitting, shaped(counts[max(fitting - 1, 0)])))
+    runnable = [(late, one) for late, one in options if _has_room(one, measured[0])] or options[:1]
+    if all(late for late, _ in runnable):
+        least = min(seconds(one) for _, one in runnable) / _SPENT
+        raise UsageError(
+            f"--time {settings.time} is too short: with these settings, calibration takes at least "
+            f"{duration(least)}. Give --time {math.ceil(1.2 * least / 60)}m, or --preset nearest "
+            "without --time."
+        )
+    best = min((one for late, one in runnable if not late), key=lambda one: _expected(one, bits))
+    windows = {"num_samples": best.train, "sequence_length": best.length, "batch_size": batch}
+    return windows | asdict(best.recipe)
+
+
+def _has_room(work: Work, lead: Machine) -> bool:
+    distills = sharing.overhead(lead) + memory.needs(work).distilling <= lead.memory
+    return sharing.spare_on(lead, work) >= 0 and (distills or not work.recipe.distill_steps)
+
+
+def _recipes(settings: QuantizeSettings, work: Work) -> Iterator[Callable[[int], Work]]:
+    """Each gives the work for a count of windows. The first is the quickest."""
+    given = {n: v for n in asdict(Recipe()) if (v := getattr(settings, n)) is not None}
+
+    def shaped(
+        sensitivity: bool, annealing: int, tuning: float, distilling: float, count: int
+    ) -> Work:
+        steps = (math.ceil(epochs * count / work.batch) for epochs in (tuning, distilling))
+        stages: dict[str, Any] = dict(zip(("tesseraq_steps", "distill_steps"), steps, strict=True))
+        stages |= {"sensitivity": sensitivity, "anneal_steps": annealing}
+        recipe = replace(PRESETS["fast"], **stages | given)
+        return replace(work, recipe=recipe, train=count, held_out=max(2, count // 8))
+
+    for choice in itertools.product((False, True), _ANNEALING, _EPOCHS, _EPOCHS):
+        yield functools.partial(shaped, *choice)
+
+
+def _expected(work: Work, bits: int) -> float:
+    """KL, in no unit."""
+    recipe, tokens = work.recipe, work.train * work.length
+    sets = [one for block in work.blocks for one in block]
+    # Of the widest input, or of an expert's, which sees only its share of the tokens.
+    width = max(one.inputs * max(one.experts, 1) / max(one.uses, 1) for one in sets)
+
+    def left(gain: float, spent: float, half: float) -> float:
+        return 1 - gain * spent / (spent + half)
+
+    def stepped(steps: int) -> float:
+        """Tokens, of which those that are seen again count for less."""
+        seen = steps * work.batch * work.length
+        return min(seen, math.sqrt(seen * tokens))
+
+    return (
+        (1 + 2 * math.sqrt(width / tokens))
+        * (0.9 if recipe.sensitivity else 1)
+        * left(0.11, recipe.anneal_steps, 9)
+        * left(0.06, stepped(recipe.tesseraq_steps), 40 * width)
+        * left(0.2 if bits == 2 else 0.05, stepped(recipe.distill_steps), 40 * width)
+    )

@@ -1,0 +1,43 @@
+"""`--fit`: turn a Mac's memory into the size to aim for."""
+
+from dataclasses import replace
+
+from distq.cluster import Cluster
+from distq.errors import UsageError
+from distq.events import Info, Listener, amount
+from distq.plan import macs, planning
+from distq.plan.macs import CacheSize
+from distq.settings import BITS, QuantizeSettings
+from distq.tracing.model import TracedModel
+
+
+def resolved(
+    settings: QuantizeSettings, source: TracedModel, cluster: Cluster, report: Listener
+) -> QuantizeSettings:
+    """The settings with a size target in place of --fit, or with the most bits if those fit."""
+    if settings.fit_bytes is None:
+        return settings
+    network, most = source.network, source.folder.context_length
+    context = min(settings.context, most or settings.context)
+    finest = replace(settings, fit=None, bits=max(BITS))
+    precisions = planning.precisions_of(finest, source, cluster)
+    cache, usable = CacheSize.of(network, precisions), macs.room_on(settings.fit_bytes)
+    room = usable - cache.bytes_at(context)
+    whole = ", the model's whole context," * (context < settings.context)
+    sums = (
+        f"A Mac of {settings.fit} has {amount(usable)} for a model, and {context:,} tokens{whole} "
+        f"take {amount(cache.bytes_at(context))} of that"
+    )
+    if precisions.stored_bytes(network) <= room:
+        report(Info(f"{sums}. So {max(BITS)} bits fit."))
+        return finest
+    aimed = replace(settings, fit=None, target_size=f"{max(room, 0) // 1000}kB")
+    unlimited = planning.precisions_of(replace(aimed, target_size="1000TB"), source, cluster)
+    if (least := unlimited.leanest.stored_bytes(network)) > room // 1000 * 1000:
+        smallest = macs.in_words(macs.fitting(least, cache, most))
+        raise UsageError(
+            f"{sums}, but this model needs at least {amount(least)}. At that size it fits "
+            f"{smallest}. Give such a --fit and --context."
+        )
+    report(Info(f"{sums}. So the checkpoint may have {amount(room)}."))
+    return aimed

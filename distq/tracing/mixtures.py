@@ -1,0 +1,82 @@
+"""See a mixture of experts token by token: who was chosen, and how much each choice counts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+
+from distq.tracing.call import Mixed, Steer, Trace
+from distq.tracing.experts import by_expert
+from distq.tracing.trees import close, hidden
+
+_LOUD = 2.0**40  # drowns all else that a block adds up
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where some layers of experts stand in their mixture.
+
+    first: they read its input. gated: its outputs are added to the block's, each times a gate.
+    last: they give those outputs, and nothing else that is routed follows.
+    """
+
+    mixture: str
+    first: bool
+    gated: bool
+    last: bool
+
+
+def slots_by_expert(mixed: Mixed) -> np.ndarray:
+    """For each row that `by_expert` gives, its place among the flattened choices."""
+    return np.argsort(np.asarray(mixed.choices).reshape(-1), kind="stable")
+
+
+def gates_of(path: str, mixed: Mixed, run: Callable[[Steer], Trace], steer: Steer) -> mx.array:
+    """(tokens, experts a token). In place of its expert, each choice sounds one channel."""
+    count, width = mixed.choices.shape[-1], mixed.inputs.shape[-1]
+    sounds = mx.broadcast_to(_LOUD * mx.eye(count, width), (*mixed.choices.shape, width))
+    heard = hidden(run(replace(steer, outputs={**steer.outputs, path: sounds})).result)
+    return heard.reshape(-1, heard.shape[-1])[:, :count] / _LOUD
+
+
+def silenced(trace: Trace) -> dict[str, mx.array]:
+    """Outputs that take the mixtures out of a block."""
+    given = {path: mixed.outputs for path, mixed in trace.mixtures.items()}
+    return {path: mx.zeros_like(outputs) for path, outputs in given.items() if outputs is not None}
+
+
+def place_of(
+    layers: list[str], experts: int, trace: Trace, run: Callable[[Steer], Trace]
+) -> Place | None:
+    """None if the layers' rows cannot be told by token."""
+    path, lead = layers[0].rpartition(".")[0], layers[0]
+    if (mixed := trace.mixtures.get(path)) is None:
+        return None
+    order, count = mx.array(slots_by_expert(mixed)), mixed.choices.shape[-1]
+    if trace.routes[lead].size != order.size:
+        return None
+
+    def is_sorted(found: mx.array, given: mx.array | None, places: mx.array) -> bool:
+        rows = by_expert(found, trace.routes[lead], experts)[0]
+        return given is not None and close(rows, given.reshape(-1, given.shape[-1])[places])
+
+    first = is_sorted(trace.inputs[lead], mixed.inputs, order // count)
+    gives = len(layers) == 1 and is_sorted(trace.outputs[lead], mixed.outputs, order)
+    if not (first or gives):
+        return None
+    gated = _is_gated(path, mixed, trace, run)
+    return Place(path, first, gated, gives and gated and lead == list(trace.routes)[-1])
+
+
+def _is_gated(path: str, mixed: Mixed, trace: Trace, run: Callable[[Steer], Trace]) -> bool:
+    result, (*_, count) = hidden(trace.result), mixed.choices.shape
+    width = result.shape[-1]
+    if mixed.outputs is None or mixed.outputs.size != count * result.size or count > width:
+        return False
+    if {mixed.outputs.shape[-1], mixed.inputs.shape[-1]} != {width}:
+        return False
+    loud = mixed.outputs * _LOUD
+    heard = hidden(run(Steer(outputs={path: loud})).result).reshape(-1, width) / _LOUD
+    gates = gates_of(path, mixed, run, Steer())[..., None]
+    return close(heard, (gates * mixed.outputs.reshape(-1, count, width)).sum(1))
