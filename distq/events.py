@@ -53,6 +53,7 @@ class Replayed:
     """A block came from the journal, and only the streams had to pass through it."""
 
     index: int
+    size: str = ""
 
 
 Event = Notice | Info | Progress | BlockDone | Replayed
@@ -67,6 +68,8 @@ def labelled(name: str, report: Listener) -> Listener:
     """For one of a job's sizes, if that has a name."""
 
     def tell(event: Event) -> None:
+        if isinstance(event, Replayed):
+            event = Replayed(event.index, f"[{name}] ")
         if isinstance(event, Info | Notice):
             event = type(event)(f"[{name}] {event.text}")
         report(Info(f"[{name}] {event}") if isinstance(event, BlockDone) else event)

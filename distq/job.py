@@ -46,7 +46,7 @@ def make(
     budgets = start.take_up(tightest.plan, tightest.settings, source.network, cluster)
     # The job is now known to start, and only now does it touch what an earlier run left.
     sizes = [job.begin(cluster) for job in jobs]
-    source = basis.chosen(source.on(cluster), corpus.windows[0], sizes, budgets[0], cluster, report)
+    source = basis.chosen(source.on(cluster), corpus.windows, sizes, budgets[0], cluster, report)
 
     if sizes[0].plan.sharing.layout.by_blocks:
         _by_blocks(source, corpus.windows, sizes[0], *budgets, cluster)

@@ -15,7 +15,7 @@ import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 
 from distq.cli import main  # noqa: E402
-from tests import tiny  # noqa: E402
+from tests import hub_stand_in, tiny  # noqa: E402
 
 REAL_MODEL = "openai-community/gpt2"
 
@@ -88,3 +88,14 @@ def quantize(distq, text_file, tmp_path):
         return tmp_path / name, json.loads(out)
 
     return run
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """The real client talks to a stand-in for the Hub, with a token that may write."""
+    with hub_stand_in.serving() as hub:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.address)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "writes")
+        yield hub

@@ -26,7 +26,22 @@ CONFIGS = {
     "gemma": _LLAMA | {"head_dim": 32},
     "gemma2": _LLAMA | {"head_dim": 32},
     "phi3": _LLAMA,
+    "mimo": _LLAMA,
     "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "lfm2": _LLAMA
+    | {
+        "norm_eps": 1e-5,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "layer_types": ["conv", "full_attention"],
+    }
+    | {
+        "block_dim": 64,
+        "block_ff_dim": 128,
+        "block_multiple_of": 64,
+        "block_ffn_dim_multiplier": 1.0,
+    }
+    | {"block_auto_adjust_ff_dim": False, "tie_word_embeddings": True},
     "gpt2": {
         "n_ctx": 128,
         "n_embd": 128,

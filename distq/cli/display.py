@@ -85,8 +85,8 @@ class Display:
                 self._advance(event)
             case BlockDone():
                 self.say(str(event))
-            case Replayed(index):
-                self.say(f"Block {index:>2}  from the journal")
+            case Replayed(index, size):
+                self.say(f"{size}Block {index:>2}  from the journal")
                 for task in self._tasks.values():  # its speed says nothing about the rest
                     task.started, task.first = time.monotonic(), task.done + 1
 

@@ -58,7 +58,7 @@ def bytes_of_a_row(model: nn.Module, length: int) -> int:
     cache = make_prompt_cache(model)
     logits = model(mx.zeros((1, 1), mx.int32), cache=cache)
     # One layer's cache is copied as it grows, and the logits are held several times.
-    held = [one.bytes_at(length - 1) for one in held_by(cache)]
+    held = [one.bytes_at(length) for one in held_by(cache)]
     return sum(held) + 2 * max(held, default=0) + 24 * int(logits.shape[-1])
 
 

@@ -1,6 +1,6 @@
 """What the gradient stages share: batches, averaged gradients, Adam, and tunable grids."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
@@ -55,7 +55,7 @@ def mean_gradients(
         mx.eval(gradients)
         return gradients, int(tokens)
 
-    return average([of_window(w) for w in batch if cluster.owns(w)], cluster)
+    return average((of_window(w) for w in batch if cluster.owns(w)), cluster)
 
 
 def pull_back(expand: Callable[[Weights], Weights], variables: Weights, pulls: Weights) -> Weights:
@@ -72,10 +72,17 @@ def pull_back(expand: Callable[[Weights], Weights], variables: Weights, pulls: W
     return dict(zip(variables, gradients, strict=True))
 
 
-def average(terms: Sequence[tuple[Weights, int]], cluster: Cluster) -> Weights:
+def average(terms: Iterable[tuple[Weights, int]], cluster: Cluster) -> Weights:
     """Sum (gradients, tokens) and divide by all ranks' tokens: a mean of means would be wrong."""
-    tokens = sum(cluster.all_gather(sum(tokens for _, tokens in terms)))
-    sums = cluster.all_sum_coarsely(gradients for gradients, _ in terms)
+    counts: list[int] = []
+
+    def counted() -> Iterator[Weights]:
+        for gradients, tokens in terms:
+            counts.append(tokens)
+            yield gradients
+
+    sums = cluster.all_sum_coarsely(counted())
+    tokens = sum(cluster.all_gather(sum(counts)))
     return {name: total / tokens for name, total in sums.items()}
 
 
@@ -87,7 +94,9 @@ class Adam:
     means: Weights = field(default_factory=dict)
     squares: Weights = field(default_factory=dict)
 
-    def step(self, variables: Weights, gradients: Weights, rates: dict[str, float]) -> Weights:
+    def step(
+        self, variables: Weights, gradients: Weights, rates: Mapping[str, float | mx.array]
+    ) -> Weights:
         self.steps += 1
         unbias = (1 - _VARIANCE_DECAY**self.steps) ** 0.5 / (1 - _MOMENTUM**self.steps)
         unbias *= (1 - _MOMENTUM) / (1 - _VARIANCE_DECAY) ** 0.5

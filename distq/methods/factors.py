@@ -90,6 +90,27 @@ def damping(diagonal: mx.array, tokens: float | mx.array) -> mx.array:
     return share * diagonal + flat
 
 
+def bulk_diagonal(gram: mx.array) -> mx.array:
+    """diag(H) without its few greatest directions, which even a little text shows well.
+
+    In a rotated basis they are in every channel, and damping by them would drown the rest.
+    """
+    import os
+
+    own = diagonal(gram)
+    if os.environ.get("NOBULK"):
+        return own
+    size = own.shape[-1]
+    scales = mx.rsqrt(own + 1e-30)[..., None]
+    probes = scales * mx.random.normal((size, max(1, min(size // 16, 64))), key=mx.random.key(0))
+    seen = gram @ probes
+    try:
+        core = factorise(damp(flipped(probes) @ seen, 2**30))
+    except FloatingPointError:
+        return own  # as will H itself, with a notice
+    return mx.maximum(own - (seen * flipped(core.solve(flipped(seen)))).sum(-1), 0.01 * own)
+
+
 def plus_diagonal(matrix: mx.array, added: mx.array) -> mx.array:
     """The matrix may be wider than it is high."""
     return matrix + mx.eye(matrix.shape[-2], matrix.shape[-1]) * added[..., None]

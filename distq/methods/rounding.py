@@ -107,6 +107,19 @@ class Rounder:
                 )
         return self._gathered(rounded, linears), scales
 
+    def aims(
+        self, linears: Sequence[Linear], train: Statistics | None, held_out: Iterable[Observation]
+    ) -> list[mx.array]:
+        """Each weight, corrected and not rounded."""
+        own, weights = (
+            Deal.of(linears, self.cluster.shares).rows[self.cluster.rank],
+            [x.weight for x in linears],
+        )
+        factors = self.factors(train.gram if train else None)
+        mine = corrected(mx.concatenate(weights), own, train, held_out, factors, self.cluster)
+        whole = self.cluster.gather_rows({"aims": mine})["aims"]
+        return [whole[rows] for rows in spans(weights)]
+
     def round_stacks(self, stacks: Sequence[Linear], factors: Factors) -> list[Rounded]:
         """Layers of experts that share their input, all as one batch on this rank."""
         rounded = self._by_precision(dict(enumerate(stacks)), factors)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from distq.cluster import Cluster
-from distq.methods.factors import damping, diagonal, flipped, plus_diagonal
+from distq.methods.factors import bulk_diagonal, damping, flipped
 from distq.methods.weights import Weights
 
 _TILE = 192
@@ -93,14 +93,12 @@ def _products(seen: Observation) -> Weights:
 def from_sums(sums: Weights, inputs: int) -> Statistics:
     """Uses up `sums`."""
     tokens = mx.maximum(sums.pop("tokens", 0.0), 1)
-    tiles, starts = mean_tiles(sums, tokens, inputs), tile_starts(inputs)
-    added = damping(mx.concatenate(list(map(diagonal, tiles))), tokens)
+    gram = symmetric(mean_tiles(sums, tokens, inputs))
+    added = damping(bulk_diagonal(gram), tokens)
     crosses = {name: sums.pop(name) / tokens for name in list(sums)}
-    tiles = [
-        plus_diagonal(t, added[s : s + starts.step]) for t, s in zip(tiles, starts, strict=True)
-    ]
-    mx.eval(tiles, added, crosses)
-    return Statistics(symmetric(tiles), added, float(tokens), **crosses)
+    gram[mx.arange(inputs), mx.arange(inputs)] += added
+    mx.eval(gram, added, crosses)
+    return Statistics(gram, added, float(tokens), **crosses)
 
 
 def mean_tiles(sums: Weights, tokens: mx.array, inputs: int) -> list[mx.array]:

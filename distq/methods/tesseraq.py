@@ -3,10 +3,12 @@
 Each weight chooses between two codes: code = floor + h(ν). Twenty stages harden the choices
 that are nearest to made, while Adam tunes the others with each group's scale and bias.
 
-The paper's soft form has h(ν) = clip(1.2 · sigmoid(ν) − 0.1, 0, 1). After error compensation
-the roundings cancel one another, which soft codes would undo, so from that start the forward
-pass uses h(ν) = [ν > 0] with a straight-through gradient. A hardened choice moves
-into the codes and stops being a variable, so it costs no more work or traffic.
+Here h(ν) = clip(1.2 · sigmoid(ν) − 0.1, 0, 1). A hardened choice moves into the codes and stops
+being a variable, so it costs no more work or traffic.
+
+That is the paper's form, for weights that were rounded to nearest. After error compensation the
+roundings cancel one another, and a code that flips does harm. From that start the gradients go to
+`mending` before the rounding, and afterwards to the grids alone.
 """
 
 from collections.abc import Iterator
@@ -26,8 +28,7 @@ SOFT_SHARES = (
     *(0.18, 0.15, 0.12, 0.1, 0.08, 0.06, 0.04, 0.02, 0.01, 0.005),
 )
 HELD_OUT_CHECKS = 2
-# Hard codes move so slowly that only about this share lies within reach of a flip.
-REACH_OF_HARD_CODES = 0.05
+_WITH_FIXED_CODES = 2.5  # times the rates of the paper's form
 _QUANTILE_SAMPLE = 8191
 
 
@@ -40,21 +41,20 @@ class Rounding:
     """
 
     start: Unpacked
-    soft: bool
     codes: Weights
     places: Weights
     variables: Weights
 
     @staticmethod
-    def begin(start: Unpacked, soft: bool) -> "Rounding":
+    def begin(start: Unpacked) -> "Rounding":
         """A form that hardens to exactly `start`."""
-        rounding = Rounding(start, soft, {}, {}, descent.grid_variables(start))
+        rounding = Rounding(start, {}, {}, descent.grid_variables(start))
         for path, rounded in start.affine.items():
             codes = rounded.codes.astype(mx.float32).reshape(-1)
             offsets = mx.clip(rounded.offsets.astype(mx.float32).reshape(-1), -0.499, 0.499)
             floors = mx.clip(codes - (offsets < 0), 0, rounded.grid.top - 1)
             fraction = mx.clip(codes + offsets - floors, 0, 1)
-            lean = mx.log((fraction + 0.1) / (1.1 - fraction)) if soft else fraction - 0.5
+            lean = mx.log((fraction + 0.1) / (1.1 - fraction))
             rounding.codes[path] = floors.astype(mx.uint8)
             rounding.places[path] = mx.arange(codes.size)
             rounding.variables[f"lean:{path}"] = lean
@@ -65,7 +65,7 @@ class Rounding:
         weights = unpacked.expand()
         for path, rounded in unpacked.affine.items():
             lean = variables[f"lean:{path}"]
-            up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1) if self.soft else _step(lean)
+            up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1)
             grid, codes = rounded.grid, self.codes[path].reshape(rounded.codes.shape)
             found = _weight(grid.scales, grid.biases, up, grid.grouped(codes), self.places[path])
             weights[f"{path}.weight"] = cast(Any, found)[0].reshape(codes.shape)
@@ -126,11 +126,6 @@ def _(
     return group_sums(pull * outputs[1]), group_sums(pull), of_ups, floors, places
 
 
-def _step(lean: mx.array) -> mx.array:
-    """[ν > 0], with the gradient of ν."""
-    return mx.stop_gradient((lean > 0).astype(mx.float32)) + (lean - mx.stop_gradient(lean))
-
-
 def _least_decided(lean: mx.array, count: float) -> mx.array:
     """About `count` of the variables, as packed bits. A sample gives the cut; sorting is slow."""
     doubt = np.abs(np.asarray(lean))
@@ -146,35 +141,49 @@ def tune(
     loss: descent.WindowLoss,
     batches: Iterator[range],
     steps: int,
-    soft: bool,
     cluster: Cluster,
 ) -> Iterator[Unpacked | None]:
-    """Yields after each step: now and then finished weights to score, otherwise None."""
-    rounding, adam = Rounding.begin(start, soft), descent.Adam()
+    """Yields after each step: at the end finished weights to score, and otherwise None."""
+    rounding, adam = Rounding.begin(start), descent.Adam()
     stage = -1
     for step in range(steps):
         if stage < (stage := step * len(SOFT_SHARES) // steps):
-            rounding.harden(
-                SOFT_SHARES[stage] * (1 if soft else REACH_OF_HARD_CODES), adam, cluster
-            )
+            rounding.harden(SOFT_SHARES[stage], adam, cluster)
         gradients = descent.mean_gradients(
             loss, rounding.expand, rounding.variables, next(batches), cluster
         )
-        rounding.variables = adam.step(rounding.variables, gradients, _rates(step, steps, soft))
-        due = descent.check_is_due(step, steps, 1 if soft else HELD_OUT_CHECKS)
-        yield rounding.finish() if due else None
+        rounding.variables = adam.step(rounding.variables, gradients, _rates(step, steps))
+        yield rounding.finish() if step + 1 == steps else None
 
 
-def _rates(step: int, steps: int, soft: bool) -> dict[str, float]:
-    """A short schedule needs higher rates to cover the same distance.
+def tune_grids(
+    start: Unpacked,
+    loss: descent.WindowLoss,
+    batches: Iterator[range],
+    steps: int,
+    cluster: Cluster,
+) -> Iterator[Unpacked | None]:
+    """As `tune`, with the codes fixed."""
+    variables, adam = descent.grid_variables(start), descent.Adam()
 
-    Hard codes start at a local optimum, where a flip made on noise costs much, so they move slowly.
-    """
+    def expand(variables: Weights) -> Weights:
+        return descent.moved(start, variables).expand()
+
+    for step in range(steps):
+        gradients = descent.mean_gradients(loss, expand, variables, next(batches), cluster)
+        pace = _WITH_FIXED_CODES * min(1, (step + 1) / 5)  # Adam's first steps are the wildest
+        rates = {kind: pace * rate for kind, rate in _rates(step, steps).items()}
+        variables = adam.step(variables, gradients, rates)
+        due = descent.check_is_due(step, steps, HELD_OUT_CHECKS)
+        yield descent.moved(start, variables) if due else None
+
+
+def _rates(step: int, steps: int) -> dict[str, float]:
+    """A short schedule needs higher rates to cover the same distance."""
     pace = (60 / max(steps, 20)) ** 0.5
     falling = pace * (1 - step / steps)
-    lean = 0.012 * pace if soft else 0.001 * falling  # soft: about 1e-3 at the paper's length
     return {
-        "lean": lean,
+        "lean": 0.012 * pace,  # about 1e-3 at the paper's length
         "stretch": 0.003 * falling,
         "shift": 0.001 * falling,
         "gain": 0.001 * falling,

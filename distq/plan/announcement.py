@@ -60,6 +60,8 @@ def announce(
                 f"{' '.join(raised)}, or let --target-bits choose."
             )
         )
+    if settings.rotation and not work.may_rotate:
+        report(Notice("--rotation needs an untied head, and at most 4 bits, so it is left out."))
     if precisions.kept:
         report(
             Info("The source's MXFP4 experts are kept as they are. --no-keep-mxfp4 rounds them.")
@@ -84,7 +86,8 @@ def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Not
     layers = ", ".join(f"{n} at {p}" for p, n in counts)
     yield Info(f"Layers{' (an estimate)' * plan.layers_estimated}: {layers}.")
     yield Info(f"Output: {amount(plan.size_bytes)}, {plan.bits_per_weight:.2f} bits a weight.")
-    yield Info(f"Fits: {macs.in_words(plan.fits)}.")
+    cache = f"The cache takes {amount(plan.cache_bytes)} at {plan.context:,} tokens"
+    yield Info(f"Fits: {macs.in_words(plan.fits)}. {cache}.")
     distilling, layout = amount(memory.needs(work).distilling), chosen.layout
     for number, rank in enumerate(plan.ranks):
         who, limit = f"Rank {number} on {rank.host}", amount(rank.max_memory_bytes)
@@ -101,11 +104,16 @@ def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Not
         yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
         if chosen.distilling and not rank.distills and layout.scouts > 1:
             yield Notice(f"{who} sits distillation out: that needs {distilling}.")
+    if chosen.spreads:
+        yield Info(
+            f"Distillation needs {distilling} on one rank, so its blocks are spread over them."
+        )
     if work.recipe.distill_steps and not chosen.distilling:
         limit = amount(plan.ranks[0].max_memory_bytes)
         yield Notice(
             f"Distillation is left out: the quantized model, its gradients and their sums need "
-            f"{distilling}, and rank 0 may use {limit}. The other stages run as usual."
+            f"{distilling}, and rank 0 may use {limit}. More ranks could share that. The other "
+            "stages run as usual."
         )
     for disk in plan.disks:
         where, free = f" at {disk.path}", f", of {amount(disk.free_bytes or 0)} free"

@@ -5,9 +5,8 @@ The gains are those that `docs/quality.md` gives for each stage. They need only 
 
 import bisect
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -23,8 +22,10 @@ from distq.settings import PRESETS, QuantizeSettings, Recipe, flag
 from distq.tracing.model import TracedModel
 
 _LEAST_WINDOWS, _MOST_TOKENS = 8, 2**26
-_ANNEALING = (0, 6, 12, 24, 48, 96, 192)
-_EPOCHS = (0, 0.25, 0.5, 1, 2, 4)
+_EPOCHS = (0, 0.25, 0.5, 0.75, 1, 1.33, 2, 3, 4, 6)
+# Sensitivity, the steps of annealing, and the passes over the text of TesseraQ and distillation.
+Stages = tuple[float, ...]
+_OPTIONS = ((0, 1), (0, 6, 12, 24, 48, 96, 192), _EPOCHS, _EPOCHS)
 _SPENT = 0.95  # the rest is for the start, the plan and the review
 
 
@@ -100,43 +101,54 @@ def _best(
         writing = cost.sampling(one).seconds([measured[0].speed]) * settings.samples_the_model
         return once + writing + one.sizes * (sum(stages.values()) - once)
 
-    options = []
-    for shaped in _recipes(settings, replace(work, batch=batch)):
+    @functools.cache
+    def filled(stages: Stages) -> Work | None:
+        """With as many windows as there is time for."""
+        shaped = functools.partial(_shaped, settings, replace(work, batch=batch), stages)
         fitting = bisect.bisect_right(counts, allowed, key=lambda count: seconds(shaped(count)))
-        options.append((not fitting, shaped(counts[max(fitting - 1, 0)])))
-    runnable = [(late, one) for late, one in options if _has_room(one, measured[0])] or options[:1]
-    if all(late for late, _ in runnable):
-        least = min(seconds(one) for _, one in runnable) / _SPENT
+        return shaped(counts[fitting - 1]) if fitting else None
+
+    def expected(stages: Stages) -> float:
+        one = filled(stages)
+        return (
+            _expected(one, bits) if one and _has_room(one, measured[0], layout.scouts) else math.inf
+        )
+
+    chosen: Stages = tuple(options[0] for options in _OPTIONS)
+    for place in [*range(len(_OPTIONS))] * 3:  # one stage at a time
+        others = ((*chosen[:place], option, *chosen[place + 1 :]) for option in _OPTIONS[place])
+        chosen = min(others, key=expected)
+    if (best := filled(chosen)) is None:
+        least = seconds(_shaped(settings, replace(work, batch=batch), chosen, counts[0])) / _SPENT
         raise UsageError(
             f"--time {settings.time} is too short: with these settings, calibration takes at least "
             f"{duration(least)}. Give --time {math.ceil(1.2 * least / 60)}m, or --preset nearest "
             "without --time."
         )
-    best = min((one for late, one in runnable if not late), key=lambda one: _expected(one, bits))
     windows = {"num_samples": best.train, "sequence_length": best.length, "batch_size": batch}
     return windows | asdict(best.recipe)
 
 
-def _has_room(work: Work, lead: Machine) -> bool:
-    distills = sharing.overhead(lead) + memory.needs(work).distilling <= lead.memory
+def _has_room(work: Work, lead: Machine, ranks: int) -> bool:
+    distills = sharing.overhead(lead) + memory.spread_distilling(work, ranks) <= lead.memory
     return sharing.spare_on(lead, work) >= 0 and (distills or not work.recipe.distill_steps)
 
 
-def _recipes(settings: QuantizeSettings, work: Work) -> Iterator[Callable[[int], Work]]:
-    """Each gives the work for a count of windows. The first is the quickest."""
-    given = {n: v for n in asdict(Recipe()) if (v := getattr(settings, n)) is not None}
-
-    def shaped(
-        sensitivity: bool, annealing: int, tuning: float, distilling: float, count: int
-    ) -> Work:
-        steps = (math.ceil(epochs * count / work.batch) for epochs in (tuning, distilling))
-        stages: dict[str, Any] = dict(zip(("tesseraq_steps", "distill_steps"), steps, strict=True))
-        stages |= {"sensitivity": sensitivity, "anneal_steps": annealing}
-        recipe = replace(PRESETS["fast"], **stages | given)
-        return replace(work, recipe=recipe, train=count, held_out=max(2, count // 8))
-
-    for choice in itertools.product((False, True), _ANNEALING, _EPOCHS, _EPOCHS):
-        yield functools.partial(shaped, *choice)
+def _shaped(settings: QuantizeSettings, work: Work, stages: Stages, windows: int) -> Work:
+    """Flags that were given hold."""
+    sensitivity, annealing, *epochs = stages
+    tuning, distilling = (math.ceil(count * windows / work.batch) for count in epochs)
+    recipe = replace(
+        PRESETS["fast"],
+        sensitivity=bool(sensitivity),
+        anneal_steps=int(annealing),
+        tesseraq_steps=tuning,
+        distill_steps=distilling,
+    )
+    given = {name: v for name in asdict(Recipe()) if (v := getattr(settings, name)) is not None}
+    return replace(
+        work, recipe=replace(recipe, **given), train=windows, held_out=max(2, windows // 8)
+    )
 
 
 def _expected(work: Work, bits: int) -> float:
@@ -145,6 +157,8 @@ def _expected(work: Work, bits: int) -> float:
     sets = [one for block in work.blocks for one in block]
     # Of the widest input, or of an expert's, which sees only its share of the tokens.
     width = max(one.inputs * max(one.experts, 1) / max(one.uses, 1) for one in sets)
+
+    mended = min(map(work.mending_steps, work.blocks))
 
     def left(gain: float, spent: float, half: float) -> float:
         return 1 - gain * spent / (spent + half)
@@ -158,6 +172,7 @@ def _expected(work: Work, bits: int) -> float:
         (1 + 2 * math.sqrt(width / tokens))
         * (0.9 if recipe.sensitivity else 1)
         * left(0.11, recipe.anneal_steps, 9)
-        * left(0.06, stepped(recipe.tesseraq_steps), 40 * width)
+        * left(0.04, stepped(recipe.tesseraq_steps - mended), 8 * width)
+        * left(0.2, stepped(mended), 60 * width)
         * left(0.2 if bits == 2 else 0.05, stepped(recipe.distill_steps), 40 * width)
     )

@@ -14,7 +14,7 @@ from distq.cluster.collectives import Link
 from distq.methods.compensation import COLUMNS_IN_A_WAIT, columns_in_a_step
 from distq.methods.factors import WIDEST_PANEL
 from distq.methods.rounding import ROW_CHUNKS, WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
-from distq.methods.tesseraq import HELD_OUT_CHECKS, REACH_OF_HARD_CODES, SOFT_SHARES
+from distq.methods.tesseraq import HELD_OUT_CHECKS, SOFT_SHARES
 from distq.plan.work import BlockShape, SetShape, Work
 
 _OUTPUT_TILE = 768  # typical of an output Gram
@@ -139,16 +139,32 @@ def _block(work: Work, block: BlockShape) -> Stages:
     cost["advancing"] = work.windows * forward + Cost(passes=20 * weights)
     if recipe.needs_statistics:
         # The passes for statistics and the advance share one forward pass, unless tuning follows.
-        cost["statistics"] += work.train * forward
+        cost["statistics"] += (not recipe.follows_source) * work.train * forward
         cost["advancing"] = (1 if recipe.tesseraq_steps else 0.4) * cost["advancing"]
         cost["rounding"] += work.held_out * forward
         for one in block:
             cost["statistics"] += _statistics(work, one)
             cost["rounding"] += _factorising(one)
             cost["rounding"] += _rounding(work, one, recipe.sensitivity and not one.experts)
-    if steps := recipe.tesseraq_steps:
-        soft = sum(SOFT_SHARES) / len(SOFT_SHARES) * weights
-        soft *= REACH_OF_HARD_CODES if recipe.compensation else 1
+    if recipe.follows_source:
+        cost["advancing"] = work.held_out * forward + Cost(passes=20 * weights)
+    if mended := work.mending_steps(block):
+        tail = sum(one.weights for one in block[-2:])
+        window = (
+            _forward(work, block, 1) + 2.3 * _forward(work, block[-2:], 1) + Cost(passes=3 * tail)
+        )
+        cost["mending"] = mended * (
+            work.batch * window + Cost(passes=16 * tail, summed=2 * tail, meetings=4)
+        )
+        cost["statistics"] += _statistics(work, block[-1]) + work.train * _forward(
+            work, block[-2:-1], work.together
+        )
+        cost["rounding"] += (
+            _factorising(block[-1]) + _factorising(block[-2]) + Cost(summed=2 * tail)
+        )
+        cost["scoring"] += 2 * work.held_out * forward
+    if steps := recipe.tesseraq_steps - mended:
+        soft = sum(SOFT_SHARES) / len(SOFT_SHARES) * weights * (not recipe.compensation)
         backward = 3.3 * _forward(work, block, 1) + Cost(passes=12 * weights)
         averaging = Cost(summed=2 * (2 * weights / work.group_size + soft), meetings=6)
         cost["tesseraq"] = steps * (work.batch * backward + averaging) + Cost(passes=60 * weights)

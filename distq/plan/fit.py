@@ -17,16 +17,15 @@ def resolved(
     """The settings with a size target in place of --fit, or with the most bits if those fit."""
     if settings.fit_bytes is None:
         return settings
-    network, most = source.network, source.folder.context_length
-    context = min(settings.context, most or settings.context)
-    finest = replace(settings, fit=None, bits=max(BITS))
+    network, finest = source.network, replace(settings, fit=None, bits=max(BITS))
     precisions = planning.precisions_of(finest, source, cluster)
-    cache, usable = CacheSize.of(network, precisions), macs.room_on(settings.fit_bytes)
-    room = usable - cache.bytes_at(context)
+    cache, usable = CacheSize.of(source, precisions), macs.room_on(settings.fit_bytes)
+    context = cache.within(settings.context)
+    room = usable - cache.most_at(context)
     whole = ", the model's whole context," * (context < settings.context)
     sums = (
         f"A Mac of {settings.fit} has {amount(usable)} for a model, and {context:,} tokens{whole} "
-        f"take {amount(cache.bytes_at(context))} of that"
+        f"take up to {amount(cache.most_at(context))} of that"
     )
     if precisions.stored_bytes(network) <= room:
         report(Info(f"{sums}. So {max(BITS)} bits fit."))
@@ -34,7 +33,7 @@ def resolved(
     aimed = replace(settings, fit=None, target_size=f"{max(room, 0) // 1000}kB")
     unlimited = planning.precisions_of(replace(aimed, target_size="1000TB"), source, cluster)
     if (least := unlimited.leanest.stored_bytes(network)) > room // 1000 * 1000:
-        smallest = macs.in_words(macs.fitting(least, cache, most))
+        smallest = macs.in_words(macs.fitting(least, cache))
         raise UsageError(
             f"{sums}, but this model needs at least {amount(least)}. At that size it fits "
             f"{smallest}. Give such a --fit and --context."

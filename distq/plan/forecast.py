@@ -8,7 +8,7 @@ from distq.events import amount
 from distq.plan import layouts, memory, sharing
 from distq.plan.layouts import Layout
 from distq.plan.machines import Machine, Volume
-from distq.plan.macs import Fit
+from distq.plan.macs import CacheSize, Fit, fitting
 from distq.plan.sharing import Sharing
 from distq.plan.work import Work
 from distq.settings import Precision
@@ -39,7 +39,8 @@ class Forecast:
     """layers_estimated: a size target has yet to choose. sent_bytes: from rank 0.
 
     seconds_alone: on rank 0 by itself. blocks_at_once: the runs that the blocks are cut into.
-    fits: the Macs that run the result. assumed: the rates that were not measured, in words.
+    fits: the Macs that run the result. cache_bytes: what it then holds of `context` tokens.
+    assumed: the rates that were not measured, in words.
     """
 
     layers: dict[str, Precision]
@@ -54,6 +55,8 @@ class Forecast:
     ranks: list[RankPlan]
     disks: list[DiskPlan]
     fits: list[Fit]
+    context: int
+    cache_bytes: int
     assumed: list[str]
 
     def require_disk_space(self) -> None:
@@ -72,7 +75,8 @@ def forecast(
     machines: list[Machine],
     layers: dict[str, Precision],
     written: list[tuple[Volume, int]],
-    fits: list[Fit],
+    cache: CacheSize,
+    context: int,
 ) -> Forecast:
     """written: what rank 0 stores, besides what it spills."""
     if not chosen.distilling:
@@ -97,7 +101,9 @@ def forecast(
         sent_bytes=layouts.sent_bytes(work, machines, chosen.layout),
         blocks_at_once=len(chosen.layout.cuts) + 1,
         ranks=ranks,
-        fits=fits,
+        fits=fitting(work.stored_bytes, cache),
+        context=cache.within(context),
+        cache_bytes=cache.bytes_at(cache.within(context)),
         assumed=list(dict.fromkeys(words for m in machines for words in m.assumed)),
         disks=[
             DiskPlan(first.host, first.path, sum(size for _, size in uses), first.free_bytes)
@@ -132,7 +138,12 @@ def _rank_plan(work: Work, chosen: Sharing, rank: int, machine: Machine) -> Rank
     working += chosen.splits.holds_experts * memory.held_experts(work)
     peak = working + min(room, streams + memory.caches(work, share))
     if distills := place in chosen.distilling:
-        peak = max(peak, needs.distilling + min(room, streams))
+        own = (
+            memory.spread_distilling(work, len(chosen.distilling))
+            if chosen.spreads
+            else needs.distilling
+        )
+        peak = max(peak, own + min(room, streams))
     surveyed = work.depth * work.surveyed * work.window_bytes // layout.scouts
     spilled = max(surveyed * (place < layout.scouts), (streams - room) * 4 // 3, 0)
     spilled += _by_post(work, layout, place, machine)

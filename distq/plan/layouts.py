@@ -61,7 +61,7 @@ def seconds(work: Work, machines: Sequence[Machine], layout: Layout) -> dict[str
         least = _from_rank_0(work, working, layout) / link.bytes_per_second if link else 0
         total["exchange"] += max(*ends, least) - sum(stages.values())
     else:
-        busy = {"tesseraq": work.batch}
+        busy = {"tesseraq": work.batch, "mending": work.batch}
         stages = {
             s: one.seconds(speeds, link, busy.get(s, len(speeds))) for s, one in blocks.items()
         }

@@ -8,7 +8,7 @@ import mlx.core as mx
 from distq.backend import device
 from distq.plan.precisions import Precisions
 from distq.tracing.caches import Held, held_by_caches
-from distq.tracing.network import Network
+from distq.tracing.model import TracedModel
 
 _GIB = 2**30
 _MEMORY_OF_MACS = (8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
@@ -25,18 +25,28 @@ class Fit:
 
 @dataclass(frozen=True)
 class CacheSize:
-    """What stock mlx-lm keeps of a conversation, without a quantized cache."""
+    """What stock mlx-lm keeps of a conversation, without a quantized cache.
+
+    longest: the model's whole context, if its config tells.
+    """
 
     caches: tuple[Held, ...]
+    longest: int | None
 
     @staticmethod
-    def of(network: Network, precisions: Precisions) -> "CacheSize":
-        stored_as = device.dtype_named(precisions.dtype)
+    def of(source: TracedModel, precisions: Precisions) -> "CacheSize":
+        network, stored_as = source.network, device.dtype_named(precisions.dtype)
         dtypes = {n: mx.float32 if n in precisions.precise else stored_as for n in network.shapes}
-        return CacheSize(tuple(held_by_caches(network, dtypes)))
+        return CacheSize(tuple(held_by_caches(network, dtypes)), source.folder.context_length)
+
+    def within(self, context: int) -> int:
+        return min(context, self.longest or context)
 
     def bytes_at(self, context: int) -> int:
         return sum(held.bytes_at(context) for held in self.caches)
+
+    def most_at(self, context: int) -> int:
+        return sum(held.most_at(context) for held in self.caches)
 
 
 def working_set(memory: int) -> int:
@@ -50,13 +60,13 @@ def room_on(memory: int) -> int:
     return usable - max(min(3 * _GIB, usable * 9 // 16), usable // 20)
 
 
-def fitting(weights: int, cache: CacheSize, most: int | None) -> list[Fit]:
+def fitting(weights: int, cache: CacheSize) -> list[Fit]:
     """From the smallest Mac that runs it, to the smallest that holds its whole context."""
-    most, found = most or _CONTEXT_IF_UNKNOWN, []
+    most, found = cache.longest or _CONTEXT_IF_UNKNOWN, []
     contexts = [*range(_LEAST_CONTEXT, most, _LEAST_CONTEXT), most]
     for gigabytes in _MEMORY_OF_MACS:
         room = room_on(gigabytes * _GIB) - weights
-        if held := bisect.bisect_right(contexts, room, key=cache.bytes_at):
+        if held := bisect.bisect_right(contexts, room, key=cache.most_at):
             found.append(Fit(gigabytes, contexts[held - 1]))
         if held == len(contexts):
             break

@@ -18,11 +18,13 @@ class Needs:
 
     whole_head: the same, if the head is expanded once and not a run of rows at a time.
     measured_expert, tuned_run: more for each expert, or run of them, that is handled at once.
+    student: the part of `distilling` that ranks can divide, each taking a run of blocks.
     """
 
     least: int
     whole_head: int
     distilling: int
+    student: int
     measured_expert: int
     tuned_run: int
 
@@ -48,10 +50,18 @@ def needs(work: Work) -> Needs:
         head = whole_head = whole_head + 4 * rows * inputs
     widest = max(sum(one.weights for one in block) for block in work.blocks)
     variables = _BYTES_PER_VARIABLE * 2 * work.block_weights // work.group_size
-    distilling = work.stored_bytes + variables + max(head, 18 * widest + window_of(work).backward)
-    distilling += (work.depth + 1) * work.batch * work.window_bytes
+    student = work.stored_bytes - work.outer_stored_bytes + variables
+    student += work.depth * work.batch * work.window_bytes
+    distilling = student + max(head, 18 * widest + window_of(work).backward)
+    distilling += work.outer_stored_bytes + work.batch * work.window_bytes
     least, whole_head = (outer + max(blocks, one) for one in (head, whole_head))
-    return Needs(least, whole_head, outer + distilling, measured, tuned)
+    return Needs(least, whole_head, outer + distilling, student, measured, tuned)
+
+
+def spread_distilling(work: Work, ranks: int) -> int:
+    """On each rank. Rank 0 also holds another's variables while it journals them."""
+    whole, share = needs(work), -(-work.depth // ranks) / work.depth
+    return whole.distilling - int(whole.student * (1 - min(1, 1.3 * share)))
 
 
 def streams(work: Work, share: float) -> int:
@@ -88,10 +98,16 @@ def _block(work: Work, block: BlockShape) -> int:
             cells = one.inputs * (0.6 * one.inputs + min(one.inputs, one.rows))
             peaks += [4 * dense + int(10 * cells) + window]
             peaks += [] if one.experts else [_rounding(work, one)]
+    if work.surveyed:
+        peaks.append(4 * dense + backward)
     if work.recipe.tesseraq_steps:
         peaks.append(_BYTES_PER_TUNED_WEIGHT * dense + backward)
-    elif work.surveyed:
-        peaks.append(4 * dense + backward)
+    if work.mending_steps(block):  # the aims, old and new, are held through the rounding too
+        tail = sum(one.weights for one in block[-2:])
+        peaks = [
+            max(peaks) + 4 * tail,
+            4 * dense + 32 * tail + 4 * block[-2].inputs ** 2 + backward,
+        ]
     return int((work.float_bytes + 3) * dense + packed_experts + max(peaks))
 
 

@@ -15,7 +15,7 @@ from distq.cluster import Cluster
 from distq.events import Info, Listener
 from distq.methods.affine import layer_bytes
 from distq.methods.weights import Weights
-from distq.plan import forecast, machines, macs, refusal, sharing
+from distq.plan import forecast, machines, refusal, sharing
 from distq.plan.announcement import announce, in_words, report_new_remarks
 from distq.plan.forecast import Forecast
 from distq.plan.machines import Machine, Volume
@@ -40,6 +40,7 @@ class Schedule:
     recipe: Recipe
     train: range
     held_out: range
+    length: int
     batch: int
     seed: int
 
@@ -214,11 +215,12 @@ def _laid_out(
     cluster.lead(lambda: refusal.require_room(work, measured[0], settings, describing))
     shared = cluster.lead(lambda: sharing.choose(work, measured, settings, begun))
     written = cluster.lead(lambda: _written(settings, folder, work, measured[0]))
-    cache = CacheSize.of(network, precisions)
+    cache = CacheSize.of(source, precisions)
     return Plan(
         recipe=recipe if shared.distilling else replace(recipe, distill_steps=0),
         train=range(work.train),
         held_out=range(work.train, work.windows),
+        length=work.length,
         batch=settings.batch_size,
         seed=settings.seed,
         precisions=precisions,
@@ -232,7 +234,8 @@ def _laid_out(
             measured,
             guess.layers,
             written,
-            macs.fitting(work.stored_bytes, cache, folder.context_length),
+            cache,
+            settings.context,
         ),
     )
 

@@ -26,6 +26,7 @@ class Sharing:
     reason: why the layout was chosen. slowing: the ranks that it leaves out for their time.
     rooms: bytes of memory left for streams and caches. for_streams: the streams' part of that.
     experts_measured, experts_tuned: how many experts are handled at a time.
+    spreads: in distillation each rank has a run of blocks, since rank 0 cannot hold them all.
     """
 
     layout: Layout
@@ -34,6 +35,7 @@ class Sharing:
     rooms: tuple[int, ...]
     for_streams: tuple[int, ...]
     distilling: tuple[int, ...]
+    spreads: bool
     experts_measured: int
     experts_tuned: int
     splits: Splits
@@ -89,8 +91,13 @@ def choose(
     able = (machines[rank] for rank in layout.ranks[: layout.scouts])
     fits = [i for i, m in enumerate(able) if overhead(m) + needs.distilling <= m.memory]
     distilling = tuple(fits) if work.recipe.distill_steps and 0 in fits else ()
+    line, for_distilling = layout.ranks[: min(layout.scouts, work.depth)], needs.distilling
+    if spreads := bool(work.recipe.distill_steps) and not distilling:
+        for_distilling = memory.spread_distilling(work, len(line))
+        spreads = all(overhead(machines[r]) + for_distilling <= machines[r].memory for r in line)
+        distilling = tuple(range(len(line))) * spreads
     extra = [
-        max(for_experts, (needs.distilling - needs.least) * (i in distilling))
+        max(for_experts, (for_distilling - needs.least) * (i in distilling))
         for i in range(len(spare))
     ]
     left = min(room - more for room, more in zip(spare, extra, strict=True))
@@ -104,6 +111,7 @@ def choose(
         rooms=tuple(rooms),
         for_streams=tuple(map(min, rooms, streams)),
         distilling=distilling,
+        spreads=spreads,
         experts_measured=measured,
         experts_tuned=tuned * run,
         splits=replace(splits, holds_experts=holds_experts),

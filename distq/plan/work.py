@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from distq.methods import mending
 from distq.plan.precisions import Precisions
 from distq.settings import QuantizeSettings, Recipe
 from distq.tracing.network import Network
@@ -52,7 +53,7 @@ class Work:
     largest_array: in bytes, of those that must be whole. window: its peaks, once measured.
     together: the windows in a bundle. experts_in_a_run: see `Network`.
     sizes: how many checkpoints are made at once.
-    is_coarse: its blocks lose enough for a change of basis to be worth the source's adapters.
+    may_rotate: its head is untied, and it loses enough for that to be worth the source's adapters.
     """
 
     blocks: Counter[BlockShape]
@@ -74,7 +75,7 @@ class Work:
     batch: int
     together: int
     experts_in_a_run: int
-    is_coarse: bool
+    may_rotate: bool
     largest_array: int
     window: Peaks | None = None
     sizes: int = 1
@@ -96,6 +97,17 @@ class Work:
     @property
     def takes_gradients(self) -> bool:
         return bool(self.surveyed or self.recipe.tesseraq_steps or self.recipe.distill_steps)
+
+    def mending_steps(self, block: BlockShape) -> int:
+        recipe, widest = self.recipe, max((one.inputs for one in block[-2:]), default=0)
+        if (
+            len(block) < 2
+            or any(one.experts for one in block)
+            or not (recipe.compensation and recipe.correction)
+        ):
+            return 0
+        tokens = self.batch * self.length, self.train * self.length
+        return mending.steps_of(recipe.tesseraq_steps, *tokens, widest)
 
     @property
     def window_bytes(self) -> int:
@@ -145,6 +157,7 @@ def describe(
     outer_weights = sum(math.prod(network.shapes[name]) for name in outer)
     outer_bytes = sum(precisions.bytes_of(name, network) for name in outer)
     in_blocks = precisions.of_the_language_model.stored_bytes(network) - outer_bytes
+    is_untied = precisions.head is not None and network.layers[precisions.head].kind == "linear"
     head = (1, 1) if precisions.head is None else network.layers[precisions.head].shape
     train = settings.num_samples if settings.needs_calibration else 0
     together = min(_TOKENS_IN_A_BUNDLE // length, max(train, settings.held_out_samples))
@@ -168,7 +181,8 @@ def describe(
         batch=min(settings.batch_size, settings.num_samples),
         together=1 if network.dataflow.window_axis is None else max(1, together),
         experts_in_a_run=network.experts_in_a_run,
-        is_coarse=8 * in_blocks < _COARSE_BITS * (network.weight_count - outer_weights),
+        may_rotate=is_untied
+        and 8 * in_blocks < _COARSE_BITS * (network.weight_count - outer_weights),
         largest_array=max(
             precisions.bytes_of(name, network)
             if network.holds_experts(name)

@@ -45,7 +45,7 @@ class Prepared(Claimed):
         probed = (
             plan.recipe.awq,
             plan.recipe.needs_statistics,
-            plan.recipe.rotation and plan.work.is_coarse,
+            plan.recipe.rotation and plan.work.may_rotate,
         )
         alone = self.workspace.output if layout.by_blocks else None
         return layout, alone, probed, plan.train, self.corpus.identity().sha256

@@ -42,13 +42,13 @@ def publish(job: Prepared, size: Size, source: TracedModel) -> QuantizeReport:
             with mx.stream(mx.cpu):
                 shards.write_apart(staged / drafts.DRAFT_FILE, drafts.opened(folder, names))
         writer.write_small_files(staged, folder, _config(source, plan.precisions, layers))
-        cache = macs.CacheSize.of(source.network, plan.precisions)
+        cache = macs.CacheSize.of(source, plan.precisions)
         made = dataclasses.replace(
             QuantizeReport.of(settings, size, job.corpus),
             precision=_commonest(layers, source),
             size_bytes=stored,
             bits_per_weight=8 * sum(language) / source.network.weight_count,
-            fits=macs.fitting(stored, cache, folder.context_length),
+            fits=macs.fitting(stored, cache),
         )
         provenance = Provenance(
             source=folder.public_name,

@@ -14,7 +14,7 @@ from distq.methods.weights import Unpacked, Weights, cast_floats
 from distq.plan.planning import PartPlan
 from distq.run.timing import timed
 from distq.settings import Recipe
-from distq.stages import experts
+from distq.stages import experts, tuning
 from distq.stages.linears import Calibration
 from distq.stages.observer import BlockObserver
 from distq.stages.result import BlockResult
@@ -57,6 +57,19 @@ def calibrate(
     packed: Weights = {}
     for one in wanted.sets:
         frozen = {**block.load(), **block.network.load(packed)}
+        if one is wanted.sets[-2:][0] and (steps := tuning.mending_steps(wanted.sets, plan)):
+            tuning.mend(
+                calibration,
+                wanted.sets[-2:],
+                observer,
+                frozen,
+                objective,
+                steps,
+                plan,
+                cluster,
+                report,
+            )
+            best = replace(best, mended=steps)
         if not one.routed:
             calibration.round_set(one, observer, frozen)
         elif routed := {

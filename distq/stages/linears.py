@@ -1,7 +1,7 @@
 """Take a block's linears through the gradient-free stages, one input at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import mlx.core as mx
 
@@ -11,6 +11,7 @@ from distq.methods import statistics
 from distq.methods.grid import Rounded
 from distq.methods.owners import Deal, Linear
 from distq.methods.rounding import Absorber
+from distq.methods.statistics import Observation, Statistics
 from distq.methods.weights import Unpacked, Weights
 from distq.plan.planning import PartPlan
 from distq.run.timing import timed
@@ -25,6 +26,7 @@ class Calibration:
 
     source: makes the part's float32 weights anew, so that none is held between its uses.
     sensitivity: by path, the output Grams of the linears that have one.
+    aims: by name, float weights that stand in for the source's.
     """
 
     def __init__(
@@ -39,26 +41,59 @@ class Calibration:
         self._plan, self._cluster, self._report = plan, cluster, report
         self._rounded: dict[str, Rounded] = {}
         self._scales: dict[InputSet, mx.array] = {}
+        self._statistics: dict[InputSet, Statistics | None] = {}
+        self.aims: Weights = {}
 
     def weights(self) -> Weights:
         """The weights so far, as they will be stored."""
         return self.finish().through(self._plan.dtype).expand()
 
+    def aim_set(self, one: InputSet, observer: BlockObserver, frozen: Loaded, keeps: bool) -> None:
+        """Correct a set, and leave it float. keeps: its inputs are final, and so its statistics."""
+        linears, train, seen = self._observed(one, observer, frozen, keeps)
+        self._statistics |= {one: train} if keeps else {}
+        with falling_back(one.linears[0], self._report), timed("rounding"):
+            rounder = rounder_for(one.linears[0], self._plan, self._cluster, self._report)
+            aims = rounder.aims(list(linears.values()), train, seen(self._plan.held_out))
+            self.aims |= {f"{path}.weight": aim for path, aim in zip(linears, aims, strict=True)}
+
+    def _observed(
+        self, one: InputSet, observer: BlockObserver, frozen: Loaded, remembers: bool
+    ) -> tuple[dict[str, Linear], Statistics | None, Callable[[range], Iterator[Observation]]]:
+        plan, source = self._plan, self._floats()
+        seen = functools.partial(
+            observer.watch, one, lambda: {**frozen, **self.weights()}, remembers
+        )
+        linears = {
+            path: Linear(source[f"{path}.weight"], plan.layers[path], self._sensitivity.get(path))
+            for path in one.linears
+            if path in plan.layers
+        }
+        if one in self._statistics:
+            return linears, self._statistics[one], seen
+        owners, inputs = (
+            Deal.of(list(linears.values()), self._cluster.shares).owners,
+            plan.shapes[f"{one.linears[0]}.weight"][1],
+        )
+        with timed("statistics"):
+            return (
+                linears,
+                statistics.collect(seen(plan.train), inputs, self._cluster, owners),
+                seen,
+            )
+
+    def _floats(self) -> Weights:
+        return self._source() | self.aims
+
     def round_set(self, one: InputSet, observer: BlockObserver, frozen: Loaded) -> None:
         """frozen: the part's other weights."""
-        plan, precisions = self._plan, self._plan.layers
-        paths = [path for path in one.linears if path in precisions]
-        if not paths:
+        plan, source = self._plan, self._floats()
+        if not (paths := [path for path in one.linears if path in plan.layers]):
             return
-        seen = functools.partial(observer.watch, one, lambda: {**frozen, **self.weights()})
-        inputs = plan.shapes[f"{paths[0]}.weight"][1]
-        source = self._source()
-        linears = [
-            Linear(source[f"{p}.weight"], precisions[p], self._sensitivity.get(p)) for p in paths
-        ]
-        owners = Deal.of(linears, self._cluster.shares).owners
-        with timed("statistics"):
-            train = statistics.collect(seen(plan.train), inputs, self._cluster, owners)
+        linears, train, seen = self._observed(one, observer, frozen, True)
+        # A set that was aimed at these very inputs has had its correction.
+        held_out = None if one in self._statistics else seen(plan.held_out)
+        self._statistics.pop(one, None)
         absorber = None
         if (
             one.fold
@@ -71,7 +106,9 @@ class Calibration:
             absorber = Absorber(mx.array(one.fold.channels), realise, grid)
         with falling_back(paths[0], self._report), timed("rounding"):
             rounder = rounder_for(paths[0], plan, self._cluster, self._report)
-            results, scales = rounder.round_linears(linears, train, seen(plan.held_out), absorber)
+            results, scales = rounder.round_linears(
+                list(linears.values()), train, held_out, absorber
+            )
             self._rounded |= zip(paths, results, strict=True)
             if mx.any(scales != 1):
                 self._scales[one] = scales
@@ -79,7 +116,7 @@ class Calibration:
 
     def finish(self) -> Unpacked:
         """A layer that could not be rounded is still plain."""
-        plain = self._source()
+        plain = self._floats()
         for one, scales in self._scales.items():
             plain |= {f"{path}.weight": plain[f"{path}.weight"] * scales for path in one.linears}
         for path in self._rounded:

@@ -44,9 +44,9 @@ class BlockObserver:
             self._cache.offer(first, ({}, kept))
 
     def watch(
-        self, one: InputSet, load: Callable[[], Loaded], windows: range
+        self, one: InputSet, load: Callable[[], Loaded], remembers: bool, windows: range
     ) -> Iterator[Observation]:
-        """load: the block's weights, final for the sets before this one."""
+        """load: the block's weights. remembers: those of the sets before this one are final."""
         targets, path = self._targets, one.linears[0]
         source = targets.block.load()
         weights = {} if self._follows_source else load()
@@ -72,7 +72,8 @@ class BlockObserver:
                     wanted = wanted - bias if isinstance(bias, mx.array) else wanted
                 wanted = by_token(wanted)
             del trace  # or all that the block computes would stay in memory
-            self._remember(bundle, dict.fromkeys(one.linears, inputs), kept)
+            if remembers:
+                self._remember(bundle, dict.fromkeys(one.linears, inputs), kept)
             inputs = by_token(inputs)
             counts = _token_weights(one, after, len(bundle), len(inputs))
             yield Observation(inputs, wanted, counts, one.writes_residual)

@@ -26,6 +26,7 @@ class BlockResult:
     losses: by stage. The weights are those of the stage `kept`.
     stacks: the source's experts. coverage: by layer of them, the tokens that each expert had.
     chosen: the experts that the source chose on held-out windows.
+    mended: the gradient steps that were taken before the rounding.
     """
 
     unpacked: Unpacked
@@ -37,6 +38,7 @@ class BlockResult:
     kept: str = ""
     coverage: dict[str, list[int]] = field(default_factory=dict)
     cached: Cached | None = None
+    mended: int = 0
 
     def or_better(
         self,

@@ -14,63 +14,69 @@ from distq.tracing.backward import pull_through
 from distq.tracing.network import Network
 from distq.tracing.streams import Stream
 
+Pulls = dict[int, list[mx.array]]  # by window, the gradients of its state
+
 
 @dataclass(frozen=True)
 class Student:
-    """parts: the packed blocks, then the norms that follow them.
+    """parts: by index, the packed blocks, and at the network's depth the norms that follow them.
 
-    variables: the changes made so far. names: by part, which of them are its own.
+    It may hold only a run of them. variables: the changes made so far. names: each part's own.
     """
 
     network: Network
     plan: PartPlan
-    parts: list[Weights]
-    names: list[list[str]]
+    parts: dict[int, Weights]
+    names: dict[int, list[str]]
     variables: Weights
 
     @staticmethod
-    def begin(network: Network, plan: PartPlan, blocks: list[Weights], outer: Weights) -> "Student":
-        norms = {name: array for name, array in outer.items() if array.ndim == 1}
-        student = Student(network, plan, [*blocks, norms], [], {})
-        for index in range(len(student.parts)):
+    def begin(network: Network, plan: PartPlan, parts: dict[int, Weights]) -> "Student":
+        student = Student(network, plan, parts, {}, {})
+        for index in parts:
             variables = descent.grid_variables(student._unpacked(index))
-            student.names.append(list(variables))
+            student.names[index] = list(variables)
             student.variables.update(variables)
         return student
 
     def packed(self, index: int) -> Weights:
         return self.parts[index] | pack(self._stored(index), self.plan)
 
-    def run(self, start: Stream) -> Stream:
-        """A stream at the head, through the model as it would be stored."""
-        depth = self.network.depth
-        norms = self._stored(depth).plain
-        stream = start.with_outer(
-            start.outer | {n: cast_floats(a, self.plan.dtype) for n, a in norms.items()}
-        )
-        for index in range(depth):
-            stream = stream.advanced(self._precise(index) | self._stored(index).expand())
+    def run(self, stream: Stream) -> Stream:
+        """Through its parts as they would be stored."""
+        for index in self.parts:
+            if index < self.network.depth:
+                stream = stream.advanced(self._precise(index) | self._stored(index).expand())
+            else:
+                norms = self._stored(index).plain.items()
+                stream = stream.with_outer(
+                    stream.outer | {n: cast_floats(a, self.plan.dtype) for n, a in norms}
+                )
         return stream
 
-    def gradients(self, start: Stream, teacher: Stream, batch: range, cluster: Cluster) -> Weights:
-        """Of the mean KL over all ranks' tokens in a batch."""
-        streams = [start.only(batch)]
-        for index in range(self.network.depth):
-            weights = descent.moved(self._unpacked(index), self._own(index)).expand()
-            streams.append(streams[-1].advanced(self._precise(index) | weights))
-        depth = len(streams) - 1
-        norms = descent.moved(self._unpacked(depth), self._own(depth)).plain
-        # Sharing the start's tables means that they are expanded only once.
-        streams[-1] = replace(streams[-1], expanded_outer=start.expanded_outer | norms)
-        pulls: dict[int, list[mx.array]] = {}
+    def forward(self, start: Stream) -> tuple[list[Stream], Stream]:
+        """The stream before each of its parts, and after its blocks."""
+        before, stream = [], start
+        for index in self.parts:
+            moved = descent.moved(self._unpacked(index), self._own(index))
+            if index < self.network.depth:
+                before.append(stream)
+                stream = stream.advanced(self._precise(index) | moved.expand())
+            else:  # sharing the start's tables means that they are expanded only once
+                before.append(replace(stream, expanded_outer=start.expanded_outer | moved.plain))
+        return before, stream
+
+    def backward(
+        self, before: list[Stream], teacher: Stream, pulls: Pulls, cluster: Cluster
+    ) -> Weights:
+        """The gradients of the mean KL over all ranks' tokens. Moves `pulls` to its start."""
         means: Weights = {}
-        while streams:
-            terms = self._pull_back(streams.pop(), teacher, pulls)
-            means |= descent.average(terms, cluster)
+        while before:
+            means |= descent.average(self._pull_back(before.pop(), teacher, pulls), cluster)
         return means
 
     def _pull_back(
-        self, stream: Stream, teacher: Stream, pulls: dict[int, list[mx.array]]
+        self, stream: Stream, teacher: Stream, pulls: Pulls
     ) -> list[tuple[Weights, int]]:
         """Each window's gradients for one part, and its tokens. Moves `pulls` one part back."""
         start, variables = self._unpacked(stream.index), self._own(stream.index)

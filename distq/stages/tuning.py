@@ -1,4 +1,4 @@
-"""Tune a rounded block against its output, with TesseraQ."""
+"""A block's gradient steps: before its last layers are rounded, and after."""
 
 from dataclasses import replace
 
@@ -6,23 +6,75 @@ import mlx.core as mx
 
 from distq.cluster import Cluster
 from distq.events import Listener, Progress
-from distq.methods import descent, tesseraq
+from distq.methods import descent, mending, tesseraq
 from distq.methods.affine import LEAVES, leaves_of, unpack_layer
 from distq.methods.grid import Rounded
 from distq.methods.weights import Unpacked, Weights
 from distq.plan.planning import PartPlan
 from distq.run.timing import timed
 from distq.stages.experts import Stacks
+from distq.stages.linears import Calibration
+from distq.stages.observer import BlockObserver
 from distq.stages.result import BlockResult
 from distq.stages.rounding import pack
-from distq.tracing.experts import run_path
+from distq.stages.targets import Objective
+from distq.tracing.anatomy import InputSet
+from distq.tracing.experts import Loaded, run_path
 from distq.tracing.network import Network
+
+_MENDING_DRAW = 1
+
+
+def mending_steps(sets: list[InputSet], plan: PartPlan) -> int:
+    """0 unless the block ends in two dense sets, such as an MLP, that are yet to be rounded."""
+    recipe, tail = plan.recipe, [path for one in sets[-2:] for path in one.linears]
+    fits = len(sets) > 1 and not any(one.routed for one in sets) and set(tail) <= plan.layers.keys()
+    if not (fits and recipe.compensation and recipe.correction):
+        return 0
+    widest = max(plan.shapes[f"{path}.weight"][-1] for path in tail)
+    tokens = plan.batch * plan.length, len(plan.train) * plan.length
+    return mending.steps_of(recipe.tesseraq_steps, *tokens, widest)
+
+
+def mend(
+    calibration: Calibration,
+    sets: list[InputSet],
+    observer: BlockObserver,
+    frozen: Loaded,
+    objective: Objective,
+    steps: int,
+    plan: PartPlan,
+    cluster: Cluster,
+    report: Listener,
+) -> None:
+    """Correct the sets, and then tune them, if that helps on held-out windows. They stay float."""
+    for one in sets:
+        calibration.aim_set(one, observer, frozen, keeps=one is sets[0])
+    entering, start = objective.entering, calibration.aims
+    rest = {name: w for name, w in calibration.weights().items() if name not in start}
+    mx.eval(rest)
+    loss, tuned = objective.loss({**frozen, **rest}), start
+    batches = descent.batches(
+        len(plan.train), plan.batch, (plan.seed, entering.index, _MENDING_DRAW)
+    )
+    with timed("mending"), entering.network.differentiable():
+        for step, tuned in enumerate(mending.mend(start, loss, batches, steps, cluster)):  # noqa: B007
+            report(Progress("TesseraQ, before rounding", step + 1, steps))
+    with timed("scoring"):
+        cached, bundles = (
+            objective.loss({**frozen, **rest}, observer.cached),
+            entering.only(plan.held_out).bundles,
+        )
+        before, after = (descent.mean_loss(cached, one, bundles, cluster) for one in (start, tuned))
+    calibration.aims = tuned if after < before else start  # never true of NaN
 
 
 def tune(best: BlockResult, plan: PartPlan, cluster: Cluster, report: Listener) -> BlockResult:
     """Experts take turns in groups, and the other layers go with the first group."""
     steps, entering, nothing = plan.recipe.tesseraq_steps, best.objective.entering, Unpacked({}, {})
     soft = not (plan.recipe.compensation and best.kept == "calibrated")
+    steps -= best.mended
+    method = tesseraq.tune if soft else tesseraq.tune_grids
     count = max((stack.shape[0] for stack in best.stacks.values()), default=1)
     for group in descent.in_groups(count, plan.experts_tuned) if steps else ():
         stored, network = best.stored, entering.network
@@ -34,7 +86,7 @@ def tune(best: BlockResult, plan: PartPlan, cluster: Cluster, report: Listener) 
         loss = best.objective.loss({**network.load(stored), **resting.expand()})
         batches = descent.batches(len(plan.train), plan.batch, (plan.seed, entering.index))
         with timed("tesseraq"), network.differentiable():
-            for step, found in enumerate(tesseraq.tune(start, loss, batches, steps, soft, cluster)):
+            for step, found in enumerate(method(start, loss, batches, steps, cluster)):
                 if found is not None:
                     packed, rest = _closed(stored, found.through(plan.dtype), plan)
                     rest = resting if group.start else rest

@@ -10,6 +10,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from distq.tracing.network import Network
 from distq.tracing.trees import arrays_of
 
+_PROMPT_STEP = 2048  # the tokens that mlx-lm reads at once
+
 
 @dataclass(frozen=True)
 class Held:
@@ -21,8 +23,13 @@ class Held:
     most: int | None = None
 
     def bytes_at(self, context: int) -> int:
-        # A step more, since a cache grows from wherever a prompt has left it.
-        tokens = min(context + self.step, self.most or context + self.step)
+        """While it answers."""
+        tokens = -(-context // self.step) * self.step
+        return self.fixed + int(self.per_token * min(tokens, self.most or tokens))
+
+    def most_at(self, context: int) -> int:
+        """A cache grows from wherever a turn has left it, and a window overflows for a prompt."""
+        tokens = min(context + self.step, (self.most or context) + _PROMPT_STEP)
         return self.fixed + int(self.per_token * tokens)
 
 

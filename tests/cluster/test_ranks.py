@@ -109,3 +109,36 @@ def test_small_ranks_sit_out_the_job_or_its_distillation(quantize, llama, text_f
     assert re.search("Rank 2 on .* sits distillation out", result.stderr)
     kl = json.loads((tmp_path / "some/distq.json").read_text())["report"]["quality"]["kl"]
     assert kl == pytest.approx(quantize(llama, *flags)[1]["quality"]["kl"], rel=0.1)
+
+
+def test_a_student_that_fits_no_rank_is_spread_over_them_and_resumed(
+    quantize, make_model, text_file, tmp_path
+):
+    source, flags = (
+        make_model(num_hidden_layers=4),
+        ["--distill-steps", 6, "--bits", 2, "--preset", "nearest"],
+    )
+    code = (
+        "import sys, dataclasses, functools, distq.backend, distq.cli; distq.backend.prepare()\n"
+        "from distq.plan import memory; from distq.stages import distill\n"
+        "needs, save = memory.needs, distill._save\n"
+        "large = {'distilling': 4 * 10**9, 'student': 4 * 10**9}\n"
+        "memory.needs = lambda work: dataclasses.replace(needs(work), **large)\n"
+        "def then_stop(*given): save(*given); raise KeyboardInterrupt\n"
+        "distill._save = then_stop; distq.cli._join = functools.cache(distq.cli._join)\n"
+        "from distq.cluster.mpi import MpiCluster as C; leave, C.leave = C.leave, lambda _: None\n"
+        "assert distq.cli.main(sys.argv[1:]) == 130\n"
+        "distill._save, C.leave = save, leave; sys.exit(distq.cli.main(sys.argv[1:]))"
+    )
+    job = [*tiny.job(source, tmp_path / "spread", text_file), *flags, "--max-memory", "3.5GB"]
+    result = ranks.run(2, "-c", code, *job, "--parallel", "data", "--json")
+    assert result.returncode == 0, result.stderr
+    assert "blocks are spread" in result.stderr and "carries on after step 3" in result.stderr
+    alone, undistilled = (
+        quantize(source, *flags, *more, "--overwrite")[1] for more in ([], ["--distill-steps", 0])
+    )
+    kl = json.loads(result.stdout)["quality"]["kl"]
+    assert (
+        kl == pytest.approx(alone["quality"]["kl"], rel=2e-3)
+        and kl < 0.99 * undistilled["quality"]["kl"]
+    )

@@ -14,33 +14,30 @@ def nearest_draft(weight, dtype=mx.float32):
     return Unpacked({"w": round_to_nearest(weight, THREE_BITS, dtype)}, {})
 
 
-@pytest.mark.parametrize("soft", [False, True])
-def test_tuning_starts_exactly_from_the_compensated_and_refitted_result(soft):
+def test_tuning_starts_exactly_from_the_compensated_and_refitted_result():
     weight, x = problem(0)
     factors = factorised(collect(x).gram)
     layout = grid.search_range(weight, factors.importance, THREE_BITS)
     rounded = compensation.round_with_compensation(weight, factors, layout)
     start = Unpacked({"w": compensation.revise(weight, factors.gram, rounded, mx.float32)}, {})
-    rounding, expected = tesseraq.Rounding.begin(start, soft), start.expand()["w.weight"]
+    rounding, expected = tesseraq.Rounding.begin(start), start.expand()["w.weight"]
     rounding.harden(0.5, descent.Adam(), Cluster())
     assert mx.array_equal(rounding.finish().expand()["w.weight"], expected)
-    if not soft:
-        assert mx.array_equal(rounding.expand(rounding.variables)["w.weight"], expected)
 
 
 def test_the_soft_start_is_the_unrounded_weight_even_far_from_zero():
     weight = problem(0)[0] + 20.3  # forgetting the bias would give other fractions
-    rounding = tesseraq.Rounding.begin(nearest_draft(weight), soft=True)
+    rounding = tesseraq.Rounding.begin(nearest_draft(weight))
     np.testing.assert_allclose(rounding.expand(rounding.variables)["w.weight"], weight, atol=2e-3)
 
 
 def test_variables_are_float32_for_a_bfloat16_model():
-    rounding = tesseraq.Rounding.begin(nearest_draft(problem(0)[0], mx.bfloat16), soft=True)
+    rounding = tesseraq.Rounding.begin(nearest_draft(problem(0)[0], mx.bfloat16))
     assert {variable.dtype for variable in rounding.variables.values()} == {mx.float32}
 
 
 def test_variables_still_soft_are_rounded_not_truncated():
-    rounding = tesseraq.Rounding.begin(nearest_draft(problem(0)[0]), soft=True)
+    rounding = tesseraq.Rounding.begin(nearest_draft(problem(0)[0]))
     for lean, step in ((0.01, 1), (-0.01, 0)):
         rounding.variables["lean:w"] = mx.full(rounding.codes["w"].shape, lean)
         found = rounding.finish().rounded["w"].codes.reshape(-1)
@@ -49,7 +46,7 @@ def test_variables_still_soft_are_rounded_not_truncated():
 
 def test_hardening_follows_the_schedule_and_leaves_only_the_doubtful_as_variables():
     start = nearest_draft(problem(0, rows=256, inputs=512, tokens=1)[0])
-    rounding = tesseraq.Rounding.begin(start, soft=True)
+    rounding = tesseraq.Rounding.begin(start)
     doubts = np.sort(np.abs(rounding.variables["lean:w"]))
     for share in tesseraq.SOFT_SHARES:
         rounding.harden(share, descent.Adam(), Cluster())
@@ -89,15 +86,14 @@ def test_adam_matches_mlx():
     np.testing.assert_allclose(mine["kind:x"], reference["kind:x"], rtol=1e-4)
 
 
-@pytest.mark.parametrize("soft", [False, True])
-def test_the_gradient_by_hand_is_that_of_the_plain_formula(soft):
+def test_the_gradient_by_hand_is_that_of_the_plain_formula():
     weight, _ = problem(0)
-    rounding = tesseraq.Rounding.begin(nearest_draft(weight), soft)
+    rounding = tesseraq.Rounding.begin(nearest_draft(weight))
     rounding.harden(0.3, descent.Adam(), Cluster())
 
     def plainly(variables):
         lean = variables["lean:w"]
-        up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1) if soft else tesseraq._step(lean)
+        up = mx.clip(1.2 * mx.sigmoid(lean) - 0.1, 0, 1)
         codes = rounding.codes["w"].astype(mx.float32).at[rounding.places["w"]].add(up)
         layout = descent.moved(rounding.start, variables).rounded["w"].grid
         return {"w.weight": layout.expand(codes.reshape(weight.shape))}

@@ -119,7 +119,8 @@ def test_fp8_releases_are_expanded(llama, quantize, tmp_path, block, suffix, con
         )
 
 
-def test_an_mxfp4_release_is_read_as_stock_mlx_lm_reads_it(monkeypatch, tmp_path):
+@pytest.fixture
+def mxfp4_release(monkeypatch, tmp_path):
     monkeypatch.setitem(tiny.CONFIGS, "gpt_oss", tiny.CONFIGS["llama"] | GPT_OSS)
     arrays = arrays_of(tiny.save_model(tmp_path, "gpt_oss"))
     for experts in (f"model.layers.{block}.mlp.experts" for block in (0, 1)):
@@ -131,8 +132,22 @@ def test_an_mxfp4_release_is_read_as_stock_mlx_lm_reads_it(monkeypatch, tmp_path
             arrays[f"{path}_blocks"] = words.view(mx.uint8).reshape(*scales.shape, 16)
             arrays[f"{path}_scales"], arrays[f"{path}_bias"] = scales, arrays.pop(f"{path}.bias")
     config = {"quant_method": "mxfp4"}
-    folder = release(tmp_path, tmp_path / "m", {ONE: arrays}, quantization_config=config)
-    expected = stock.weights(folder)
+    return release(tmp_path, tmp_path / "m", {ONE: arrays}, quantization_config=config)
+
+
+def test_mxfp4_experts_are_kept_exactly_unless_a_smaller_size_is_asked(
+    mxfp4_release, quantize, distq
+):
+    out, _ = quantize(mxfp4_release, "--tesseraq-steps", 1)
+    ours, theirs = stock.weights(out), stock.weights(mxfp4_release)
+    stacks = [name for name, array in theirs.items() if array.ndim == 3]
+    assert len(stacks) == 6 and all(mx.array_equal(ours[name], theirs[name]) for name in stacks)
+    plan = json.loads(distq("quantize", "-m", mxfp4_release, "--bits", 3, "--dry-run", "--json")[1])
+    assert plan["layers"][stacks[0].removesuffix(".weight")]["bits"] == 3
+
+
+def test_an_mxfp4_release_is_read_as_stock_mlx_lm_reads_it(mxfp4_release, monkeypatch):
+    folder, expected = mxfp4_release, stock.weights(mxfp4_release)
     assert_same(source_weights(folder), expected)
 
     # A block's experts are expanded a run at a time, and no stack whole.

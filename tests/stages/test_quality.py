@@ -80,3 +80,14 @@ def test_tesseraq_alone_clearly_improves_a_real_block(distq, real_block, tmp_pat
     losses = json.loads(out)["blocks"][0]["losses"]
     assert losses.keys() == {"nearest", "tesseraq"}
     assert losses["tesseraq"] < 0.7 * losses["nearest"]
+
+
+def test_gradients_before_the_rounding_lower_a_blocks_loss(quantize, make_model):
+    source, flags = (
+        make_model(num_hidden_layers=1, intermediate_size=128),
+        ["--bits", 2, "--num-samples", 96],
+    )
+    _, plain = quantize(source, *flags, name="plain")
+    _, tuned = quantize(source, *flags, "--tesseraq-steps", 64)
+    before, after = (report["blocks"][0]["losses"] for report in (plain, tuned))
+    assert after["tesseraq"] < after["calibrated"] < 0.98 * before["calibrated"]

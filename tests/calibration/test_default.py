@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from distq.backend import device
+from distq.calibration import corpus, hub, wikitext
+from distq.calibration.corpus import Reader
+from distq.events import Notice
+from distq.settings.data import DataSettings, Source
+from distq.sources.folder import locate
+from tests import tiny
+
+KINDS = {"prose", "chat", "code", "tools", "reasoning", "languages"}
+
+
+@pytest.fixture
+def chat(make_model):
+    return make_model(chat=True, hidden_size=256, intermediate_size=1024)
+
+
+def drawn(source, data=None, count=16):
+    events = []
+    reader = Reader(locate(str(source)), False, events.append)
+    found = reader.for_calibration(DataSettings(data=data), count, 64, 1)
+    return found, reader.tokenizer, " ".join(e.text for e in events if isinstance(e, Notice))
+
+
+def test_offline_a_chat_model_writes_every_kind_through_its_template(chat, monkeypatch):
+    monkeypatch.setattr(hub, "obstacle", lambda *_: "offline")
+    found, tokenizer, notices = drawn(chat)
+    assert set(found.kinds) == KINDS and "writes its own text" in notices
+    for kind, window in zip(found.kinds, found.windows, strict=True):
+        is_turn = tokenizer.decode(window.tolist()).startswith("<s>[user]")
+        assert (
+            window[0] == 0 and window[1] != 0 and (kind == "code" or is_turn == (kind != "prose"))
+        )
+
+
+def test_online_the_sets_are_streamed_and_one_that_fails_is_written(chat, monkeypatch, tmp_path):
+    turns = [
+        {"role": "user", "content": "ask"},
+        {"role": "assistant", "content": tiny.prose(60, 1)},
+    ]
+    (tmp_path / "train.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 20)
+    there, gone = Source(f"hf:{tmp_path}", 3), Source("hf:lab/gone", 2)
+    monkeypatch.setattr(
+        corpus,
+        "MIX",
+        corpus.MIX | dict.fromkeys(("chat", "code", "reasoning"), there) | {"languages": gone},
+    )
+    monkeypatch.setattr(
+        hub, "obstacle", lambda name, *_: "no such set" if name == "lab/gone" else None
+    )
+    monkeypatch.setattr(wikitext, "read_split", lambda _: tiny.prose(2000, 2))
+    found, tokenizer, notices = drawn(chat)
+    assert set(found.kinds) == KINDS and "writes the languages text itself" in notices
+    assert "[user]ask" in tokenizer.decode(found.windows[found.kinds.index("chat")].tolist())
+
+
+def test_a_rounded_copy_writes_where_the_source_does_not_fit(chat, monkeypatch):
+    stored = (chat / "model.safetensors").stat().st_size
+    monkeypatch.setattr(device, "room", lambda: stored)
+    found, _, notices = drawn(chat, "self", 2)
+    assert "-bit copy" in notices and len(set(found.windows[:, -8:].ravel())) > 4
+
+
+def test_held_out_figures_are_given_for_each_kind(quantize, llama, text_file, tmp_path):
+    (other := tmp_path / "other.txt").write_text(tiny.prose(2000, 3))
+    out, report = quantize(llama, "--data", other, "--preset", "nearest")
+    by_text = report["quality"]["kl_by_text"]
+    assert by_text.keys() == {"other.txt", "text.txt"}
+    assert sum(by_text.values()) / 2 == pytest.approx(report["quality"]["kl"], rel=1e-4)
+    card = (out / "README.md").read_text()
+    assert "on `other.txt`" in card and "too few to tell" in card and ", 4-bit, for MLX" in card

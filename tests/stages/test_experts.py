@@ -1,0 +1,81 @@
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from distq.cluster import Cluster
+from distq.methods import routed
+from distq.methods.factors import factorise
+from distq.tracing.call import Steer
+from distq.tracing.mixtures import gates_of
+from tests.tracing.test_tracing import first_block
+
+
+def test_gates_and_places_are_found_by_probing(make_model):
+    stream, weights, sets = first_block(make_model("mixtral"))
+    first, last = (one.place for one in sets if one.routed)
+    assert (first.first, first.last, last.first, last.last) == (True, False, False, True)
+    assert [one.linears[0].split(".")[-1] for one in sets if one.writes_residual] == ["o_proj"]
+
+    trace = stream.trace(weights, 0)
+    mixed, logits = (
+        trace.mixtures[last.mixture],
+        trace.outputs["model.layers.0.block_sparse_moe.gate"],
+    )
+    gates = gates_of(last.mixture, mixed, lambda steer: stream.trace(weights, 0, steer), Steer())
+    np.testing.assert_allclose(
+        gates, mx.softmax(mx.take_along_axis(logits, mixed.choices, -1), -1)[0], atol=1e-5
+    )
+
+
+def routed_problem(seed, truth):
+    """Each token goes to both of two experts, and the block misses what `truth` would give."""
+    random = np.random.default_rng(seed)
+    x, gates = random.normal(size=(2000, 2, 8)), random.dirichlet([1, 1], 2000)
+    misses = np.einsum("te,tei,eoi->to", gates, x, truth) + 0.1 * random.normal(size=(2000, 4))
+    slots = np.argsort(np.tile([0, 1], 2000), kind="stable")
+    gating = routed.Gating(slots, mx.array(gates), mx.ones((2000, 1)), mx.array(misses))
+    return routed.Routed(mx.array(x.reshape(-1, 8)[slots]), [0, 2000, 4000], gating)
+
+
+@pytest.mark.parametrize("signal", [1, 0])
+def test_the_last_layer_makes_up_for_what_it_can_predict(signal):
+    truth = signal * np.random.default_rng(0).normal(size=(2, 4, 8))
+    gram, pull = routed.from_sums(routed.products(routed_problem(1, truth), range(2)), 2, 8, None)
+    step = factorise(gram).solve(pull).swapaxes(1, 2)
+    share = routed.best_share(step, range(2), 2, [routed_problem(2, truth)], Cluster())
+    np.testing.assert_allclose(share * step, truth, atol=0.3 if signal else 0.004)
+
+
+def test_an_expert_without_tokens_takes_its_layers_statistics():
+    x = mx.random.normal((500, 8), key=mx.random.key(0))
+    pooled = routed.Pooled(mx.eye(8) + 0.5, 10_000)
+    gram, _ = routed.from_sums(
+        routed.products(routed.Routed(x, [0, 0, 500]), range(2)), 2, 8, pooled
+    )
+    np.testing.assert_allclose(gram[0] / gram[0, 0, 1], pooled.gram / 0.5, atol=1e-3)
+    assert mx.abs(gram[1, 0, 1] / gram[1, 0, 0]) < 0.15
+
+
+def test_correction_helps_experts_and_routing_is_reported(
+    quantize, distq, make_model, text_file, monkeypatch
+):
+    source, flags = make_model("mixtral", intermediate_size=64), ["--bits", 3, "--num-samples", 24]
+    corrected, report = quantize(source, *flags)
+    monkeypatch.setattr("distq.methods.routed.best_share", lambda *_: 0)
+    monkeypatch.setattr("distq.stages.experts.input_map", lambda *_: None)
+    _, plain = quantize(source, *flags, name="plain")
+    assert (
+        report["blocks"][0]["losses"]["calibrated"]
+        < 0.99 * plain["blocks"][0]["losses"]["calibrated"]
+    )
+    assert all(0.7 < block["routing"] < 1 for block in report["blocks"])
+    flags = ["--data", text_file, "--num-samples", 2, "--max-tokens", 0, "--json"]
+    parts = json.loads(distq("verify", corrected, *flags)[1])["parts"]
+    assert [part["routing"] is not None and 0.7 < part["routing"] < 1 for part in parts] == [
+        0,
+        1,
+        1,
+        0,
+    ]
