@@ -4,6 +4,7 @@ Each result is saved as it ends, and is not run again. Delete its row to redo it
 """
 
 import argparse
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -12,24 +13,25 @@ from typing import Any
 import numpy as np
 
 from benchmarks import quality_report
+from benchmarks.peers.__main__ import GGUF
+from benchmarks.peers.__main__ import METHODS as PEERS
 from benchmarks.runs import DISTQ, cpu_seconds, execute
 from distq import backend
 from distq.settings import QuantizeSettings
 from distq.settings.data import DataSettings
 
-PEERS = ("mlx-awq", "mlx-gptq", "mlx-dwq", "autoround")
 VARIANTS = {
     **{preset: ["--preset", preset] for preset in ("nearest", "fast", "balanced", "best")},
     "fast-mixed": ["--preset", "fast"],  # at the size of the uniform checkpoint
     "fast-self-text": ["--preset", "fast", "--data", "self"],
     **{
         f"fast-no-{stage}": ["--preset", "fast", f"--no-{stage}"]
-        for stage in ("awq", "range-search", "compensation", "correction")
+        for stage in ("rotation", "awq", "range-search", "compensation", "correction")
     },
-    "fast-no-compensation-no-awq": ["--preset", "fast", "--no-compensation", "--no-awq"],
+    "best-no-annealing": ["--preset", "best", "--anneal-steps", "0"],
     "best-no-distillation": ["--preset", "best", "--distill-steps", "0"],
-    "balanced-no-compensation": ["--preset", "balanced", "--no-compensation"],
     "balanced-no-tesseraq": ["--preset", "balanced", "--tesseraq-steps", "0"],
+    **{f"time-{time}": ["--time", time] for time in ("15m", "30m", "1h", "2h")},
 }
 SAMPLES, LENGTH, SCORED_WINDOWS, GROUP_SIZE, EMBED_BITS = 64, 256, 16, 64, 8
 
@@ -45,10 +47,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--num-samples", type=int, default=SAMPLES, help="to calibrate on")
     parser.add_argument("--sequence-length", type=int, default=LENGTH, help="of those")
     parser.add_argument("--embed-bits", type=int, default=EMBED_BITS)
+    parser.add_argument("--group-size", type=int, default=GROUP_SIZE)
+    parser.add_argument("--dtype", help="of distq's scales (default: the source's)")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[QuantizeSettings.seed])
     methods = [*VARIANTS, *PEERS]
     parser.add_argument("--methods", nargs="+", choices=methods, default=methods, metavar="NAME")
     parser.add_argument("--autoround-python", help="an interpreter with auto-round; else skipped")
-    parser.add_argument("--plot", type=Path, help="an SVG file for KL against bits per weight")
+    parser.add_argument(
+        "--plot", type=Path, help="an SVG file for KL against size, and against time"
+    )
     return parser.parse_args()
 
 
@@ -57,16 +64,15 @@ def main() -> None:
     job = {"model": options.model, "data": options.data.name, "text": options.text.name}
     job |= {"windows": windows_in_words(options), "embed_bits": options.embed_bits}
     rows = json.loads(options.results.read_text()) if options.results.exists() else []
-    for bits in options.bits:
-        for method in options.methods:
-            key = job | {"method": method, "bits": bits}
-            if any(key.items() <= row.items() for row in rows):
-                continue
-            if reason := why_skipped(method, bits, options):
-                print(f"Skipping {method} at {bits} bits: {reason}.", file=sys.stderr)
-                continue
-            rows.append(key | score(checkpoint_for(method, bits, options), options))
-            options.results.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    for bits, method, seed in itertools.product(options.bits, options.methods, options.seeds):
+        key = job | {"method": method, "bits": bits, "group_size": options.group_size, "seed": seed}
+        if any(key.items() <= row.items() for row in rows):
+            continue
+        if reason := why_skipped(method, bits, options):
+            print(f"Skipping {method} at {bits} bits: {reason}.", file=sys.stderr)
+            continue
+        rows.append(key | score(checkpoint_for(method, bits, seed, options), options))
+        options.results.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     shown = [row for row in rows if job.items() <= row.items()]
     print(quality_report.table(shown))
     if options.plot is not None:
@@ -80,36 +86,37 @@ def windows_in_words(options: argparse.Namespace) -> str:
 def why_skipped(method: str, bits: int, options: argparse.Namespace) -> str | None:
     if method == "mlx-gptq" and bits not in (2, 4, 8):
         return "it does not offer that width"
+    if GGUF.get(method, bits) != bits or (method in GGUF and "gpt2" not in options.model):
+        return f"it is set up for GPT-2 at {GGUF[method]} bits"
     if method == "autoround" and options.autoround_python is None:
         return "no --autoround-python was given"
     return None
 
 
-def checkpoint_for(method: str, bits: int, options: argparse.Namespace) -> Path:
+def checkpoint_for(method: str, bits: int, seed: int, options: argparse.Namespace) -> Path:
     job = f"{Path(options.model).name}-{options.data.stem}"
-    job += f"-{windows_in_words(options)}-{options.embed_bits}"
+    job += f"-{windows_in_words(options)}-{options.embed_bits}-{options.group_size}-{seed}"
     output: Path = options.work_dir / job / f"{method}-{bits}"
     if output.exists():
         return output
     output.parent.mkdir(parents=True, exist_ok=True)
     flags = ["--model", options.model, "--mlx-path", output, "--bits", bits]
-    flags += ["--group-size", GROUP_SIZE]
+    flags += ["--group-size", options.group_size]
     if method == "fast-mixed":
-        uniform = json.loads((checkpoint_for("nearest", bits, options) / "distq.json").read_text())
+        uniform = json.loads(
+            (checkpoint_for("nearest", bits, seed, options) / "distq.json").read_text()
+        )
         flags += ["--target-bits", uniform["report"]["bits_per_weight"]]
     else:
         flags += ["--embed-bits", options.embed_bits]
     if method in PEERS:
         python = options.autoround_python if method == "autoround" else sys.executable
-        windows = save_windows(options, output.parent / "windows.npz")
+        windows = save_windows(options, seed, output.parent / "windows.npz")
         line = [python, "-m", "benchmarks.peers", method, *flags, "--windows", windows]
     else:
-        flags += [
-            "--num-samples",
-            options.num_samples,
-            "--sequence-length",
-            options.sequence_length,
-        ]
+        flags += ["--sequence-length", options.sequence_length, "--seed", seed]
+        flags += ["--num-samples", options.num_samples] * ("--time" not in VARIANTS[method])
+        flags += ["--dtype", options.dtype] * bool(options.dtype)
         if "--data" not in VARIANTS[method]:  # a second --data would be mixed in
             flags += ["--data", options.data]
         line = [*DISTQ, "quantize", *flags, *VARIANTS[method]]
@@ -119,7 +126,7 @@ def checkpoint_for(method: str, bits: int, options: argparse.Namespace) -> Path:
     return output
 
 
-def save_windows(options: argparse.Namespace, file: Path) -> Path:
+def save_windows(options: argparse.Namespace, seed: int, file: Path) -> Path:
     """The very windows that distq draws."""
     backend.prepare()
     from distq.calibration.corpus import Reader
@@ -131,7 +138,7 @@ def save_windows(options: argparse.Namespace, file: Path) -> Path:
     train, length = options.num_samples, options.sequence_length
     count = train + settings.held_out_samples
     data = DataSettings(data=str(options.data))
-    windows = reader.for_calibration(data, count, length, settings.seed).windows
+    windows = reader.for_calibration(data, count, length, seed).windows
     np.savez(file, train=windows[:train], held_out=windows[train:])
     return file
 
@@ -143,6 +150,8 @@ def score(checkpoint: Path, options: argparse.Namespace) -> dict[str, Any]:
     report = json.loads(execute([*DISTQ, "verify", checkpoint, *flags]))
     timed, record = seconds_file(checkpoint), checkpoint / "distq.json"
     held_out = json.loads(record.read_text())["report"]["quality"] if record.exists() else None
+    if (peer := checkpoint / "peer.json").exists():  # a GGUF file is scored once it is expanded
+        report |= json.loads(peer.read_text())["settings"]
     return {
         "bits_per_weight": round(report["bits_per_weight"], 3),
         **{k: round(report["quality"][k], 4) for k in ("kl", "perplexity", "top1_agreement")},

@@ -14,6 +14,7 @@ from distq.calibration.corpus import Reader, window_length
 from distq.checkpoint import family, upload
 from distq.checkpoint.provenance import read_provenance
 from distq.cluster import Cluster
+from distq.errors import DistqError
 from distq.evaluate.report import VerifyReport
 from distq.evaluate.review import Reviewer
 from distq.events import Info, Listener, Notice, labelled
@@ -113,7 +114,7 @@ def _claim(
     )
 
 
-def _long_text(job: Claimed, report: Listener) -> np.ndarray:
+def _long_text(job: Claimed, report: Listener) -> np.ndarray | None:
     """Drawn as `verify` draws it: the held-out windows are few, and gone once a job is done."""
     settings, folder, made = job.settings, job.begun.folder, read_provenance(job.workspace.output)
     length = window_length(folder, None, SCORING_LENGTH) - 1
@@ -121,9 +122,12 @@ def _long_text(job: Claimed, report: Listener) -> np.ndarray:
         Reader(folder, settings.trust_remote_code, report),
         -(-settings.long_context // length),
     )
-    return reader.for_scoring(
-        settings, count, length, settings.seed, made.calibration_marks if made else ""
-    ).windows
+    try:
+        marks = made.calibration_marks if made else ""
+        return reader.for_scoring(settings, count, length, settings.seed, marks).windows
+    except DistqError as error:  # which must not cost the job's other figures
+        report(Notice(f"The long context is not checked; distq verify can do that. {error}"))
+        return None
 
 
 def _check_repositories(jobs: list[Claimed]) -> None:

@@ -12,7 +12,9 @@ import numpy as np
 
 from benchmarks.peers.job import Job, Report
 
-METHODS = ("mlx-awq", "mlx-gptq", "mlx-dwq", "autoround")
+# By each of llama.cpp's types, the bits that it stands beside.
+GGUF = {"gguf-Q4_K_S": 4, "gguf-IQ4_XS": 4, "gguf-Q3_K_S": 3, "gguf-IQ3_S": 3, "gguf-IQ2_M": 2}
+METHODS = ("mlx-awq", "mlx-gptq", "mlx-dwq", "autoround", *GGUF)
 TUNABLE = {"learning_rate": "mlx-dwq", "batch_size": "mlx-dwq", "sym": "autoround"}
 
 
@@ -50,6 +52,10 @@ def import_runner(method: str) -> Callable[[Job, Path, Report], None]:
 
     if warning := distq.backend.prepare():
         print(warning, file=sys.stderr)
+    if method in GGUF:
+        from benchmarks.peers import llama_cpp
+
+        return llama_cpp.run
     from benchmarks.peers import mlx_quantizers
 
     return mlx_quantizers.run

@@ -170,19 +170,28 @@ class Reader:
                 )
             )
             return [self._draw(Source("self"), order)]
-        counts = windows.shares([source.weight for source in MIX.values()], order.count)
-        parts, left = [], {}
-        for (kind, source), count in zip(MIX.items(), counts, strict=True):
-            if source.name == "self" or not count:
-                left[kind] = count
-                continue
+        weights = [source.weight for source in MIX.values()]
+        parts, left = {}, dict(zip(MIX, windows.shares(weights, order.count), strict=True))
+
+        def drawn(kind: str, count: int) -> Drawn:
+            part = self._drawer.draw(MIX[kind], dataclasses.replace(order, count=count))
+            return dataclasses.replace(part, kinds=(kind,) * count)
+
+        for kind in [kind for kind, count in left.items() if count and MIX[kind].name != "self"]:
             try:
-                part = self._drawer.draw(source, dataclasses.replace(order, count=count))
-                parts.append(dataclasses.replace(part, kinds=(kind,) * count))
+                parts[kind] = drawn(kind, left[kind])
+                del left[kind]
             except DistqError as error:
                 self._report(Notice(f"The model writes the {kind} text itself. {error}"))
-                left[kind] = count
-        return [*parts, self._written(left, order)] if any(left.values()) else parts
+        try:
+            parts |= {"self": self._written(left, order)} if any(left.values()) else {}
+        except self_text.NoRoom:
+            if "prose" not in parts:
+                raise
+            kinds = ", ".join(kind for kind, count in left.items() if count)
+            self._report(Notice(f"No copy of the model fits, so prose stands in for: {kinds}."))
+            parts["prose"] = drawn("prose", len(parts["prose"].windows) + sum(left.values()))
+        return list(parts.values())
 
     def _draw(self, source: Source, order: Order) -> Drawn:
         if source.name != "self":

@@ -52,7 +52,11 @@ def of_behaviour(settings: GateSettings, behaviour: Behaviour) -> list[str]:
             "The share of answers that loop",
             "the source loops in every answer",
         ),
-        "max_context_kl": (max(kls, default=math.nan), "KL in a stretch of the long context", ""),
+        "max_context_kl": (
+            max(kls, default=math.nan),
+            "KL in a stretch of the long context",
+            "there is no text for it",
+        ),
     }
     found = []
     for field, limit in settings.behaviour_limits.items():

@@ -10,7 +10,7 @@ from distq.evaluate import page, room
 from distq.evaluate.passages import most_changed
 from distq.evaluate.quality import summarize
 from distq.evaluate.report import Findings, VerifyReport
-from distq.evaluate.review import Reviewer
+from distq.evaluate.review import Reviewer, require_room_to_answer
 from distq.evaluate.subjects import find_subjects
 from distq.evaluate.walk import Walk
 from distq.events import Listener, Notice
@@ -40,6 +40,8 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
     subjects = cluster.lead(lambda: find_subjects(settings, report))
     first, reference = subjects.checkpoints[0].folder, subjects.reference
     reviewer = cluster.lead(lambda: Reviewer.prepare(settings, first, trusted, asks=True))
+    if settings.needs_answers:
+        cluster.lead(lambda: require_room_to_answer(reference))
     models = [TracedModel(subject.folder, trusted, cluster) for subject in subjects.checkpoints]
     source = None if subjects.source is None else TracedModel(subjects.source, trusted, cluster)
     for model in models:

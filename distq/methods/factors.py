@@ -4,6 +4,7 @@ A matrix here is (size, size), or (experts, size, size) for a stack that is hand
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -95,17 +96,13 @@ def bulk_diagonal(gram: mx.array) -> mx.array:
 
     In a rotated basis they are in every channel, and damping by them would drown the rest.
     """
-    import os
-
     own = diagonal(gram)
-    if os.environ.get("NOBULK"):
-        return own
     size = own.shape[-1]
     scales = mx.rsqrt(own + 1e-30)[..., None]
     probes = scales * mx.random.normal((size, max(1, min(size // 16, 64))), key=mx.random.key(0))
     seen = gram @ probes
     try:
-        core = factorise(damp(flipped(probes) @ seen, 2**30))
+        core = factorise(damp(flipped(probes) @ seen, math.inf))
     except FloatingPointError:
         return own  # as will H itself, with a notice
     return mx.maximum(own - (seen * flipped(core.solve(flipped(seen)))).sum(-1), 0.01 * own)
@@ -116,7 +113,7 @@ def plus_diagonal(matrix: mx.array, added: mx.array) -> mx.array:
     return matrix + mx.eye(matrix.shape[-2], matrix.shape[-1]) * added[..., None]
 
 
-def damp(gram: mx.array, tokens: int) -> mx.array:
+def damp(gram: mx.array, tokens: float) -> mx.array:
     return plus_diagonal(gram, damping(diagonal(gram), tokens))
 
 

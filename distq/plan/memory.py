@@ -39,6 +39,8 @@ def needs(work: Work) -> Needs:
     outer = work.float_bytes * work.outer_weights + work.outer_stored_bytes
     outer += (work.sizes - 1) * work.outer_weights * 9 // 8
     blocks = max(_block(work, block) for block in work.blocks) + max(measured, tuned)
+    if work.recipe.rotation and work.may_rotate:  # the tables in both bases, and one being joined
+        blocks = max(blocks, 3 * work.float_bytes * work.outer_weights // 2)
     rows, inputs = work.head
     run = min(rows, WEIGHTS_AT_ONCE // inputs)
     logits = (32 if work.takes_gradients else 24) * min(LOGITS_AT_ONCE, work.length * rows)

@@ -8,7 +8,7 @@ from distq.errors import UsageError
 from distq.settings import QuantizeSettings
 
 # From here on a quantized stream stays so near the source's that a size needs none of its own.
-NEAR_THE_SOURCE_BITS = 8
+NEAR_THE_SOURCE_BITS = 6
 
 
 def sizes(settings: QuantizeSettings) -> dict[str, QuantizeSettings]:
@@ -29,7 +29,8 @@ def sizes(settings: QuantizeSettings) -> dict[str, QuantizeSettings]:
             one = replace(
                 one, upload_repo=f"{owner}-{name}" if "/" in owner else f"{owner}/{folder}"
             )
-        if name.endswith("bit") and one.bits >= NEAR_THE_SOURCE_BITS:
+        is_near = name.endswith("bit") and one.bits >= NEAR_THE_SOURCE_BITS
+        if is_near and not (one.recipe.tesseraq_steps or one.time):  # which need a stream anyway
             one = replace(one, correction=bool(one.correction))
         found[name] = one
     return found

@@ -56,10 +56,9 @@ def find_rotation(
             turned, states={0: with_arrays(state, [rotation.of(theirs), *arrays_of(state)[1:]])}
         )
     report(Progress("Finding a basis", network.depth, network.depth))
-    rotation.turns.update(_readers(plain, plain.expanded_outer, width))
-    ours, theirs = (
-        s.trace({}, 0).result for s in (turned.with_outer(rotation.applied(outer, outer)), plain)
-    )
+    rotation.turns.update(last := _readers(plain, plain.expanded_outer, width))
+    turned = turned.with_outer(turned.outer | rotation.applied({n: outer[n] for n in last}, outer))
+    ours, theirs = (stream.trace({}, 0).result for stream in (turned, plain))
     if not _agree(*(x - x.mean(-1, keepdims=True) for x in (ours, theirs))):
         raise DoesNotFold("the head would change")
     return rotation

@@ -56,6 +56,10 @@ def test_online_the_sets_are_streamed_and_one_that_fails_is_written(chat, monkey
     assert set(found.kinds) == KINDS and "writes the languages text itself" in notices
     assert "[user]ask" in tokenizer.decode(found.windows[found.kinds.index("chat")].tolist())
 
+    monkeypatch.setattr(device, "room", lambda: 0)
+    found, _, notices = drawn(chat)
+    assert len(found.kinds) == 16 and "prose stands in for: languages, tools" in notices
+
 
 def test_a_rounded_copy_writes_where_the_source_does_not_fit(chat, monkeypatch):
     stored = (chat / "model.safetensors").stat().st_size

@@ -59,15 +59,25 @@ def output_error(candidate, weight, x):
 def test_statistics_equal_the_plain_products():
     weight, x = problem(0, inputs=928, tokens=100)  # wide enough for several tiles
     source = x + mx.random.normal(x.shape, key=mx.random.key(0))
-    drift = np.array(((source - x) @ weight.T).T @ x / len(x))
-    for found in (collect(x, source), collect(x, source @ weight.T, True)):
+    tempered = x * mx.rsqrt(mx.square(x).mean(1, keepdims=True))
+    for found, weighted in (
+        (collect(x, source), x),
+        (collect(x, source @ weight.T, True), tempered),
+    ):
+        drift = np.array(((source - x) @ weight.T).T @ weighted / len(x))
         np.testing.assert_allclose(
-            found.gram - mx.diag(found.damping), x.T @ x / len(x), rtol=1e-3, atol=1e-2
+            found.gram - mx.diag(found.damping), x.T @ weighted / len(x), rtol=1e-3, atol=1e-2
         )
         # So few tokens get much damping, which float32 takes out again only roughly.
         np.testing.assert_allclose(
             found.drift(weight, slice(None)).T, drift, rtol=3e-2, atol=3e-2 * drift.std()
         )
+
+
+def test_a_great_direction_in_every_channel_adds_little_damping():
+    random = np.random.default_rng(0)
+    x = mx.array(random.normal(size=(2000, 256)) + 10 * random.normal(size=(2000, 1)), mx.float32)
+    assert 0.8 < factors.bulk_diagonal(x.T @ x / len(x)).mean() < 1.5  # of 101 in all
 
 
 def test_tokens_without_weight_add_nothing_to_the_sums():
@@ -286,7 +296,8 @@ def test_inputs_that_no_token_reached_give_finite_weights(reached):
 
 
 @pytest.mark.parametrize("steps", [0, 2])
-def test_experts_in_one_batch_are_rounded_as_each_is_alone(steps):
+def test_experts_in_one_batch_are_rounded_as_each_is_alone(steps, monkeypatch):
+    monkeypatch.setattr(statistics, "bulk_diagonal", factors.diagonal)  # as experts are damped
     counts, problems = [600, 0, 37], [problem(seed) for seed in range(3)]
     tokens = [x[:count] for (_, x), count in zip(problems, counts, strict=True)]
     sums = routed.products(routed.Routed(mx.concatenate(tokens), [0, 600, 600, 637]), range(3))

@@ -60,7 +60,7 @@ def test_a_dry_run_needs_no_weights_writes_nothing_and_knows_the_size(
     ("flags", "status", "said"),
     [
         (["--max-memory", "20MB"], 1, "Give it --max-memory"),
-        (["--max-memory", "20MB", "--data", "self"], 1, "needs the whole source"),
+        (["--max-memory", "20MB", "--data", "self"], 1, "3-bit copy of the source"),
         (["--max-memory", "lots"], 2, "like 14GB"),
         (["--work-dir", "/no/such/folder"], 1, "cannot write in /no/such/folder"),
         (["--shares", "1,1"], 2, "one for each of the 1 ranks"),
@@ -125,7 +125,7 @@ def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
     assert not spills
     tight, limit = tmp_path / "tight", 0.001
     job = [*tiny.job(llama, tight, text_file), "--work-dir", tmp_path]
-    for _ in range(3):  # a refusal from the config, one from a measured window, and the job
+    for _ in range(4):  # refusals from the config and from a measured window, and the job
         if needs := re.search(r"needs ([\d.]+) MB", distq(*job, "--max-memory", f"{limit}MB")[2]):
             limit = round(float(needs[1]) + 0.1, 1)
     assert set(spills) == {str(tmp_path)}
