@@ -15,7 +15,7 @@ from distq.methods.compensation import COLUMNS_IN_A_WAIT, columns_in_a_step
 from distq.methods.factors import WIDEST_PANEL
 from distq.methods.rounding import ROW_CHUNKS, WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
 from distq.methods.tesseraq import HELD_OUT_CHECKS, SOFT_SHARES
-from distq.plan.work import BlockShape, SetShape, Work
+from distq.plan.work import BlockShape, SetShape, Work, surveyed_windows
 
 _OUTPUT_TILE = 768  # typical of an output Gram
 _WAITING = 1.08  # each collective waits for whichever rank is slowest just then
@@ -87,7 +87,25 @@ def before_blocks(work: Work) -> Stages:
             work, block
         )
         survey += count * (each + Cost(passes=40 * grams, summed=12 * grams))
-    return {"embeddings": tables, "survey": survey}
+    if work.calibrates_head and work.is_tied and not work.surveyed:
+        survey = min(work.train, surveyed_windows(work.length)) * _whole(work, work.together)
+    return {"embeddings": tables, "survey": survey, "basis": _basis(work)}
+
+
+def _whole(work: Work, together: int) -> Cost:
+    """One window through every block."""
+    return sum(
+        (count * _forward(work, block, together) for block, count in work.blocks.items()), Cost()
+    )
+
+
+def _basis(work: Work) -> Cost:
+    """Rank 0's probe and trial, and the turning of each part whenever it is read."""
+    if not (work.recipe.rotation and work.may_rotate):
+        return Cost()
+    turning = (2 + 2 * bool(work.surveyed)) * Cost(passes=15 * work.weights)
+    trial = 3000 / work.length * _whole(work, 1)
+    return turning + Cost(own_flop=trial.flop + 60 * work.state**3, waits=60 * work.depth)
 
 
 def blocks(work: Work) -> Stages:
@@ -123,9 +141,7 @@ def distillation(work: Work) -> Cost:
 
 def sampling(work: Work) -> Cost:
     """Of text that the model writes, some dozens of windows at a time."""
-    each = sum(
-        (count * _forward(work, block, 1) for block, count in work.blocks.items()), _logits(work)
-    )
+    each = _whole(work, 1) + _logits(work)
     return work.windows * (2 * each + Cost(passes=work.length * work.weights / 200))
 
 
@@ -223,7 +239,7 @@ def _rounding(work: Work, one: SetShape, two_sided: bool) -> Cost:
     columns = 3 * inputs * recipe.compensation * max(_sweeps(one), ROW_CHUNKS * two_sided)
     cost = Cost(
         weights * inputs * (7 * recipe.compensation + 4 * corrects),
-        weights * (200 * recipe.range_search + 250 * recipe.compensation),
+        weights * (200 * recipe.range_search + 400 * recipe.compensation),
         launches=(_LAUNCHES_A_STEP / columns_in_a_step(inputs) + 1) * columns,
         waits=columns / COLUMNS_IN_A_WAIT + recipe.range_search * weights / WEIGHTS_AT_ONCE,
     )

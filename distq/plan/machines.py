@@ -19,7 +19,7 @@ from distq.settings import QuantizeSettings
 from distq.settings.fleet import CHIPS, LINKS, Fleet, parse_fleet
 
 _SECONDS_ALONE, _SECONDS_TOGETHER = 0.3, 0.6  # shares rest on it, a lone estimate does not
-_SHARE_OF_PEAK, _RESIDENT = 0.7, 400_000_000
+_SUSTAINED, _RESIDENT = 0.7, 400_000_000
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = Tru
     mine = Machine(
         memory=device.memory_per_rank(),
         resident=device.resident_bytes(),
-        speed=max(alike, key=lambda speed: speed.matmul),
+        speed=_sustained(max(alike, key=lambda speed: speed.matmul)),
         spills_to=Volume.of(folder),
         link=cluster.measure_link(),
         largest_array=device.largest_array(),
@@ -81,11 +81,16 @@ def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = Tru
     return cluster.all_gather(mine)
 
 
+def _sustained(best: Speed) -> Speed:
+    """A trial's small arrays stay in the cache, and a job's do not."""
+    return replace(best, matmul=_SUSTAINED * best.matmul, elementwise=_SUSTAINED * best.elementwise)
+
+
 def _assumed(settings: QuantizeSettings, fleet: Fleet) -> Iterator[Machine]:
     """Idle Macs, of which only the first has the source."""
     link = Link(*LINKS[fleet.link]) if fleet.link else None
     for rank, (name, memory) in enumerate(fleet.macs):
-        matmul, traffic = _SHARE_OF_PEAK * CHIPS[name].teraflop, CHIPS[name].gigabytes
+        matmul, traffic = _SUSTAINED * CHIPS[name].teraflop, CHIPS[name].gigabytes
         words = [
             f"an {name} multiplies at {matmul:.1f} TFLOP/s, and its memory moves {traffic:g} GB/s"
         ]

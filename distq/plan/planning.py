@@ -105,7 +105,7 @@ class Plan(Schedule):
 
     def calibrated_head(self, network: Network) -> str | None:
         """The kind of layer that the head is, if it gets statistics."""
-        wanted = self.recipe.needs_statistics and self.precisions.calibrates_head(network)
+        wanted = self.precisions.calibrates_head(network, self.recipe)
         return network.layers[str(self.precisions.head)].kind if wanted else None
 
     def with_choices(self, chosen: dict[str, list[int]], report: Listener) -> "Plan":

@@ -9,7 +9,7 @@ from distq.checkpoint import swift
 from distq.errors import DistqError, UsageError
 from distq.methods.affine import layer_bytes
 from distq.methods.allocation import Option, allocate
-from distq.settings import BITS, GROUP_SIZES, Precision, QuantizeSettings
+from distq.settings import BITS, GROUP_SIZES, Precision, QuantizeSettings, Recipe
 from distq.settings.quantize import FLOAT_MODES
 from distq.sources.folder import ModelFolder
 from distq.tracing.network import Layer, Network
@@ -60,11 +60,14 @@ class Precisions:
         size = layer_bytes(math.prod(network.shapes[name]), precision, dtype)
         return 2 * size if _layer(name) in self.twice else size
 
-    def calibrates_head(self, network: Network) -> bool:
-        """A tied table needs a further pass through the source, which at 8 bits does not pay."""
-        if self.head not in self.layers:
+    def calibrates_head(self, network: Network, recipe: Recipe) -> bool:
+        """A tied table needs a further pass, which at 8 bits pays only in correction's place."""
+        if self.head not in self.layers or not recipe.needs_statistics:
             return False
-        return network.layers[self.head].kind == "linear" or self.layers[self.head].bits < 8
+        stands_out = self.layers[self.head].bits < 8 or (
+            self.commonest.bits == 8 and recipe.follows_source
+        )
+        return network.layers[self.head].kind == "linear" or stands_out
 
     def guessed(self, target: int | None, network: Network) -> "Precisions":
         """What a size target would choose if every weight mattered equally."""

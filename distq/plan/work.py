@@ -75,6 +75,7 @@ class Work:
     batch: int
     together: int
     experts_in_a_run: int
+    is_tied: bool
     may_rotate: bool
     largest_array: int
     window: Peaks | None = None
@@ -165,7 +166,7 @@ def describe(
         blocks=Counter(map(tuple, blocks)),
         state=network.dataflow.state_floats,
         head=(head[0], head[1]),
-        calibrates_head=settings.recipe.needs_statistics and precisions.calibrates_head(network),
+        calibrates_head=precisions.calibrates_head(network, settings.recipe),
         weights=network.weight_count,
         outer_weights=outer_weights,
         outer_stored_bytes=outer_bytes,
@@ -181,6 +182,7 @@ def describe(
         batch=min(settings.batch_size, settings.num_samples),
         together=1 if network.dataflow.window_axis is None else max(1, together),
         experts_in_a_run=network.experts_in_a_run,
+        is_tied=precisions.head is not None and not is_untied,
         may_rotate=is_untied
         and 8 * in_blocks < _COARSE_BITS * (network.weight_count - outer_weights),
         largest_array=max(

@@ -8,7 +8,7 @@ from distq.errors import UsageError
 from distq.settings import QuantizeSettings
 
 # From here on a quantized stream stays so near the source's that a size needs none of its own.
-NEAR_THE_SOURCE_BITS = 6
+NEAR_THE_SOURCE_BITS = 8
 
 
 def sizes(settings: QuantizeSettings) -> dict[str, QuantizeSettings]:

@@ -96,7 +96,7 @@ def test_wikitext_calibrates_on_train_and_is_scored_as_in_the_papers(reader, dat
     lines = tiny.prose(900, seed=1).splitlines(keepends=True)
     folder = dataset({wikitext.CONFIG: {"train": ["zzz " * 50] * 20, "test": lines}})
     monkeypatch.setattr(wikitext, "DATASET", folder)
-    assert set(reader.texts(reader.for_calibration(None, 2, 32, 0))[0][3:]) <= set("z \n")
+    assert set(reader.texts(reader.for_calibration("wikitext", 2, 32, 0))[0][3:]) <= set("z \n")
 
     tokens = reader.tokenizer.encode("\n\n".join(lines))
     papers = [tokens[i * 32 : (i + 1) * 32] for i in range(len(tokens) // 32)]

@@ -82,12 +82,19 @@ def test_tesseraq_alone_clearly_improves_a_real_block(distq, real_block, tmp_pat
     assert losses["tesseraq"] < 0.7 * losses["nearest"]
 
 
-def test_gradients_before_the_rounding_lower_a_blocks_loss(quantize, make_model):
-    source, flags = (
-        make_model(num_hidden_layers=1, intermediate_size=128),
-        ["--bits", 2, "--num-samples", 96],
-    )
-    _, plain = quantize(source, *flags, name="plain")
-    _, tuned = quantize(source, *flags, "--tesseraq-steps", 64)
-    before, after = (report["blocks"][0]["losses"] for report in (plain, tuned))
-    assert after["tesseraq"] < after["calibrated"] < 0.98 * before["calibrated"]
+def test_tuning_before_the_rounding_needs_enough_text_and_is_dropped_if_it_harms(
+    quantize, make_model, monkeypatch
+):
+    source, rates = make_model(num_hidden_layers=1, intermediate_size=128), []
+    flags = ["--bits", 2, "--num-samples", 48, "--batch-size", 12, "--overwrite", "--restart"]
+
+    def loss_at(rate, steps):
+        monkeypatch.setattr("distq.methods.mending._rate", lambda *_: rates.append(rate) or rate)
+        return quantize(source, *flags, "--tesseraq-steps", steps)[1]["blocks"][0]["losses"][
+            "calibrated"
+        ]
+
+    plain = loss_at(1, 4)
+    assert not rates
+    assert loss_at(0, 6) == loss_at(5, 6) == pytest.approx(plain, rel=0.05)
+    assert len(rates) == 8
