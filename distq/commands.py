@@ -44,28 +44,23 @@ class Result:
 
 def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> dict[str, Forecast]:
     """By output, the plan. The caller checks the disks, after it has shown the plan."""
-    with device.limited(
-        None if settings.plan_for else settings.memory_of(cluster.rank, cluster.size)
-    ):
+    limit = None if settings.plan_for else settings.memory_of(cluster.rank, cluster.size)
+    sizes = ladder.sizes(settings)
+    with device.limited(limit):
         folder = cluster.lead(lambda: locate_source(settings, needs_weights=False))
         folder.remarks.extend(
             misreadings.check(settings.model, folder.config, settings.allow_misreading)
         )
-        source, sizes = (
-            TracedModel(folder, settings.trust_remote_code, cluster),
-            ladder.sizes(settings),
-        )
+        source, plans = TracedModel(folder, settings.trust_remote_code, cluster), {}
+        listeners = [labelled(name, report) for name in sizes]
         asked = [
-            fit.resolved(one, source, cluster, labelled(name, report))
-            for name, one in sizes.items()
+            fit.resolved(one, source, cluster, tell)
+            for one, tell in zip(sizes.values(), listeners, strict=True)
         ]
         recipe = {} if settings.time is None else budget.spend(asked, source, None, cluster)
-        plans = {}
-        for name, one in zip(sizes, asked, strict=True):
-            tell = labelled(name, report)
-            plan = planning.make_plan(
-                budget.followed(one, recipe, tell), source, cluster, tell, None, len(sizes)
-            )
+        for one, tell in zip(asked, listeners, strict=True):
+            settled = budget.followed(one, recipe, tell)
+            plan = planning.make_plan(settled, source, cluster, tell, None, len(sizes))
             plans[one.mlx_path] = plan.forecast
         return plans
 
@@ -90,11 +85,11 @@ def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> 
 
         reviewer = cluster.lead(lambda: reviewer.beside(folder, report))
 
+        is_long = "max_context_kl" in settings.behaviour_limits
+        text = cluster.lead(lambda: _long_text(jobs[0], report)) if is_long else None
+
         def concluded(job: Claimed, made: QuantizeReport) -> Result:
             findings, output = findings_of(made, job.settings), job.workspace.output
-            text = (
-                _long_text(job, report) if "max_context_kl" in settings.behaviour_limits else None
-            )
             return Result(made, reviewer.review(findings, locate(str(output)), text, report))
 
         return [
@@ -118,10 +113,8 @@ def _long_text(job: Claimed, report: Listener) -> np.ndarray | None:
     """Drawn as `verify` draws it: the held-out windows are few, and gone once a job is done."""
     settings, folder, made = job.settings, job.begun.folder, read_provenance(job.workspace.output)
     length = window_length(folder, None, SCORING_LENGTH) - 1
-    reader, count = (
-        Reader(folder, settings.trust_remote_code, report),
-        -(-settings.long_context // length),
-    )
+    reader = Reader(folder, settings.trust_remote_code, report)
+    count = -(-settings.long_context // length)
     try:
         marks = made.calibration_marks if made else ""
         return reader.for_scoring(settings, count, length, settings.seed, marks).windows

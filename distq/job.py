@@ -101,12 +101,10 @@ def _by_blocks(
     cluster: Cluster,
 ) -> None:
     """Each rank takes a run of blocks through every stage. Only rank 0's size is finished."""
-    layout, network, alone, report = (
-        size.plan.sharing.layout,
-        source.network,
-        Cluster(),
-        size.report,
-    )
+    layout = size.plan.sharing.layout
+    network = source.network
+    alone = Cluster()
+    report = size.report
     mail, run = Mail.open(cluster, for_streams), layout.runs(network.depth).get(cluster.rank)
     scouts = cluster if layout.scouts > 1 else alone
     if cluster.rank < layout.scouts:

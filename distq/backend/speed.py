@@ -10,7 +10,7 @@ import numpy as np
 
 from distq.backend import device
 
-_CHAIN, _MOST_TRIALS = 100, 40
+_CHAIN, _LEAST_TRIALS, _MOST_TRIALS = 100, 5, 40
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def measure(seconds: float) -> Speed:
 def _per_second(work: Callable[[], object], seconds: float) -> float:
     work()
     times: list[float] = []
-    while sum(times) < seconds and len(times) < _MOST_TRIALS:
+    while len(times) < _LEAST_TRIALS or (sum(times) < seconds and len(times) < _MOST_TRIALS):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)

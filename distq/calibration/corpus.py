@@ -162,12 +162,9 @@ class Reader:
         return [self._draw(Source("self"), order)]
 
     def _default_mix(self, order: Order) -> list[Drawn]:
-        if reason := hub.obstacle(wikitext.DATASET):
+        if hub.obstacle(wikitext.DATASET):
             self._report(
-                Notice(
-                    f"The hub's datasets cannot be reached ({reason}), so the model writes "
-                    "its own text instead."
-                )
+                Notice("The hub's datasets cannot be reached, so the model writes its own text.")
             )
             return [self._draw(Source("self"), order)]
         weights = [source.weight for source in MIX.values()]

@@ -68,10 +68,8 @@ class Examination:
         known = tomllib.loads(
             resources.files(__package__).joinpath("questions.toml").read_text("utf-8")
         )
-        tokenizer, offered = (
-            load_tokenizer(folder, trusted),
-            [tools.tool(**one) for one in known["tools"]],
-        )
+        tokenizer = load_tokenizer(folder, trusted)
+        offered = [tools.tool(**one) for one in known["tools"]]
         context, chats = folder.context_length or 2**32, tokenizer.has_chat_template
         texts = [*known["questions" if chats else "openings"], *own]
         prompts = [
@@ -89,10 +87,8 @@ class Examination:
 
     def answers(self, folder: ModelFolder, trusted: bool, report: Listener) -> list[list[int]]:
         model = batches.in_little_memory(load_whole(folder, trusted), 0)
-        endings, task = (
-            set(self.tokenizer.eos_token_ids),
-            f"Asking {folder.path.name if not folder.revision else folder.name}",
-        )
+        endings = set(self.tokenizer.eos_token_ids)
+        task = f"Asking {folder.path.name if not folder.revision else folder.name}"
         kinds = filter(None, (self.prompts[: self.asked], self.prompts[self.asked :]))
         return [
             a
@@ -106,13 +102,11 @@ class Examination:
         """Without answers, only the long context is known."""
         decode, endings = self.tokenizer.decode, set(self.tokenizer.eos_token_ids)
         pairs = list(zip(ours, theirs, strict=True))
-        plain, exchanges = (
-            pairs[: self.asked],
-            [
-                Exchange(text, decode(one), decode(other), shared_start(one, other))
-                for text, (one, other) in zip(self.texts, pairs, strict=False)
-            ],
-        )
+        plain = pairs[: self.asked]
+        exchanges = [
+            Exchange(text, decode(one), decode(other), shared_start(one, other))
+            for text, (one, other) in zip(self.texts, pairs, strict=False)
+        ]
         found = (
             [
                 tools.first_call(self.tokenizer, text, self.tools)

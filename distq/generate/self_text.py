@@ -24,11 +24,14 @@ _LEAST_CHANCE = 1e-4  # of the likeliest token's; rarer ones derail a rounded co
 
 
 class NoRoom(DistqError):
-    def __init__(self, what: str, needed: float) -> None:
-        super().__init__(
-            f"{what} takes {amount(needed)}, and rank 0 has {amount(max(device.room(), 0))} left. "
-            "Give --data a file or a dataset, or raise --max-memory."
-        )
+    """For the model that is to write."""
+
+
+def _no_room(what: str, needed: float) -> NoRoom:
+    return NoRoom(
+        f"{what} takes {amount(needed)}, and rank 0 has {amount(max(device.room(), 0))} left. "
+        "Give --data a file or a dataset, or raise --max-memory."
+    )
 
 
 def least_bytes(weights: int) -> int:
@@ -49,7 +52,7 @@ def writer(folder: ModelFolder, trusted: bool, length: int, report: Listener) ->
     if stored > room and "quantization" not in folder.config:
         bits = next((bits for bits, size in sizes.items() if size <= room), COPY_BITS[-1])
         if sizes[bits] > 0.9 * device.room():
-            raise NoRoom(f"To write its own text, a {bits}-bit copy of the model", sizes[bits])
+            raise _no_room(f"To write its own text, a {bits}-bit copy of the model", sizes[bits])
         report(
             Notice(
                 f"The source, of {amount(stored)}, does not fit in memory, so a quick "
@@ -87,7 +90,7 @@ def sample(
     """(windows, length). In each, a new opening follows an ending, for as long as it has any."""
     needed = batches.bytes_of_a_row(model, length)
     if not (rows := batches.rows_at_once(needed)):
-        raise NoRoom("Beside the model, sampling one window", needed)
+        raise _no_room("Beside the model, sampling one window", needed)
     windows, count = np.zeros((len(openings), length), np.int32), -(-len(openings) // rows)
     for number, batch in enumerate(in_groups(len(openings), -(-len(openings) // count))):
         own = slice(batch.start, batch.stop)

@@ -33,10 +33,8 @@ def columns_in_a_step(inputs: int) -> int:
 
 def round_with_compensation(weight: mx.array, factors: Factors, grid: Grid) -> Rounded:
     step = columns_in_a_step(weight.shape[-1])
-    columns, groups = (
-        rows_at(flipped(weight), factors.order),
-        factors.order // (weight.shape[-1] // grid.scales.shape[-2]),
-    )
+    columns = rows_at(flipped(weight), factors.order)
+    groups = factors.order // (weight.shape[-1] // grid.scales.shape[-2])
     scales, biases = _by_group(grid)
     codes: list[mx.array] = []
 
@@ -69,18 +67,14 @@ def revise(weight: mx.array, gram: mx.array, rounded: Rounded, dtype: mx.Dtype) 
 
     def settle_group(start: int, pull: mx.array, links: mx.array) -> mx.array:
         span, own = slice(start, start + size), slice(start // size, start // size + 1)
-        old, (scale, bias) = (
-            codes[..., span, :].astype(mx.float32),
-            (a[..., own, :] for a in by_group),
-        )
+        old = codes[..., span, :].astype(mx.float32)
+        scale, bias = (a[..., own, :] for a in by_group)
         new_scale, new_bias = _refit(pull, links, old, scale, bias, dtype)
         fitted.append((new_scale, new_bias))
         moved = old * (scale - new_scale) + (bias - new_bias)
-        pull, pivots, heights = (
-            mx.addmm(pull, links, moved),
-            diagonal(links)[..., None],
-            old * new_scale,
-        )
+        pull = mx.addmm(pull, links, moved)
+        pivots = diagonal(links)[..., None]
+        heights = old * new_scale
         shares = flipped(links * _before_steps(size, step)) / pivots
         found = _tile(heights + pull / pivots, heights, new_scale, grid, shares, step)
         change = heights - grid.nearest(found) * new_scale

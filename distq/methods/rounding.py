@@ -111,10 +111,8 @@ class Rounder:
         self, linears: Sequence[Linear], train: Statistics | None, held_out: Iterable[Observation]
     ) -> list[mx.array]:
         """Each weight, corrected and not rounded."""
-        own, weights = (
-            Deal.of(linears, self.cluster.shares).rows[self.cluster.rank],
-            [x.weight for x in linears],
-        )
+        own = Deal.of(linears, self.cluster.shares).rows[self.cluster.rank]
+        weights = [x.weight for x in linears]
         factors = self.factors(train.gram if train else None)
         mine = corrected(mx.concatenate(weights), own, train, held_out, factors, self.cluster)
         whole = self.cluster.gather_rows({"aims": mine})["aims"]

@@ -52,10 +52,8 @@ def products(seen: Routed, experts: range) -> Weights:
         return {}
     spans = mx.array([edges[:-1], edges[1:]], mx.uint32).T - edges[0]
     if gating is None:  # rows do not tell their token, so their own size keeps huge ones down
-        weights, shares = (
-            mx.rsqrt(mx.square(x).mean(-1, keepdims=True) + 1e-20),
-            mx.ones((len(x), 1)),
-        )
+        weights = mx.rsqrt(mx.square(x).mean(-1, keepdims=True) + 1e-20)
+        shares = mx.ones((len(x), 1))
     else:
         slots = mx.array(gating.slots[own])
         tokens, gates = slots // gating.gates.shape[1], gating.gates.reshape(-1, 1)[slots]

@@ -74,10 +74,8 @@ def _length(settings: QuantizeSettings, source: TracedModel) -> int:
 def _best(
     settings: QuantizeSettings, work: Work, bits: int, measured: list[Machine], most_tokens: int
 ) -> dict[str, Any]:
-    allowed, pinned = (
-        _SPENT * (settings.seconds or 0),
-        settings.num_samples != QuantizeSettings.num_samples,
-    )
+    allowed = _SPENT * (settings.seconds or 0)
+    pinned = settings.num_samples != QuantizeSettings.num_samples
     layout = sharing.choose(work, measured, settings).layout
     # Streams that do not fit in memory wait on disk.
     space = sum(

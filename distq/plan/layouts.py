@@ -92,11 +92,9 @@ def sent_bytes(work: Work, machines: Sequence[Machine], layout: Layout) -> int:
 def by_blocks(work: Work, machines: Sequence[Machine], together: Layout, scouts: int) -> Layout:
     """Runs that end at about the same time. They rest on counts and shares, and on no timing."""
     count = min(len(together.ranks), work.depth)
-    ranks, shares, typical = (
-        together.ranks[:count],
-        together.shares[:count],
-        machines[0].speed.typical,
-    )
+    ranks = together.ranks[:count]
+    shares = together.shares[:count]
+    typical = machines[0].speed.typical
     like = [
         replace(machines[0], speed=_slowed(typical, share / max(shares)), link=None)
         for share in shares
@@ -127,10 +125,8 @@ class _Timeline:
 
     def __init__(self, work: Work, machines: Sequence[Machine], scouts: int) -> None:
         blocks, link, self._scouts = cost.blocks(work), slowest_link(machines), scouts
-        rate, whole = (
-            link.bytes_per_second if link else float("inf"),
-            sum(blocks.values(), cost.Cost()),
-        )
+        rate = link.bytes_per_second if link else float("inf")
+        whole = sum(blocks.values(), cost.Cost())
         self._handover = work.windows * work.window_bytes / rate
         self._fetch = [
             (0 if m.has_source or scouts > 1 else _weights(work) / work.depth / rate)

@@ -19,6 +19,7 @@ from distq.settings import QuantizeSettings
 from distq.settings.fleet import CHIPS, LINKS, Fleet, parse_fleet
 
 _SECONDS_ALONE, _SECONDS_TOGETHER = 0.3, 0.6  # shares rest on it, a lone estimate does not
+_SECONDS_FOR_A_BUDGET = 10
 _SUSTAINED, _RESIDENT = 0.7, 400_000_000
 
 
@@ -65,7 +66,8 @@ def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = Tru
                 f"{cluster.name_of(rank)} cannot write in {settings.work_dir or 'TMPDIR'}. "
                 "Give --work-dir a folder that exists on every host."
             )
-    rates = speed.measure(_SECONDS_ALONE if cluster.size == 1 else _SECONDS_TOGETHER)
+    seconds = _SECONDS_ALONE if cluster.size == 1 else _SECONDS_TOGETHER
+    rates = speed.measure(_SECONDS_FOR_A_BUDGET if settings.time else seconds)
     kind = device.chip(), os.cpu_count(), os.environ.get("OPENBLAS_NUM_THREADS")
     # Like machines are equally quick, whatever a brief trial finds.
     alike = [speed for theirs, speed in cluster.all_gather((kind, rates)) if theirs == kind]

@@ -167,10 +167,8 @@ def fitted(
     peaks = next(known, None) or cluster.lead(
         lambda: window.measure(source.network, length, gradients)
     )
-    now, sizes = (
-        [replace(machine, resident=resident) for machine, resident in residents],
-        plan.work.sizes,
-    )
+    now = [replace(machine, resident=resident) for machine, resident in residents]
+    sizes = plan.work.sizes
     _laid_out(settings, source, plan.precisions, now, peaks, begun, sizes, cluster)  # may refuse
 
     source_dtype = source.fetch()

@@ -177,10 +177,8 @@ class Deputy:
         plan, (source, stored), probe, names = wire.load(_opened(brief))
         self._ahead, self._held_out = dict.fromkeys(names), plan.held_out
         self._order_next()
-        original, layout = (
-            plan.stream(network, source, windows, Cluster(), mail.budget),
-            plan.sharing.layout,
-        )
+        original = plan.stream(network, source, windows, Cluster(), mail.budget)
+        layout = plan.sharing.layout
         anatomist = Anatomist(network, source, windows[0], plan.recipe, Cluster())
         if start := layout.runs(network.depth)[self._rank].start:
             states = mail.states(self._rank, range(layout.scouts))

@@ -2,12 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from distq.calibration.corpus import Corpus
+from distq.calibration.drawing import TooLittleText
 from distq.cluster import Cluster
 from distq.events import Info, Listener
 from distq.plan import budget, fit, planning
 from distq.plan.planning import Plan
+from distq.plan.sharing import Begun
 from distq.run import fingerprint, timing, windows
 from distq.run.entries import Entry
 from distq.run.journal import Journal
@@ -63,67 +66,69 @@ def prepare(
     jobs: list[Claimed], source: TracedModel, cluster: Cluster, report: Listener
 ) -> list[Prepared]:
     """Every size is planned before any text is read or any weight downloaded."""
-    journals = [
-        Journal(job.workspace, job.begun.root, source.folder.adapter is None, cluster, job.log)
-        for job in jobs
-    ]
-    restart = jobs[0].settings.restart
-    earlier = [None if restart else journal.begun() for journal in journals]
-    texts = [None if restart else journal.resume("text") for journal in journals]
-    asked = [
-        fingerprint.as_begun(job.settings, job.begun.job, source.folder, job.log) for job in jobs
-    ]
-    asked = [
-        fit.resolved(one, source, cluster, job.log) for one, job in zip(asked, jobs, strict=True)
-    ]
-    kept = next((text.facts["recipe"] for text in texts if text and "recipe" in text.facts), None)
+    found = [_Found.of(job, source, cluster) for job in jobs]
+    asked, texts = [one.asked for one in found], [one.text for one in found if one.text]
+    kept = (text.facts["recipe"] for text in texts if "recipe" in text.facts)
+    recipe: dict[str, Any] = next(kept, {})
+    if chooses := asked[0].time is not None and not recipe:
+        recipe = budget.spend(asked, source, None, cluster)
+    planned = _planned(found, recipe, source, cluster)
 
-    drawn: dict[Hashable, Corpus] = {}
-    most_tokens = None
-    while True:
-        recipe = (
-            {}
-            if asked[0].time is None
-            else kept or budget.spend(asked, source, most_tokens, cluster)
-        )
-        settled = [
-            budget.followed(one, recipe, job.log) for one, job in zip(asked, jobs, strict=True)
-        ]
-        plans = [
-            planning.make_plan(one, source, cluster, job.log, begun, len(jobs))
-            for one, job, begun in zip(settled, jobs, earlier, strict=True)
-        ]
-        planning.require_disk_space([plan.forecast for plan in plans])
-        timing.take()
-        keys = [(plan.work.train, plan.work.length) for plan in plans]
-        drawn |= {
-            key: windows.recalled(text) for key, text in zip(keys, texts, strict=True) if text
-        }
-        for key, one in zip(keys, settled, strict=True):
-            if key not in drawn:
-                found = windows.draw(
-                    one, source, "num_samples" in recipe and not most_tokens, cluster, report
-                )
-                if isinstance(found, int):
-                    most_tokens = found
-                    report(Info(f"The text has only {found:,} tokens, so the time is spent anew."))
-                    break
-                drawn[key] = found
+    timing.take()
+    by_shape = {corpus.windows.shape: corpus for corpus in map(windows.recalled, texts)}
+    if chooses:
+        try:
+            corpus = windows.draw(planned[0][0], source, cluster, report)
+        except TooLittleText as error:
+            report(Info(f"The text has only {error.tokens:,} tokens, so the time is spent anew."))
+            recipe = budget.spend(asked, source, error.tokens, cluster)
+            planned = _planned(found, recipe, source, cluster)
         else:
-            break
+            by_shape[corpus.windows.shape] = corpus
 
     prepared: list[Prepared] = []
-    for job, one, journal, plan, key, begun, text in zip(
-        jobs, settled, journals, plans, keys, earlier, texts, strict=True
-    ):
-        corpus, like = (
-            windows.recalled(text) if text else drawn[key],
-            [p.plan.work for p in prepared],
-        )
-        plan = planning.fitted(plan, one, source, corpus, begun, like, cluster, job.log)
+    for one, (settings, plan) in zip(found, planned, strict=True):
+        job, shape = one.job, (plan.work.windows, plan.length)
+        if not (one.text or shape in by_shape):
+            by_shape[shape] = windows.draw(settings, source, cluster, report)
+        corpus = windows.recalled(one.text) if one.text else by_shape[shape]
+        others = [other.plan.work for other in prepared]
+        plan = planning.fitted(plan, settings, source, corpus, one.shared, others, cluster, job.log)
         windows.announce(corpus, plan, job.log)
-        entry = None if text else windows.entry(corpus, recipe)
-        prepared.append(
-            Prepared(one, job.workspace, job.log, job.begun, journal, plan, corpus, entry)
-        )
+        text = None if one.text else windows.entry(corpus, recipe)
+        claimed = settings, job.workspace, job.log, job.begun
+        prepared.append(Prepared(*claimed, one.journal, plan, corpus, text))
     return prepared
+
+
+@dataclass(frozen=True)
+class _Found:
+    """What an earlier run has left of one size. asked: the settings as it began, with no --fit."""
+
+    job: Claimed
+    asked: QuantizeSettings
+    journal: Journal
+    shared: Begun | None
+    text: Entry | None
+
+    @staticmethod
+    def of(job: Claimed, source: TracedModel, cluster: Cluster) -> "_Found":
+        asked = fingerprint.as_begun(job.settings, job.begun.job, source.folder, job.log)
+        asked = fit.resolved(asked, source, cluster, job.log)
+        reads_exactly = source.folder.adapter is None
+        journal = Journal(job.workspace, job.begun.root, reads_exactly, cluster, job.log)
+        if asked.restart:
+            return _Found(job, asked, journal, None, None)
+        return _Found(job, asked, journal, journal.begun(), journal.resume("text"))
+
+
+def _planned(
+    found: list[_Found], recipe: dict[str, Any], source: TracedModel, cluster: Cluster
+) -> list[tuple[QuantizeSettings, Plan]]:
+    planned = []
+    for one in found:
+        settings, log = budget.followed(one.asked, recipe, one.job.log), one.job.log
+        plan = planning.make_plan(settings, source, cluster, log, one.shared, len(found))
+        planned.append((settings, plan))
+    planning.require_disk_space([plan.forecast for _, plan in planned])
+    return planned

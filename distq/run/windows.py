@@ -6,7 +6,6 @@ import mlx.core as mx
 import numpy as np
 
 from distq.calibration.corpus import Corpus, Reader, window_length
-from distq.calibration.drawing import TooLittleText
 from distq.cluster import Cluster
 from distq.events import Info, Listener
 from distq.plan.planning import Plan
@@ -19,28 +18,12 @@ from distq.tracing.model import TracedModel
 
 @timed("files")
 def draw(
-    settings: QuantizeSettings,
-    source: TracedModel,
-    may_fall_short: bool,
-    cluster: Cluster,
-    report: Listener,
-) -> Corpus | int:
-    """Before the weights are downloaded, unless the model writes the text.
-
-    A text that falls short gives the count of its tokens.
-    """
+    settings: QuantizeSettings, source: TracedModel, cluster: Cluster, report: Listener
+) -> Corpus:
+    """Before the weights are downloaded, unless the model writes the text."""
     if settings.samples_the_model:
         source.fetch()  # its messages about damaged weights are clearer than the sampler's
-
-    def read() -> Corpus | int:
-        try:
-            return read_corpus(settings, source.folder, report)
-        except TooLittleText as error:
-            if not may_fall_short:
-                raise
-            return error.tokens
-
-    return cluster.lead(read)
+    return cluster.lead(lambda: read_corpus(settings, source.folder, report))
 
 
 def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listener) -> Corpus:

@@ -62,13 +62,11 @@ def distill(size: Size, teacher: Stream, windows: np.ndarray, cluster: Cluster) 
 
     teacher: the source's stream at the head.
     """
-    plan, journal, parts, before, report = (
-        size.plan,
-        size.journal,
-        size.parts,
-        size.scores,
-        size.report,
-    )
+    plan = size.plan
+    journal = size.journal
+    parts = size.parts
+    before = size.scores
+    report = size.report
     assert before is not None
     ranks, spread, network = plan.sharing.distilling, plan.sharing.spreads, teacher.network
     if 1 < len(ranks) < cluster.size and cluster.backend != "mpi":
@@ -82,10 +80,8 @@ def distill(size: Size, teacher: Stream, windows: np.ndarray, cluster: Cluster) 
         )
 
     def on_those_that_fit(some: Cluster) -> tuple[list[str], Quality]:
-        notes, (line, sharers) = (
-            journal.on(some),
-            (some, Cluster()) if spread else (Cluster(), some),
-        )
+        notes = journal.on(some)
+        line, sharers = (some, Cluster()) if spread else (Cluster(), some)
         owners = [min(i * line.size // network.depth, line.size - 1) for i in range(len(parts))]
         outer, own = notes.load(parts[-1]).arrays, dict[int, Weights]()
         for index, name in enumerate(parts):

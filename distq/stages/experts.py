@@ -63,10 +63,8 @@ def round_routed(
     """
     lead, (count, rows, inputs) = next((path, stack.shape) for path, stack in stacks.items())
     most = max(1, WEIGHTS_IN_A_SWEEP // sum(stack.shape[1] * inputs for stack in stacks.values()))
-    watch, last = (
-        functools.partial(observer.watch_experts, one, weights),
-        one.place and one.place.last,
-    )
+    watch = functools.partial(observer.watch_experts, one, weights)
+    last = one.place and one.place.last
     pooled, mending = _pooled(stacks[lead], one, observer, weights, plan, cluster, report)
     mine: Weights = {}
     tokens: list[int] = []

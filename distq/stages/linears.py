@@ -71,10 +71,8 @@ class Calibration:
         }
         if one in self._statistics:
             return linears, self._statistics[one], seen
-        owners, inputs = (
-            Deal.of(list(linears.values()), self._cluster.shares).owners,
-            plan.shapes[f"{one.linears[0]}.weight"][1],
-        )
+        owners = Deal.of(list(linears.values()), self._cluster.shares).owners
+        inputs = plan.shapes[f"{one.linears[0]}.weight"][1]
         with timed("statistics"):
             return (
                 linears,

@@ -26,10 +26,8 @@ def scout(
         for index in run:
             if owner == scouts.rank:
                 source.supply.keep(index)
-            then, check = (
-                -1 if index + 1 in last else index + 1,
-                Size.checker([size], f"block-{index}"),
-            )
+            then = -1 if index + 1 in last else index + 1
+            check = Size.checker([size], f"block-{index}")
             block = source.read_block(index, stream.budget, then, check)
             weights = block.load()
             anatomist.skip(weights)

@@ -61,10 +61,8 @@ def mend(
         for step, tuned in enumerate(mending.mend(start, loss, batches, steps, cluster)):  # noqa: B007
             report(Progress("TesseraQ, before rounding", step + 1, steps))
     with timed("scoring"):
-        cached, bundles = (
-            objective.loss({**frozen, **rest}, observer.cached),
-            entering.only(plan.held_out).bundles,
-        )
+        cached = objective.loss({**frozen, **rest}, observer.cached)
+        bundles = entering.only(plan.held_out).bundles
         before, after = (descent.mean_loss(cached, one, bundles, cluster) for one in (start, tuned))
     calibration.aims = tuned if after < before else start  # never true of NaN
 

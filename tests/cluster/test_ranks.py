@@ -114,10 +114,8 @@ def test_small_ranks_sit_out_the_job_or_its_distillation(quantize, llama, text_f
 def test_a_student_that_fits_no_rank_is_spread_over_them_and_resumed(
     quantize, make_model, text_file, tmp_path
 ):
-    source, flags = (
-        make_model(num_hidden_layers=4),
-        ["--distill-steps", 6, "--bits", 2, "--preset", "nearest"],
-    )
+    source = make_model(num_hidden_layers=4)
+    flags = ["--distill-steps", 6, "--bits", 2, "--preset", "nearest"]
     code = (
         "import sys, dataclasses, functools, distq.backend, distq.cli; distq.backend.prepare()\n"
         "from distq.plan import memory; from distq.stages import distill\n"

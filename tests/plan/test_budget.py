@@ -42,10 +42,8 @@ def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
 ):
     (text := tmp_path / "text.txt").write_text(tiny.prose(500, seed=0))
     job = ["quantize", "-m", llama, "--data", text, "--sequence-length", 48, "--mlx-path"]
-    timed, write = (
-        ["--time", "1h", "--tesseraq-steps", 1, "--distill-steps", 0, "--anneal-steps", 1],
-        Entries.write,
-    )
+    timed = ["--time", "1h", "--tesseraq-steps", 1, "--distill-steps", 0, "--anneal-steps", 1]
+    write = Entries.write
 
     def then_stop(journal, name, *rest):
         write(journal, name, *rest)

@@ -26,10 +26,8 @@ def test_draft_heads_are_known_by_name_or_by_lying_past_the_last_block(name, exp
 
 def test_a_draft_head_is_kept_beside_the_shards_and_fixes_the_basis(quantize, make_model, tmp_path):
     source = shutil.copytree(make_model("mimo"), tmp_path / "source")
-    arrays, head = (
-        mx.load(str(source / "model.safetensors")),
-        {"model.mtp_layers.0.input_proj.weight": mx.ones((4, 8))},
-    )
+    arrays = mx.load(str(source / "model.safetensors"))
+    head = {"model.mtp_layers.0.input_proj.weight": mx.ones((4, 8))}
     mx.eval(arrays)
     mx.save_safetensors(str(source / "model.safetensors"), arrays | head)
     out, _ = quantize(source)

@@ -19,10 +19,8 @@ def test_gates_and_places_are_found_by_probing(make_model):
     assert [one.linears[0].split(".")[-1] for one in sets if one.writes_residual] == ["o_proj"]
 
     trace = stream.trace(weights, 0)
-    mixed, logits = (
-        trace.mixtures[last.mixture],
-        trace.outputs["model.layers.0.block_sparse_moe.gate"],
-    )
+    mixed = trace.mixtures[last.mixture]
+    logits = trace.outputs["model.layers.0.block_sparse_moe.gate"]
     gates = gates_of(last.mixture, mixed, lambda steer: stream.trace(weights, 0, steer), Steer())
     np.testing.assert_allclose(
         gates, mx.softmax(mx.take_along_axis(logits, mixed.choices, -1), -1)[0], atol=1e-5
