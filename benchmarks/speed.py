@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import models, quality, rigs, runs
 from distq.cli.launch.hostfile import Host, read_hostfile
-from distq.settings import PRESETS
+from distq.settings import PRESETS, QuantizeSettings
 from distq.sources.folder import locate
 
 ALONE = "alone"
@@ -98,7 +98,7 @@ def _rigs(options: argparse.Namespace, source: Path) -> Iterator[tuple[str, list
 
 def _awq_seconds(options: argparse.Namespace, flags: list[object], folder: Path) -> float:
     model = models.first_blocks(options.model, _AWQ_BLOCKS, folder / "short")
-    windows = quality.save_windows(options, folder / "windows.npz")
+    windows = quality.save_windows(options, QuantizeSettings.seed, folder / "windows.npz")
     peer = [sys.executable, "-m", "benchmarks.peers", "mlx-awq", "--windows", windows]
     runs.execute([*rigs.alone(), *peer, *flags, "--model", model, "--mlx-path", folder / "awq"])
     return json.loads((folder / "awq/peer.json").read_text())["wall_seconds"]

@@ -1,6 +1,8 @@
 """What the machine offers. Import this only after `prepare`."""
 
 import contextlib
+import ctypes
+import gc
 import os
 import platform
 import resource
@@ -88,6 +90,14 @@ def keep_freed_buffers() -> None:
 
 def cache_bytes(memory: int, of_cpu: bool | None = None) -> int:
     return min(memory // 32, 2**29 if (on_cpu() if of_cpu is None else of_cpu) else 2**32)
+
+
+def give_back_memory() -> None:
+    """After a whole model is dropped. Its modules refer to themselves, and glibc keeps its heap."""
+    gc.collect()
+    mx.clear_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def resident_bytes() -> int:

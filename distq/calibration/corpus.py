@@ -7,6 +7,7 @@ from importlib import resources
 
 import numpy as np
 
+from distq.backend import device
 from distq.calibration import hub, locating, overlap, wikitext, windows
 from distq.calibration.default import MIX
 from distq.calibration.drawing import Drawer, Drawn, Order
@@ -211,6 +212,8 @@ class Reader:
         model = self_text.writer(self._folder, self._trusted, order.length, self._report)
         endings = set(self.tokenizer.eos_token_ids)
         found = self_text.sample(model, openings, endings, randoms, order.length, self._report)
+        del model
+        device.give_back_memory()
         return Drawn("self", found, kinds=tuple(kinds) if any(kinds) else ())
 
     def _known(self, opening: list[int]) -> list[int]:

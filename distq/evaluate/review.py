@@ -108,7 +108,9 @@ class Reviewer:
             return []
         folder.fetch_weights()
         require_room_to_answer(folder)
-        return self._examination(source).answers(folder, self.trusted, report)
+        answers = self._examination(source).answers(folder, self.trusted, report)
+        device.give_back_memory()
+        return answers
 
     def _ask(self, folder: ModelFolder, report: Listener) -> Trial:
         if not self.prompts:

@@ -60,6 +60,7 @@ def writer(folder: ModelFolder, trusted: bool, length: int, report: Listener) ->
             )
         )
         _round(model, bits)
+        device.give_back_memory()
     return batches.in_little_memory(model, beside)
 
 

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 WIDEST_PANEL = 256
 _DAMPING_TRIES = 8
@@ -164,10 +165,12 @@ def _panel(matrix: mx.array) -> tuple[mx.array, mx.array]:
     mx.eval(matrix)
     lower = mx.linalg.cholesky(matrix, stream=mx.cpu)
     mx.eval(lower)
-    rebuilt = mx.square(lower).sum(-1) / diagonal(matrix)
-    sound = mx.all((mx.abs(rebuilt - 1) < 1e-2) & (diagonal(lower) > 0), axis=-1)
-    if not mx.all(sound):
-        raise _Indefinite(~sound)
+    ours, theirs = np.asarray(lower), np.asarray(matrix)  # here they are, which spares a wait
+    with np.errstate(all="ignore"):
+        rebuilt = np.einsum("...ij,...ij->...i", ours, ours) / theirs.diagonal(0, -2, -1)
+        sound = ((abs(rebuilt - 1) < 1e-2) & (ours.diagonal(0, -2, -1) > 0)).all(-1)
+    if not sound.all():
+        raise _Indefinite(mx.array((~sound).tolist()))
     return lower, mx.linalg.tri_inv(lower, stream=mx.cpu)
 
 

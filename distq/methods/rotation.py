@@ -15,9 +15,8 @@ import mlx.core as mx
 import numpy as np
 
 from distq.methods.descent import in_groups
+from distq.methods.rounding import WEIGHTS_AT_ONCE
 from distq.methods.weights import Weights, to_float32
-
-_WEIGHTS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Rotation:
         dtype = mx.float32 if array.dtype == mx.float32 or array.ndim == 1 else mx.float16
         along = array.swapaxes(-1, -2) if turn.kind == "rows" else array
         lines, runs = along.reshape(-1, along.shape[-1]), []
-        for run in in_groups(len(lines), max(1, _WEIGHTS_AT_ONCE // lines.shape[1])):
+        for run in in_groups(len(lines), max(1, 2 * WEIGHTS_AT_ONCE // lines.shape[1])):
             runs.append(self.of(to_float32(lines[run.start : run.stop]) * gain).astype(dtype))
             mx.eval(runs[-1])
         whole = mx.concatenate(runs).reshape(along.shape)

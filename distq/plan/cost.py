@@ -158,6 +158,8 @@ def _block(work: Work, block: BlockShape) -> Stages:
         cost["statistics"] += (not recipe.follows_source) * work.train * forward
         cost["advancing"] = (1 if recipe.tesseraq_steps else 0.4) * cost["advancing"]
         cost["rounding"] += work.held_out * forward
+        if any(one.experts for one in block):  # what the block still misses takes a whole pass
+            cost["statistics"] += recipe.correction * work.windows * 0.7 * forward
         for one in block:
             cost["statistics"] += _statistics(work, one)
             cost["rounding"] += _factorising(one)
@@ -211,7 +213,8 @@ def _forward(work: Work, block: BlockShape, together: int) -> Cost:
 
 
 def _statistics(work: Work, one: SetShape) -> Cost:
-    corrects = work.recipe.correction and not one.experts
+    # Of a mixture, only the last layer has a correction for each expert.
+    corrects = work.recipe.correction and (not one.experts or one.rows == work.state)
     cells = one.inputs * (0.6 * one.inputs + corrects * min(one.inputs, one.rows))
     held, bundles = cells * max(one.experts, 1), work.train / work.together
     window = Cost(2 * work.length * one.uses * cells, 10 * work.length * one.uses * one.inputs)

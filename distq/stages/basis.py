@@ -93,7 +93,10 @@ def _trial(
         for path in part.layers if index in (depth // 4, depth // 2) else ():
             if (turn := rotation.turns.get(f"{path}.weight")) and turn.norm:
                 readers.setdefault(turn.norm, []).append(path)
-        for norm, paths in readers.items():
+        # Attention's in the one block, and the MLP's in the other.
+        for norm, paths in (
+            list(readers.items())[:1] if index < depth // 2 else list(readers.items())[-1:]
+        ):
             lead = min(paths, key=lambda path: network.layers[path].kind != "linear")
             seen = [
                 by_token(stream.trace(weights, w, Steer(until=lead)).inputs[lead])

@@ -1,5 +1,7 @@
+import gc
 import json
 
+import mlx.core as mx
 import pytest
 
 from distq.backend import device
@@ -64,7 +66,10 @@ def test_online_the_sets_are_streamed_and_one_that_fails_is_written(chat, monkey
 def test_a_rounded_copy_writes_where_the_source_does_not_fit(chat, monkeypatch):
     stored = (chat / "model.safetensors").stat().st_size
     monkeypatch.setattr(device, "room", lambda: stored)
+    gc.collect()
+    before = mx.get_active_memory()
     found, _, notices = drawn(chat, "self", 2)
+    assert mx.get_active_memory() - before < stored / 20  # or the job would lack that memory
     assert "-bit copy" in notices and len(set(found.windows[:, -8:].ravel())) > 4
 
 
