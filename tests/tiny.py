@@ -66,6 +66,7 @@ def job(model, output, data):
     return [
         *("quantize", "-m", model, "--mlx-path", output, "--data", data),
         *("--num-samples", 13, "--sequence-length", 48, "--preset", "fast"),
+        "--no-rotation",  # its trial would refuse these uneven norms, and takes time
     ]
 
 
@@ -80,14 +81,17 @@ def prose(words, seed):
     return "".join(lexicon[i] + (".\n" if n % 12 == 11 else " ") for n, i in enumerate(chosen))
 
 
-def save_model(folder, model_type, dtype="bfloat16", bos=True, chat=False, **changes):
+def save_model(folder, model_type, dtype="bfloat16", bos=True, chat=False, spiky=False, **changes):
+    """spiky: with outliers in its weights and none in its norms, which suits a rotation."""
     config = {"model_type": model_type, "vocab_size": VOCABULARY, "torch_dtype": dtype}
     config |= CONFIGS[model_type] | changes
     module = importlib.import_module(f"mlx_lm.models.{model_type}")
     model = module.Model(module.ModelArgs.from_dict(config))
     random = np.random.default_rng(1)
     weights = {
-        name: mx.array(_random_like(name, array.shape, random), getattr(mx, dtype))
+        name: mx.array(
+            (_spiky if spiky else _random_like)(name, array.shape, random), getattr(mx, dtype)
+        )
         for name, array in tree_flatten(model.parameters())
     }
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
@@ -129,6 +133,12 @@ def _random_like(name, shape, random):
         gains[random.choice(shape[0], max(1, shape[0] // 32))] *= 5
         return 0.7 * gains
     return values / np.sqrt(shape[-1])
+
+
+def _spiky(name, shape, random):
+    if len(shape) == 1:
+        return np.ones(shape)
+    return _random_like(name, shape, random) * (0.5 + 6 * (random.random(shape) < 0.02))
 
 
 def contents(folder):

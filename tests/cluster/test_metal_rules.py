@@ -5,15 +5,22 @@ from tests import ranks, tiny
 from tests.cluster import metal_rules
 
 
-def test_a_whole_job_obeys_the_rules(make_model, text_file, tmp_path):
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"tie_word_embeddings": True},
+        pytest.param({"model_type": "mixtral", "spiky": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_whole_job_obeys_the_rules(make_model, text_file, tmp_path, model):
     code = (
         "import sys, distq.backend, distq.cli; distq.backend.prepare()\n"
         "from tests.cluster.metal_rules import enforce\n"
         "calls = enforce(); status = distq.cli.main(); print(*set(calls)); sys.exit(status)"
     )
-    job = tiny.job(make_model(tie_word_embeddings=True), tmp_path / "out", text_file)
+    job = tiny.job(make_model(**model), tmp_path / "out", text_file)
     flags = ["--preset", "best", "--tesseraq-steps", 2, "--distill-steps", 2, "--target-bits", 3.5]
-    result = ranks.run(2, "-c", code, *job, *flags)
+    result = ranks.run(2, "-c", code, *job, *flags, "--rotation")
     assert result.returncode == 0, result.stderr
     assert {"all_sum", "all_gather", "cholesky", "tri_inv"} <= set(result.stdout.split())
 

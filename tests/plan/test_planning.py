@@ -133,6 +133,7 @@ def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
     assert (roomy / "model.safetensors").read_bytes() == (tight / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_block_of_experts_larger_than_the_limit(quantize, make_model, no_overhead, spills):
     sizes = {"num_hidden_layers": 1, "num_local_experts": 48, "intermediate_size": 512}
     source, limit = make_model("mixtral", dtype="float32", **sizes), 32_000_000

@@ -74,7 +74,12 @@ def test_sigkill_then_the_same_command(undisturbed, job, llama, tmp_path, moment
     ("fault", "rank", "said"),
     [
         ("stop", 1, r"rank 1 on \S+ has been silent.* Blocks, 1 of 2 done"),
-        ("stop", 0, r"rank 0 on \S+ has been silent.* Blocks, 1 of 2 done"),
+        pytest.param(
+            "stop",
+            0,
+            r"rank 0 on \S+ has been silent.* Blocks, 1 of 2 done",
+            marks=pytest.mark.slow,
+        ),
         ("raise", 1, r"(?s)rank 1 on \S+, at Blocks, 1 of 2 done.*ZeroDivisionError"),
     ],
 )
@@ -128,7 +133,9 @@ def test_a_ring_waits_for_a_late_rank_but_not_for_ever():
     assert "waiting for the other ranks to join" in result.stderr
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "signal_number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_to_the_launcher_stops_all_ranks(job, tmp_path, signal_number):
     line = [sys.executable, "-m", "distq", "launch", "-n", 2, *job[1:], "--tesseraq-steps", 10**6]
     with subprocess.Popen(list(map(str, line)), stderr=subprocess.PIPE, text=True) as launcher:

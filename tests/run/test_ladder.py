@@ -61,11 +61,13 @@ def test_targets_share_one_survey(distq, llama, text_file, tmp_path, monkeypatch
     assert (tmp_path / f"{llama.name}-3.5bpw/config.json").exists()
 
 
-def test_two_ranks_make_sizes_in_two_bases(llama, text_file, tmp_path):
-    done = ranks.distq(2, *tiny.job(llama, tmp_path, text_file), "--bits", "4,6", "--json")
+def test_two_ranks_make_sizes_in_two_bases_by_blocks(make_model, text_file, tmp_path):
+    job = [*tiny.job(make_model(spiky=True), tmp_path, text_file), "--parallel", "blocks"]
+    done = ranks.distq(2, *job, "--bits", "4,6", "--rotation", "--json")
     assert done.returncode == 0 and "2 passes" in done.stderr, done.stderr
+    assert done.stderr.count("Basis: rotated") == 1
     coarse, fine = (one["quality"]["kl"] for one in json.loads(done.stdout)["checkpoints"])
-    assert fine < coarse / 3
+    assert fine < coarse / 3 < 0.05
 
 
 @pytest.mark.parametrize(

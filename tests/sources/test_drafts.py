@@ -25,12 +25,12 @@ def test_draft_heads_are_known_by_name_or_by_lying_past_the_last_block(name, exp
 
 
 def test_a_draft_head_is_kept_beside_the_shards_and_fixes_the_basis(quantize, make_model, tmp_path):
-    source = shutil.copytree(make_model("mimo"), tmp_path / "source")
+    source = shutil.copytree(make_model("mimo", spiky=True), tmp_path / "source")
     arrays = mx.load(str(source / "model.safetensors"))
     head = {"model.mtp_layers.0.input_proj.weight": mx.ones((4, 8))}
     mx.eval(arrays)
     mx.save_safetensors(str(source / "model.safetensors"), arrays | head)
-    out, _ = quantize(source)
+    out, _ = quantize(source, "--rotation")
     kept = mx.load(str(out / "mtp.safetensors"))
     assert kept.keys() == head.keys() and all(mx.array_equal(kept[n], head[n]) for n in head)
     assert "mtp" not in (out / "model.safetensors.index.json").read_text()

@@ -54,29 +54,12 @@ def test_what_cannot_follow_is_left_alone(make_model, monkeypatch):
         found_for(make_model())
 
 
-def changed(source, folder, change):
-    shutil.copytree(source, folder)
-    arrays = {
-        name: change(name, a) for name, a in mx.load(str(source / "model.safetensors")).items()
-    }
-    mx.save_safetensors(str(folder / "model.safetensors"), arrays)
-    return folder
-
-
 def test_it_is_taken_where_it_wins_and_verify_still_compares_parts(
-    quantize, distq, llama, text_file, tmp_path
+    quantize, distq, make_model, text_file
 ):
-    def spiky(_, array):
-        spikes = mx.random.bernoulli(0.02, array.shape, key=mx.random.key(0))
-        return (
-            mx.ones_like(array)
-            if array.ndim == 1
-            else array * (0.5 + 6 * spikes).astype(array.dtype)
-        )
-
-    source = changed(llama, tmp_path / "spiky", spiky)
-    turned, _ = quantize(source, "--bits", 3)
-    plain, _ = quantize(source, "--bits", 3, "--no-rotation", name="plain")
+    source = make_model(spiky=True)
+    turned, _ = quantize(source, "--bits", 3, "--rotation")
+    plain, _ = quantize(source, "--bits", 3, name="plain")
     assert stock.kl(source, turned, WINDOWS) < 0.92 * stock.kl(source, plain, WINDOWS)
     assert ["Adapters" in (out / "README.md").read_text() for out in (turned, plain)] == [
         True,
@@ -89,6 +72,6 @@ def test_it_is_taken_where_it_wins_and_verify_still_compares_parts(
 
 
 def test_it_is_not_taken_where_it_loses(distq, llama, text_file, tmp_path):
-    _, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file))
+    _, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), "--rotation")
     assert "more error on held-out text" in err
     assert json.loads((tmp_path / "out/distq.json").read_text())["basis"] is None

@@ -30,7 +30,7 @@ KINDS = {
     "keys shared by return value, per-layer embeddings": "gemma4_text",
     "keys shared through the cache, stacked streams": "gemma3n",
 }
-SLOW = ("dbrx", "gemma4_text")
+SLOW = ("dbrx", "gemma3n", "gear")
 
 
 @pytest.mark.parametrize(
