@@ -20,7 +20,7 @@ from distq.run.size import Size
 from distq.run.timing import timed
 from distq.stages.targets import by_token
 from distq.tracing.call import Steer
-from distq.tracing.experts import Experts
+from distq.tracing.experts import Experts, Loaded
 from distq.tracing.model import TracedModel
 from distq.tracing.residual import DoesNotFold, find_rotation
 from distq.tracing.spill import Budget
@@ -79,14 +79,10 @@ def _trial(
     It can lose, since moving the norms' gains into the layers undoes what AWQ would find there.
     """
     network, depth = source.network, source.network.depth
-    fitted = (
-        windows[plan.train[: max(1, _FITTED_TOKENS // plan.length)]] if plan.train else windows[:1]
-    )
-    judging = windows[plan.held_out[-max(1, _JUDGING_TOKENS // plan.length) :]]
-    stream = Stream.begin(
-        network, source.read(None), np.vstack([fitted, judging]), Cluster(), budget
-    )
-    logs = []
+    fitted = plan.train[: max(1, _FITTED_TOKENS // plan.length)] or plan.held_out[:1]
+    judging = plan.held_out[-max(1, _JUDGING_TOKENS // plan.length) :]
+    stream = plan.stream(network, source.read(None), windows, Cluster(), budget)
+    streams, logs = [stream.only(fitted), stream.only(judging)], []
     for index in range(depth // 2 + 1):
         weights, part = source.read_block(index, budget).load(), plan.of(index, network)
         readers: dict[str, list[str]] = {}  # by the norm that they follow
@@ -94,30 +90,26 @@ def _trial(
             if (turn := rotation.turns.get(f"{path}.weight")) and turn.norm:
                 readers.setdefault(turn.norm, []).append(path)
         # Attention's in the one block, and the MLP's in the other.
-        for norm, paths in (
-            list(readers.items())[:1] if index < depth // 2 else list(readers.items())[-1:]
-        ):
-            lead = min(paths, key=lambda path: network.layers[path].kind != "linear")
-            seen = [
-                by_token(stream.trace(weights, w, Steer(until=lead)).inputs[lead])
-                for w in stream.tokens
-            ]
-            train, held_out = (
-                mx.concatenate(x) for x in (seen[: len(fitted)], seen[len(fitted) :])
-            )
-            rows = [_sampled(weights[f"{path}.weight"]) for path in paths]
-            gain = (
-                cast(mx.array, weights[f"{norm}.weight"]) + rotation.turns[f"{norm}.weight"].offset
-            )
-            turned = [
-                rotation.of(x) for x in (train / gain, held_out / gain, *(w * gain for w in rows))
-            ]
-            ratios = _errors(turned[2:], turned[0], turned[1], part) / _errors(
-                rows, train, held_out, part
-            )
-            logs += np.log(ratios).tolist()
-        stream = stream.advanced(weights)
+        for norm in list(readers)[:1] if index < depth // 2 else list(readers)[-1:]:
+            lead = min(readers[norm], key=lambda path: network.layers[path].kind != "linear")
+            plain = [_inputs(stream, weights, lead) for stream in streams]
+            rows = [_sampled(weights[f"{path}.weight"]) for path in readers[norm]]
+            gain = cast(mx.array, weights[f"{norm}.weight"])
+            gain = gain + rotation.turns[f"{norm}.weight"].offset
+            train, held_out = (rotation.of(x / gain) for x in plain)
+            turned = _errors([rotation.of(w * gain) for w in rows], train, held_out, part)
+            logs += np.log(turned / _errors(rows, plain[0], plain[1], part)).tolist()
+        if index < depth // 2:
+            streams = [stream.advanced(weights) for stream in streams]
     return math.exp(np.mean(logs)) if logs and np.isfinite(logs).all() else math.inf
+
+
+def _inputs(stream: Stream, weights: Loaded, path: str) -> mx.array:
+    seen = []
+    for bundle in stream.bundles:
+        seen.append(by_token(stream.trace(weights, bundle, Steer(until=path)).inputs[path]))
+        mx.eval(seen[-1])
+    return mx.concatenate(seen)
 
 
 def _sampled(weight: mx.array | Experts) -> mx.array:
