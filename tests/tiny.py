@@ -36,7 +36,7 @@ CONFIGS = {
         "layer_types": ["conv", "full_attention"],
     }
     | {
-        "block_dim": 64,
+        "block_dim": 128,
         "block_ff_dim": 128,
         "block_multiple_of": 64,
         "block_ffn_dim_multiplier": 1.0,

@@ -25,7 +25,7 @@ KINDS = {
         "llama",
         {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 300},
     ),
-    "hybrid": ("lfm2", {}),
+    "hybrid": ("lfm2", {"block_dim": 64}),
 }
 
 
