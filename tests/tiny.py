@@ -1,12 +1,16 @@
 """Tiny random models, with the outlier channels and uneven norms that show a wrong fold."""
 
 import importlib
+import contextlib
 import json
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from distq.run.entries import Entries
 
 VOCABULARY = 384
 REAL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the slow checks
@@ -143,3 +147,17 @@ def _spiky(name, shape, random):
 
 def contents(folder):
     return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+@contextlib.contextmanager
+def interrupted_after(entry):
+    """A job in this process is stopped as by Ctrl-C, once it has journaled an entry."""
+    write = Entries.write
+
+    def then_stop(journal, name, *rest):
+        write(journal, name, *rest)
+        if name == entry:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(Entries, "write", then_stop):
+        yield

@@ -20,7 +20,7 @@ from distq.tracing.hooks import slot
 COPY_BITS = (8, 6, 4, 3)
 _COPY_GROUP = 64
 _ROWS_WANTED = 16
-_LEAST_CHANCE = 1e-4  # of the likeliest token's; rarer ones derail a rounded copy
+_LEAST_CHANCE = 1e-4  # of the likeliest token's; it spares summing the whole vocabulary
 
 
 class NoRoom(DistqError):
@@ -34,9 +34,8 @@ def _no_room(what: str, needed: float) -> NoRoom:
     )
 
 
-def least_bytes(weights: int) -> int:
-    """Of the coarsest copy."""
-    return int(weights * (COPY_BITS[-1] + 32 / _COPY_GROUP) / 8)
+def copy_bytes(weights: int, bits: int = COPY_BITS[-1]) -> int:
+    return int(weights * (bits + 32 / _COPY_GROUP) / 8)
 
 
 def writer(folder: ModelFolder, trusted: bool, length: int, report: Listener) -> nn.Module:
@@ -48,7 +47,7 @@ def writer(folder: ModelFolder, trusted: bool, length: int, report: Listener) ->
     # A CPU keeps its caches in float32.
     beside = _ROWS_WANTED * batches.bytes_of_a_row(model, length) * (1 + device.on_cpu())
     room = 0.8 * device.room() - min(beside, device.room() / 3)
-    sizes = {bits: weights * (bits + 32 / _COPY_GROUP) / 8 for bits in COPY_BITS}
+    sizes = {bits: copy_bytes(weights, bits) for bits in COPY_BITS}
     if stored > room and "quantization" not in folder.config:
         bits = next((bits for bits, size in sizes.items() if size <= room), COPY_BITS[-1])
         if sizes[bits] > 0.9 * device.room():

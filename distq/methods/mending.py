@@ -6,21 +6,30 @@ fight compensation, as they do once every code is fixed.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
 from distq.cluster import Cluster
 from distq.methods import descent
 from distq.methods.weights import Weights
+from distq.settings import Recipe
 
 _TOKENS_OF_A_CHANNEL = 16  # with fewer, the gain on fresh text is too small for the time
 
 
-def steps_of(tesseraq_steps: int, tokens_in_a_step: int, tokens: int, widest_input: int) -> int:
-    """How many of a block's gradient steps go to mending. The rest tune its grids."""
-    steps = 3 * tesseraq_steps // 4
-    return steps * (min(steps * tokens_in_a_step, tokens) >= _TOKENS_OF_A_CHANNEL * widest_input)
+def steps_of(
+    recipe: Recipe, inputs: Sequence[int], has_experts: bool, tokens_in_a_step: int, tokens: int
+) -> int:
+    """How many of a block's gradient steps mend its last two sets. The rest tune its grids.
+
+    inputs: of each of its sets, in order.
+    """
+    if len(inputs) < 2 or has_experts or not (recipe.compensation and recipe.correction):
+        return 0
+    steps = 3 * recipe.tesseraq_steps // 4
+    fresh = min(steps * tokens_in_a_step, tokens)
+    return steps * (fresh >= _TOKENS_OF_A_CHANNEL * max(inputs[-2:]))
 
 
 def mend(

@@ -19,6 +19,7 @@ from distq.plan.announcement import duration
 from distq.plan.machines import Machine
 from distq.plan.work import Work
 from distq.settings import PRESETS, QuantizeSettings, Recipe, flag
+from distq.settings.quantize import held_out_of
 from distq.tracing.model import TracedModel
 
 _LEAST_WINDOWS, _MOST_TOKENS = 8, 2**26
@@ -82,10 +83,8 @@ def _best(
         m.memory + (m.spills_to.free_bytes or 2**39) // 2
         for m in map(measured.__getitem__, layout.ranks)
     )
-    most = (
-        min(most_tokens // work.length, space * work.windows // memory.streams(work, 1)) * 8 // 9
-        - 2
-    )
+    drawn = min(most_tokens // work.length, space * work.windows // memory.streams(work, 1))
+    most = drawn - held_out_of(drawn) - 2
     counts = (
         [settings.num_samples] if pinned else range(_LEAST_WINDOWS, max(most, _LEAST_WINDOWS) + 1)
     )
@@ -145,7 +144,7 @@ def _shaped(settings: QuantizeSettings, work: Work, stages: Stages, windows: int
     )
     given = {name: v for name in asdict(Recipe()) if (v := getattr(settings, name)) is not None}
     return replace(
-        work, recipe=replace(recipe, **given), train=windows, held_out=max(2, windows // 8)
+        work, recipe=replace(recipe, **given), train=windows, held_out=held_out_of(windows)
     )
 
 

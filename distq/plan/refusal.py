@@ -7,7 +7,7 @@ from dataclasses import replace
 from distq.backend import device
 from distq.errors import DistqError
 from distq.events import amount
-from distq.generate.self_text import COPY_BITS, least_bytes
+from distq.generate.self_text import COPY_BITS, copy_bytes
 from distq.plan import memory, sharing
 from distq.plan.machines import Machine
 from distq.plan.work import Work
@@ -65,7 +65,7 @@ def _ample(work: Work, asked: Work, lead: Machine) -> int:
 
 
 def _require_room_to_sample(work: Work, lead: Machine) -> None:
-    needed = least_bytes(work.weights) + sharing.overhead(lead)
+    needed = copy_bytes(work.weights) + sharing.overhead(lead)
     if needed > lead.memory:
         raise DistqError(
             f"--data self needs a {COPY_BITS[-1]}-bit copy of the source, and so {amount(needed)} "

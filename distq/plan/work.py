@@ -100,15 +100,9 @@ class Work:
         return bool(self.surveyed or self.recipe.tesseraq_steps or self.recipe.distill_steps)
 
     def mending_steps(self, block: BlockShape) -> int:
-        recipe, widest = self.recipe, max((one.inputs for one in block[-2:]), default=0)
-        if (
-            len(block) < 2
-            or any(one.experts for one in block)
-            or not (recipe.compensation and recipe.correction)
-        ):
-            return 0
+        inputs, has_experts = [one.inputs for one in block], any(one.experts for one in block)
         tokens = self.batch * self.length, self.train * self.length
-        return mending.steps_of(recipe.tesseraq_steps, *tokens, widest)
+        return mending.steps_of(self.recipe, inputs, has_experts, *tokens)
 
     @property
     def window_bytes(self) -> int:

@@ -85,6 +85,11 @@ PRESETS = {
 }
 
 
+def held_out_of(windows: int) -> int:
+    """How many more windows judge a job that is fitted on so many."""
+    return min(max(2, windows // 8), 64)  # further ones would cost time, and change no choice
+
+
 @dataclass(frozen=True, kw_only=True)
 class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     """One `distq quantize` job. Fields match the flags; None leaves the choice to distq."""
@@ -245,7 +250,7 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
 
     @property
     def held_out_samples(self) -> int:
-        return max(2, self.num_samples // 8)
+        return held_out_of(self.num_samples)
 
     @property
     def default_sequence_length(self) -> int:

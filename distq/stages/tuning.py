@@ -5,7 +5,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from distq.cluster import Cluster
-from distq.events import Listener, Progress
+from distq.events import Listener, Notice, Progress
 from distq.methods import descent, mending, tesseraq
 from distq.methods.affine import LEAVES, leaves_of, unpack_layer
 from distq.methods.grid import Rounded
@@ -26,14 +26,11 @@ _MENDING_DRAW = 1
 
 
 def mending_steps(sets: list[InputSet], plan: PartPlan) -> int:
-    """0 unless the block ends in two dense sets, such as an MLP, that are yet to be rounded."""
-    recipe, tail = plan.recipe, [path for one in sets[-2:] for path in one.linears]
-    fits = len(sets) > 1 and not any(one.routed for one in sets) and set(tail) <= plan.layers.keys()
-    if not (fits and recipe.compensation and recipe.correction):
+    if any(path not in plan.layers for one in sets[-2:] for path in one.linears):
         return 0
-    widest = max(plan.shapes[f"{path}.weight"][-1] for path in tail)
+    inputs = [plan.shapes[f"{one.linears[0]}.weight"][-1] for one in sets]
     tokens = plan.batch * plan.length, len(plan.train) * plan.length
-    return mending.steps_of(recipe.tesseraq_steps, *tokens, widest)
+    return mending.steps_of(plan.recipe, inputs, any(one.routed for one in sets), *tokens)
 
 
 def mend(
@@ -64,7 +61,10 @@ def mend(
         cached = objective.loss({**frozen, **rest}, observer.cached)
         bundles = entering.only(plan.held_out).bundles
         before, after = (descent.mean_loss(cached, one, bundles, cluster) for one in (start, tuned))
-    calibration.aims = tuned if after < before else start  # never true of NaN
+    if after < before:  # never true of NaN
+        calibration.aims = tuned
+    else:
+        report(Notice(f"Block {entering.index}: tuning before the rounding did not help; dropped."))
 
 
 def tune(best: BlockResult, plan: PartPlan, cluster: Cluster, report: Listener) -> BlockResult:

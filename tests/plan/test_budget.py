@@ -43,15 +43,7 @@ def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
     (text := tmp_path / "text.txt").write_text(tiny.prose(500, seed=0))
     job = ["quantize", "-m", llama, "--data", text, "--sequence-length", 48, "--mlx-path"]
     timed = ["--time", "1h", "--tesseraq-steps", 1, "--distill-steps", 0, "--anneal-steps", 1]
-    write = Entries.write
-
-    def then_stop(journal, name, *rest):
-        write(journal, name, *rest)
-        if name == "block-0":
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Entries, "write", then_stop)
+    with tiny.interrupted_after("block-0"):
         status, _, err = distq(*job, tmp_path / "timed", *timed)
     assert (status, "The text has only" in err) == (130, True), err
     recipe = recipe_in(err.partition("The text has only")[2])

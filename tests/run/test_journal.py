@@ -12,19 +12,11 @@ FULL += ("--anneal-steps", 2)
 
 
 @pytest.fixture
-def interrupt(distq, llama, text_file, tmp_path, monkeypatch):
+def interrupt(distq, llama, text_file, tmp_path):
     """Run the job until it has journaled an entry of some name."""
 
     def run(last, *flags):
-        write = Entries.write
-
-        def then_stop(journal, name, *rest):
-            write(journal, name, *rest)
-            if name == last:
-                raise KeyboardInterrupt
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Entries, "write", then_stop)
+        with tiny.interrupted_after(last):
             status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
         assert (status, "the same command carries on" in err) == (130, True)
         assert not (tmp_path / "out").exists()

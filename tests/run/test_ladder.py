@@ -21,17 +21,11 @@ def counted(monkeypatch, module, name):
 def test_sizes_share_one_pass_survive_a_kill_and_equal_their_own_jobs(
     distq, quantize, make_model, text_file, tmp_path, monkeypatch, stand_in
 ):
-    source, write = make_model(tie_word_embeddings=True), Entries.write
+    source = make_model(tie_word_embeddings=True)
     job = [*tiny.job(source, tmp_path / "all", text_file), "--bits", "3, 8", "--json"]
     three, eight, four = (tmp_path / "all" / f"{source.name}-{bits}bit" for bits in (3, 8, 4))
 
-    def then_stop(journal, name, *rest):
-        write(journal, name, *rest)
-        if name == "block-0":  # of the first size alone
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Entries, "write", then_stop)
+    with tiny.interrupted_after("block-0"):  # of the first size alone
         assert distq(*job)[0] == 130
     passes = counted(monkeypatch, targets, "run_source")
     status, out, err = distq(*job)

@@ -87,20 +87,13 @@ def test_a_stop_at_any_write_or_rename_loses_nothing(
 @pytest.fixture
 def stopped(distq, llama, text_file, tmp_path, monkeypatch):
     """A job that was stopped after its first block, and its source."""
-    source, write = shutil.copytree(llama, tmp_path / "source"), Entries.write
+    source = shutil.copytree(llama, tmp_path / "source")
     job = [*tiny.job(source, tmp_path / "out", text_file), *QUICK]
-
-    def then_stop(entries, name, *rest):
-        write(entries, name, *rest)
-        if name == "block-0":
-            raise KeyboardInterrupt
-
     with monkeypatch.context() as patch:
-        patch.setattr(Entries, "write", then_stop)
         patch.setattr("distq.sources.identity._SAMPLE_BYTES", 8)
         patch.setattr("distq.sources.identity._SAMPLES", 1)
-        assert distq(*job)[0] == 130
-        patch.setattr(Entries, "write", write)
+        with tiny.interrupted_after("block-0"):
+            assert distq(*job)[0] == 130
         yield job, source
 
 

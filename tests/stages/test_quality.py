@@ -83,7 +83,7 @@ def test_tesseraq_alone_clearly_improves_a_real_block(distq, real_block, tmp_pat
 
 
 def test_tuning_before_the_rounding_needs_enough_text_and_is_dropped_if_it_harms(
-    quantize, make_model, monkeypatch
+    quantize, make_model, monkeypatch, tmp_path
 ):
     source, rates = make_model(num_hidden_layers=1, intermediate_size=128), []
     flags = ["--bits", 2, "--num-samples", 48, "--batch-size", 12, "--overwrite", "--restart"]
@@ -98,3 +98,4 @@ def test_tuning_before_the_rounding_needs_enough_text_and_is_dropped_if_it_harms
     assert not rates
     assert loss_at(0, 6) == loss_at(5, 6) == pytest.approx(plain, rel=0.05)
     assert len(rates) == 8
+    assert "before the rounding did not help" in (tmp_path / "out.distq.jsonl").read_text()
