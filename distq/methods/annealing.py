@@ -19,7 +19,8 @@ from distq.methods.grid import Grid, Rounded, round_positions
 
 _WIDEST_BAND = 2048  # an eigendecomposition runs on the CPU, in cubic time
 _ROWS_WITHOUT_GRAM = 512
-_FIRST_PULL, _LAST_PULL, _QUENCH = 0.2, 0.8, (1.3, 2.2, 4.0)
+# Codes freeze between the first two. Steps at lower pulls only forget the start.
+_FIRST_PULL, _LAST_PULL, _QUENCH = 0.4, 0.85, 1.4
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def _anneal_band(
     def error(rounded: Rounded) -> mx.array:
         return (values * mx.square(into_basis(rounded.expand() - centre))).sum()
 
-    pulls = [*np.geomspace(_FIRST_PULL, _LAST_PULL, steps).tolist(), *_QUENCH]
+    pulls = [*np.geomspace(_FIRST_PULL, _LAST_PULL, steps).tolist(), _QUENCH]
     grid, snapped, debt = start.grid, start.expand(), mx.zeros(centre.shape)
     for pull, next_pull in zip(pulls, [*pulls[1:], pulls[-1]], strict=True):
         base = centre + debt

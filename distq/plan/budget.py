@@ -26,7 +26,7 @@ _LEAST_WINDOWS, _MOST_TOKENS = 8, 2**26
 _EPOCHS = (0, 0.25, 0.5, 0.75, 1, 1.33, 2, 3, 4, 6)
 # Sensitivity, the steps of annealing, and the passes over the text of TesseraQ and distillation.
 Stages = tuple[float, ...]
-_OPTIONS = ((0, 1), (0, 6, 12, 24, 48, 96, 192), _EPOCHS, _EPOCHS)
+_OPTIONS = ((0, 1), (0, 12, 24, 48, 96), _EPOCHS, _EPOCHS)
 _SPENT = 0.95  # the rest is for the start, the plan and the review
 
 

@@ -250,7 +250,7 @@ def _rounding(work: Work, one: SetShape, two_sided: bool) -> Cost:
         cost += Cost(passes=5 * 48 * 200 * inputs * one.layers, waits=3 * one.layers)
     if recipe.anneal_steps:
         turned = min(inputs, 2048) + two_sided * _OUTPUT_TILE
-        cost += (recipe.anneal_steps + 4) * Cost(4 * weights * turned, 30 * weights)
+        cost += (recipe.anneal_steps + 2) * Cost(4 * weights * turned, 30 * weights)
         cost += max(one.experts, 1) * Cost(host=inputs * min(inputs, 2048) ** 2 / 4)
     gathered = weights / 4 if one.experts else weights * (1.6 if recipe.tesseraq_steps else 0.6)
     return cost + Cost(summed=gathered, meetings=12)

@@ -216,7 +216,7 @@ def test_annealing_beats_compensation(monkeypatch, widest_band):
         miss = rounder.round_linears([linear], collect(x), None, None)[0][0].expand() - weight
         return ((output_gram @ miss) * (miss @ collect(x).gram)).sum()
 
-    assert error(24) < 0.95 * error(0)
+    assert error(24) < error(12) < 0.95 * error(0)
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
