@@ -1,7 +1,7 @@
 """Tiny random models, with the outlier channels and uneven norms that show a wrong fold."""
 
-import importlib
 import contextlib
+import importlib
 import json
 from unittest import mock
 

@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from distq.cluster import Cluster
+from distq.methods import factors
 from distq.methods.grid import group_errors, search_range
 from distq.settings import Precision
 
@@ -24,6 +25,16 @@ class Option:
     size: int
     cost: float
     precision: Precision
+
+
+def compensated_importance(gram: mx.array, tokens: int) -> mx.array:
+    """What a miss in each column costs once the others have made up for it.
+
+    A survey has so few tokens that the damping can be many times H, and more in a wider layer.
+    So it is divided out again, or layers would be priced by their width.
+    """
+    damped = factors.plus_diagonal(gram, factors.damping(factors.bulk_diagonal(gram), tokens))
+    return factors.factorise(damped).importance / (1 + factors.damping_share(len(gram), tokens))
 
 
 def expected_costs(

@@ -84,9 +84,14 @@ def halves(matrix: Triangle, multiple: int) -> Split:
     return Split(matrix[..., :half, :half], matrix[..., half:, :half], matrix[..., half:, half:])
 
 
+def damping_share(inputs: int, tokens: float | mx.array) -> float | mx.array:
+    """The more, the fewer tokens there were per channel."""
+    return 8 * inputs / tokens + 0.01
+
+
 def damping(diagonal: mx.array, tokens: float | mx.array) -> mx.array:
-    """What to add to diag(H): the more, the fewer tokens there were per channel."""
-    share = 8 * diagonal.shape[-1] / tokens + 0.01
+    """What to add to diag(H)."""
+    share = damping_share(diagonal.shape[-1], tokens)
     # The flat part leads to plain rounding where a channel, or an expert, saw next to nothing.
     flat = (1e-4 + share * (8 / tokens) ** 2) * diagonal.mean(-1, keepdims=True) + 1e-20
     return share * diagonal + flat

@@ -9,7 +9,7 @@ import numpy as np
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.events import Listener, Progress
-from distq.methods import allocation, factors, sensitivity
+from distq.methods import allocation, sensitivity
 from distq.methods.weights import Weights
 from distq.plan.planning import Plan
 from distq.plan.work import surveyed_windows
@@ -219,10 +219,10 @@ def _costs(
         rows, columns = mx.ones(len(weight)), sums[f"lookup {path}"] / tokens
     elif f"gram {path}" in sums:
         rows = mx.tile(sums[f"rows {path}"], copies)
-        inputs = factors.damp(sums[f"gram {path}"] / tokens, tokens)
+        inputs = sums[f"gram {path}"] / tokens
         columns = mx.diag(inputs)
         if plan.recipe.compensation:
-            columns = factors.factorise(inputs).importance
+            columns = allocation.compensated_importance(inputs, tokens)
             if gram is not None:
                 columns = columns * sensitivity.share_left(gram, weight)
     else:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from distq.methods import sensitivity
-from distq.methods.allocation import Option, allocate
+from distq.methods.allocation import Option, allocate, compensated_importance
 from distq.settings import Precision
 from tests.methods.test_rounding import THREE_BITS, problem, round_to_nearest
 
@@ -51,3 +51,11 @@ def test_allocation_stays_within_the_budget_and_near_the_optimum(seed):
     fitting = (c for c in itertools.product(*options.values()) if sum(o.size for o in c) <= budget)
     assert sum(o.size for o in picked) <= budget
     assert sum(o.cost for o in picked) <= 1.2 * min(sum(o.cost for o in c) for c in fitting)
+
+
+@pytest.mark.parametrize("inputs", [64, 512])
+def test_a_column_is_priced_by_what_no_other_can_make_up_for_and_not_by_the_width(inputs):
+    random = np.random.default_rng(0)
+    own, shared = random.normal(size=(1024, inputs)), 10 * random.normal(size=(1024, 1))
+    x = mx.array(own + shared, mx.float32)
+    assert np.median(compensated_importance(x.T @ x / 1024, 1024)) == pytest.approx(1, rel=0.2)

@@ -3,7 +3,6 @@ import re
 
 import pytest
 
-from distq.run.entries import Entries
 from distq.settings.checks import parse_duration
 from tests import tiny
 from tests.shapes import SHAPES

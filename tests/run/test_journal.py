@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from distq.checkpoint import places
-from distq.run.entries import Entries
 from tests import tiny
 
 FULL = ("--preset", "best", "--tesseraq-steps", 2, "--distill-steps", 8, "--target-bits", 3)

@@ -3,7 +3,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from distq.run.entries import Entries
 from distq.stages import survey, targets
 from tests import ranks, tiny
 

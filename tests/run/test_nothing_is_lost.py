@@ -9,7 +9,6 @@ import pytest
 
 from distq.checkpoint import places, writer
 from distq.run import destination
-from distq.run.entries import Entries
 from tests import tiny
 
 USERS = {".git/objects/a": b"1", ".gitattributes": b"2", "notes.md": b"3", "runs/a.txt": b"4"}
