@@ -10,7 +10,7 @@ import numpy as np
 
 from distq.backend import device
 
-_CHAIN, _LEAST_TRIALS, _MOST_TRIALS = 100, 5, 40
+_CHAIN, _LEAST_TRIALS, _TRIALS_A_SECOND = 100, 5, 130
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,21 @@ def measure(seconds: float) -> Speed:
     width = 384 if device.on_cpu() else 4096
     square, plain = mx.ones((width, width)), np.ones(2**21, np.float32)
     long, short = mx.ones(2**21 if device.on_cpu() else 2**26), mx.ones(256)
+    rate = functools.partial(_per_second, most_trials=_TRIALS_A_SECOND * seconds)
     return Speed(
-        2 * width**3 * _per_second(lambda: mx.eval(square @ square), 0.7 * seconds),
-        long.size * _per_second(lambda: mx.eval(long * 2), 0.15 * seconds),
-        plain.size * _per_second(lambda: plain * 2, 0.05 * seconds),
-        _CHAIN * _per_second(lambda: mx.eval(sum([short] * _CHAIN)), 0.05 * seconds),
-        _per_second(lambda: mx.eval(short * 2), 0.05 * seconds),
+        2 * width**3 * rate(lambda: mx.eval(square @ square), 0.7 * seconds),
+        long.size * rate(lambda: mx.eval(long * 2), 0.15 * seconds),
+        plain.size * rate(lambda: plain * 2, 0.05 * seconds),
+        _CHAIN * rate(lambda: mx.eval(sum([short] * _CHAIN)), 0.05 * seconds),
+        rate(lambda: mx.eval(short * 2), 0.05 * seconds),
         device.on_cpu(),
     )
 
 
-def _per_second(work: Callable[[], object], seconds: float) -> float:
+def _per_second(work: Callable[[], object], seconds: float, most_trials: float) -> float:
     work()
     times: list[float] = []
-    while len(times) < _LEAST_TRIALS or (sum(times) < seconds and len(times) < _MOST_TRIALS):
+    while len(times) < _LEAST_TRIALS or (sum(times) < seconds and len(times) < most_trials):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)

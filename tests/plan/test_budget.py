@@ -1,8 +1,11 @@
+import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
+from distq.backend import speed
 from distq.settings.checks import parse_duration
 from tests import tiny
 from tests.shapes import SHAPES
@@ -53,6 +56,16 @@ def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
     assert distq(*job, tmp_path / "replayed", *recipe)[0] == 0
     ours, theirs = (tiny.contents(tmp_path / name) for name in ("timed", "replayed"))
     assert all(ours[name] == theirs[name] for name in ("model.safetensors", "README.md"))
+
+
+def test_a_budgets_trial_of_speed_outlasts_a_busy_moment(monkeypatch):
+    def matmul(seconds, busy_readings):
+        steps = itertools.chain([0.004] * busy_readings, itertools.repeat(0.001))
+        clock = SimpleNamespace(perf_counter=itertools.accumulate(steps).__next__)
+        monkeypatch.setattr(speed, "time", clock)
+        return speed.measure.__wrapped__(seconds).matmul
+
+    assert matmul(1, 120) == pytest.approx(matmul(0.1, 0))
 
 
 @pytest.mark.parametrize("text", ["1.5h", "90m", "1h30m", "1 Hour 30 min", "5400s"])
