@@ -166,10 +166,10 @@ def _expected(work: Work, bits: int) -> float:
         return min(seen, math.sqrt(seen * tokens))
 
     return (
-        (1 + 2 * math.sqrt(width / tokens))
-        * (0.9 if recipe.sensitivity else 1)
-        * left(0.11, recipe.anneal_steps, 9)
-        * left(0.04, stepped(recipe.tesseraq_steps - mended), 8 * width)
+        (1 + math.sqrt(width / tokens))
+        * (0.87 if recipe.sensitivity else 1)
+        * left(0.18, recipe.anneal_steps, 11)
+        * left(0.015, stepped(recipe.tesseraq_steps - mended), 8 * width)
         * left(0.2, stepped(mended), 60 * width)
         * left(0.2 if bits == 2 else 0.05, stepped(recipe.distill_steps), 40 * width)
     )

@@ -168,13 +168,12 @@ def _block(work: Work, block: BlockShape) -> Stages:
         cost["advancing"] = work.held_out * forward + Cost(passes=20 * weights)
     if mended := work.mending_steps(block):
         tail = sum(one.weights for one in block[-2:])
-        window = (
-            _forward(work, block, 1) + 2.3 * _forward(work, block[-2:], 1) + Cost(passes=3 * tail)
-        )
+        window = _forward(work, block, 1) + 2.3 * _layers(work, block[-2:], 1)
+        window += Cost(passes=3 * tail)
         cost["mending"] = mended * (
             work.batch * window + Cost(passes=16 * tail, summed=2 * tail, meetings=4)
         )
-        cost["statistics"] += _statistics(work, block[-1]) + work.train * _forward(
+        cost["statistics"] += _statistics(work, block[-1]) + work.train * _layers(
             work, block[-2:-1], work.together
         )
         cost["rounding"] += (
@@ -203,10 +202,15 @@ def _logits(work: Work) -> Cost:
 
 def _forward(work: Work, block: BlockShape, together: int) -> Cost:
     """One window's part of a bundle."""
-    length, width = work.length, min((one.inputs for one in block), default=0)
+    scores = work.length**2 * min((one.inputs for one in block), default=0)
+    return _layers(work, block, together) + Cost(2 * scores, scores / 4)
+
+
+def _layers(work: Work, block: BlockShape, together: int) -> Cost:
+    """The same without attention."""
     padded = sum(one.matrix * one.uses * (1.25 if one.experts else 1) for one in block)
-    flop = 2 * length * padded + 2 * length**2 * width
-    passes = 10 * length * sum(one.rows * one.uses for one in block) + length**2 * width / 4
+    flop = 2 * work.length * padded
+    passes = 10 * work.length * sum(one.rows * one.uses for one in block)
     runs = sum(one.layers * one.experts / work.experts_in_a_run for one in block)
     expanding = 2 * sum(one.weights for one in block if one.experts)
     return Cost(flop, passes) + 1 / together * Cost(0, expanding, 0, 1e-3 + 2e-4 * runs, waits=2)
