@@ -1,6 +1,6 @@
 """Run distq and its peers on the same calibration windows, and score them alike.
 
-Each result is saved as it ends, and is not run again. Delete its row to redo it.
+Each result is saved as it ends, and is not run again unless its row is marked `outdated`.
 """
 
 import argparse
@@ -66,11 +66,12 @@ def main() -> None:
     rows = json.loads(options.results.read_text()) if options.results.exists() else []
     for bits, method, seed in itertools.product(options.bits, options.methods, options.seeds):
         key = job | {"method": method, "bits": bits, "group_size": options.group_size, "seed": seed}
-        if any(key.items() <= row.items() for row in rows):
+        if any(key.items() <= row.items() and "outdated" not in row for row in rows):
             continue
         if reason := why_skipped(method, bits, options):
             print(f"Skipping {method} at {bits} bits: {reason}.", file=sys.stderr)
             continue
+        rows = [row for row in rows if not key.items() <= row.items()]
         rows.append(key | score(checkpoint_for(method, bits, seed, options), options))
         options.results.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     shown = [row for row in rows if job.items() <= row.items()]

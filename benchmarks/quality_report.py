@@ -19,7 +19,7 @@ def table(rows: list[Row]) -> str:
     lines = [
         [
             row["bits"],
-            row["method"],
+            row["method"] + " †" * ("outdated" in row),
             f"{row['bits_per_weight']:.2f}",
             row["seeds"],
             f"{row['kl']:.4f}" + f" ± {row['spread']:.4f}" * (row["seeds"] > 1),
@@ -37,7 +37,7 @@ def over_seeds(rows: list[Row]) -> Iterator[Row]:
     """Means. spread: half the range of KL."""
     alike = defaultdict(list)
     for row in rows:
-        alike[row["bits"], row["group_size"], row["method"]].append(row)
+        alike[row["bits"], row["group_size"], row["method"], "outdated" in row].append(row)
     for seeds in alike.values():
         known = {key: [row[key] for row in seeds if row.get(key)] for key in _FIGURES}
         means = {key: statistics.mean(found) if found else None for key, found in known.items()}
