@@ -17,6 +17,7 @@ from distq.methods.factors import bulk_diagonal, damping, flipped
 from distq.methods.weights import Weights
 
 _TILE = 192
+_MOST_TOKENS_OF_A_CHANNEL = 18
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def from_sums(sums: Weights, inputs: int) -> Statistics:
     """Uses up `sums`."""
     tokens = mx.maximum(sums.pop("tokens", 0.0), 1)
     gram = symmetric(mean_tiles(sums, tokens, inputs))
-    added = damping(bulk_diagonal(gram), tokens)
+    # No amount of one kind of text shows the inputs that other kinds bring, so damping has a floor.
+    added = damping(bulk_diagonal(gram), mx.minimum(tokens, _MOST_TOKENS_OF_A_CHANNEL * inputs))
     crosses = {name: sums.pop(name) / tokens for name in list(sums)}
     gram[mx.arange(inputs), mx.arange(inputs)] += added
     mx.eval(gram, added, crosses)

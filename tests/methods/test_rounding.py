@@ -80,6 +80,13 @@ def test_a_great_direction_in_every_channel_adds_little_damping():
     assert 0.8 < factors.bulk_diagonal(x.T @ x / len(x)).mean() < 1.5  # of 101 in all
 
 
+def test_damping_falls_with_more_text_but_only_to_a_floor():
+    _, x = problem(0, inputs=32, tokens=128)
+    few, many, most = (collect(mx.tile(x, (copies, 1))).damping.sum() for copies in (1, 8, 64))
+    assert few > 4 * many
+    assert most.item() == pytest.approx(many.item(), rel=1e-2)
+
+
 def test_tokens_without_weight_add_nothing_to_the_sums():
     _, x = problem(0)
     counts = (mx.arange(len(x)) < 100)[:, None].astype(mx.float32)
