@@ -35,17 +35,18 @@ def spend(
 ) -> dict[str, Any]:
     """The settings to fill in, the same for all sizes. most_tokens: all that the text has."""
     first, weights = sizes[0], source.network.weight_count
-    precisions = planning.precisions_of(first, source, cluster)
-    guess = precisions.guessed(first.target_bytes(weights), source.network)
+    guesses = [
+        planning.precisions_of(one, source, cluster).guessed(
+            one.target_bytes(weights), source.network
+        )
+        for one in sizes
+    ]
     measured = machines.measure(first, cluster, source.supply.is_local)
-    work = planning.work_of(
-        replace(first, preset="fast", sequence_length=_length(first, source)),
-        source,
-        guess,
-        len(sizes),
-    )
-    bits = guess.commonest.bits
-    return cluster.lead(lambda: _best(first, work, bits, measured, most_tokens or _MOST_TOKENS))
+    plain = replace(first, preset="fast", sequence_length=_length(first, source))
+    works = [planning.work_of(plain, source, guess, len(sizes)) for guess in guesses]
+    bits, tokens = guesses[0].commonest.bits, most_tokens or _MOST_TOKENS
+    chosen = cluster.lead(lambda: _best(first, works[0], bits, measured, tokens))
+    return chosen | {"rotation": any(work.may_rotate for work in works)}
 
 
 def followed(

@@ -58,12 +58,24 @@ def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
     assert all(ours[name] == theirs[name] for name in ("model.safetensors", "README.md"))
 
 
+def test_a_rotation_that_is_left_out_is_remarked_on_only_if_its_flag_was_given(distq, tmp_path):
+    config = SHAPES["Llama-3-8B"][1] | {"tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = ["quantize", "-m", tmp_path, "--dry-run", "--plan-for", "m4-max:128GB", "--time", "1h"]
+    for given in ([], ["--rotation"]):
+        status, _, err = distq(*job, *given)
+        assert (status, "needs an untied head" in err) == (0, bool(given)), err
+
+
 def test_a_budgets_trial_of_speed_outlasts_a_busy_moment(monkeypatch):
     def matmul(seconds, busy_readings):
         steps = itertools.chain([0.004] * busy_readings, itertools.repeat(0.001))
         clock = SimpleNamespace(perf_counter=itertools.accumulate(steps).__next__)
         monkeypatch.setattr(speed, "time", clock)
-        return speed.measure.__wrapped__(seconds).matmul
+        monkeypatch.setattr(speed, "_by_length_of_trial", {})
+        budgeted = speed.measure(seconds)
+        assert speed.measure(seconds / 2) is budgeted  # the plan's own, shorter trial
+        return budgeted.matmul
 
     assert matmul(1, 120) == pytest.approx(matmul(0.1, 0))
 
