@@ -33,6 +33,8 @@ VARIANTS = {
     "balanced-no-tesseraq": ["--preset", "balanced", "--tesseraq-steps", "0"],
     **{f"time-{time}": ["--time", time] for time in ("15m", "30m", "1h", "2h")},
 }
+# mlx-lm's model asks for 8 bits in these, and the comparison is at uniform bits.
+RAISED_LAYERS = {"ibm-granite/granite-3.1-1b-a400m-instruct": ("*.o_proj", "*.down_proj")}
 SAMPLES, LENGTH, SCORED_WINDOWS, GROUP_SIZE, EMBED_BITS = 64, 256, 16, 64, 8
 
 
@@ -118,6 +120,8 @@ def checkpoint_for(method: str, bits: int, seed: int, options: argparse.Namespac
         flags += ["--sequence-length", options.sequence_length, "--seed", seed]
         flags += ["--num-samples", options.num_samples] * ("--time" not in VARIANTS[method])
         flags += ["--dtype", options.dtype] * bool(options.dtype)
+        for pattern in RAISED_LAYERS.get(options.model, ()) * (method != "fast-mixed"):
+            flags += ["--layer-bits", f"{pattern}={bits}"]
         if "--data" not in VARIANTS[method]:  # a second --data would be mixed in
             flags += ["--data", options.data]
         line = [*DISTQ, "quantize", *flags, *VARIANTS[method]]
