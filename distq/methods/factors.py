@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 WIDEST_PANEL = 256
+MOST_GREAT_DIRECTIONS = 64
 _DAMPING_TRIES = 8
 
 
@@ -105,7 +106,8 @@ def bulk_diagonal(gram: mx.array) -> mx.array:
     own = diagonal(gram)
     size = own.shape[-1]
     scales = mx.rsqrt(own + 1e-30)[..., None]
-    probes = scales * mx.random.normal((size, max(1, min(size // 16, 64))), key=mx.random.key(0))
+    count = max(1, min(size // 16, MOST_GREAT_DIRECTIONS))
+    probes = scales * mx.random.normal((size, count), key=mx.random.key(0))
     seen = gram @ probes
     try:
         core = factorise(damp(flipped(probes) @ seen, math.inf))

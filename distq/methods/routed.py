@@ -7,6 +7,7 @@ the block still misses, with each expert taking the part that its own inputs pre
     W* = W + share · D H⁻¹,   D = Σ gate · miss · inputᵀ.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,7 +16,14 @@ import numpy as np
 
 from distq.cluster import Cluster
 from distq.methods import statistics
-from distq.methods.factors import damping, diagonal, flipped, plus_diagonal
+from distq.methods.factors import (
+    MOST_GREAT_DIRECTIONS,
+    bulk_diagonal,
+    damping,
+    diagonal,
+    flipped,
+    plus_diagonal,
+)
 from distq.methods.weights import Weights
 
 SAMPLED_ROWS = 64
@@ -78,6 +86,10 @@ class Pooled:
     gram: mx.array
     tokens: float
 
+    @functools.cached_property
+    def size(self) -> mx.array:
+        return bulk_diagonal(self.gram).mean()
+
 
 def from_sums(
     sums: Weights, experts: int, inputs: int, pooled: Pooled | None
@@ -88,11 +100,13 @@ def from_sums(
     tokens = mx.maximum(mx.square(mass[:, 0]) / (mass[:, 1] + 1e-30), 1)
     pull = sums.pop("pull") / tokens[..., None] if "pull" in sums else None
     gram = statistics.symmetric(statistics.mean_tiles(sums, tokens, inputs))
-    own = diagonal(gram)
+    # With few tokens, the greatest directions are just those tokens.
+    doubt = mx.minimum(MOST_GREAT_DIRECTIONS / tokens, 1)
+    own = mx.maximum(bulk_diagonal(gram), doubt * diagonal(gram))
     if pooled is None:
         gram = plus_diagonal(gram, damping(own, tokens))
     else:
-        size = own.mean(-1, keepdims=True) / diagonal(pooled.gram).mean()
+        size = own.mean(-1, keepdims=True) / pooled.size
         leaning = mx.where(size > 0, size, 1) * _TOKENS_OF_A_CHANNEL * inputs / tokens
         gram = plus_diagonal(gram, damping(own, pooled.tokens)) + leaning[..., None] * pooled.gram
     mx.eval(gram, pull)

@@ -87,10 +87,8 @@ class BlockObserver:
         for bundle in self._quantized.only(windows).bundles:
             inputs = by_token(self._before_experts(weights, bundle, path).mixtures[path].inputs)
             wanted = by_token(targets.landmark(source, bundle, one)) if self._corrects else None
-            counts = token_weights(targets.after.hidden(bundle))
-            yield Observation(
-                inputs, wanted, counts if len(counts) == len(inputs) else counts.mean()
-            )
+            counts = _token_weights(one, targets.after.hidden(bundle), len(bundle), len(inputs))
+            yield Observation(inputs, wanted, counts)
 
     def watch_experts(
         self, one: InputSet, weights: Loaded, windows: range, experts: range
@@ -118,9 +116,8 @@ class BlockObserver:
                 continue
             run = functools.partial(self._quantized.trace, weights, bundle)
             gates = gates_of(place.mixture, mixed, run, self.cached(bundle))
-            yield Routed(
-                rows, edges, Gating(slots_by_expert(mixed), gates, token_weights(after), misses)
-            )
+            counts = _token_weights(one, after, len(bundle), len(gates))
+            yield Routed(rows, edges, Gating(slots_by_expert(mixed), gates, counts, misses))
 
     def _before_experts(
         self, weights: Loaded, bundle: Bundle, until: str | None, experts: range | None = None
@@ -154,7 +151,8 @@ def _token_weights(one: InputSet, after: mx.array, windows: int, rows: int) -> m
         return weights.mean() * mx.ones((rows, 1))
     if one.writes_residual:
         return weights
-    # Every later token attends to the first, so its keys and values count many times.
+    # Every later token attends to the first, so it counts many times. Its huge activation does
+    # not pass a norm, but is in the inputs of the experts that write it.
     weights = weights.reshape(windows, -1)
-    first = _FIRST_TOKEN_WEIGHT * weights.mean(1, keepdims=True)
-    return mx.concatenate([first, weights[:, 1:]], axis=1).reshape(-1, 1)
+    once = weights[:, :1] if one.place and one.place.last else weights.mean(1, keepdims=True)
+    return mx.concatenate([_FIRST_TOKEN_WEIGHT * once, weights[:, 1:]], axis=1).reshape(-1, 1)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from distq.cluster import Cluster
-from distq.methods import routed
+from distq.methods import routed, statistics
 from distq.methods.factors import factorise
 from distq.tracing.call import Steer
 from distq.tracing.mixtures import gates_of
@@ -54,6 +54,41 @@ def test_an_expert_without_tokens_takes_its_layers_statistics():
     )
     np.testing.assert_allclose(gram[0] / gram[0, 0, 1], pooled.gram / 0.5, atol=1e-3)
     assert mx.abs(gram[1, 0, 1] / gram[1, 0, 0]) < 0.15
+
+
+def test_a_direction_that_all_channels_share_does_not_raise_an_experts_damping():
+    x = mx.random.normal((4000, 64), key=mx.random.key(0))
+    huge = 3 * mx.random.normal((4000, 1), key=mx.random.key(1))
+
+    def least_eigenvalues(x):
+        gating = routed.Gating(np.arange(4000), mx.ones((4000, 1)), mx.ones((4000, 1)), None)
+        sums = routed.products(routed.Routed(x, [0, 4, 4000], gating), range(2))
+        return np.linalg.eigvalsh(np.array(routed.from_sums(sums, 2, 64, None)[0]))[:, 0]
+
+    (rare, common), (_, common_beside_huge) = least_eigenvalues(x), least_eigenvalues(x + huge)
+    assert common_beside_huge < 1.2 * common
+    assert rare > 50  # four tokens say next to nothing
+
+
+def test_the_first_token_counts_many_times_in_all_statistics_of_experts(
+    quantize, make_model, monkeypatch
+):
+    seen, products, collect = [], routed.products, statistics.collect
+
+    def in_an_expert(bundle, experts):
+        seen.append(bundle.gating.weights)
+        return products(bundle, experts)
+
+    def in_a_layer(observations, *arguments):
+        observations = list(observations)
+        seen.extend(one.weights for one in observations if not one.of_outputs)
+        return collect(observations, *arguments)
+
+    monkeypatch.setattr(routed, "products", in_an_expert)
+    monkeypatch.setattr(statistics, "collect", in_a_layer)
+    quantize(make_model("mixtral", tie_word_embeddings=True), "--embed-bits", 8)
+    by_place = [np.array(weights).reshape(-1, 48).mean(0) for weights in seen]
+    assert by_place and all(places[0] > 8 * np.median(places) for places in by_place)
 
 
 def test_correction_helps_experts_and_routing_is_reported(
