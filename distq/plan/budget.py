@@ -34,19 +34,14 @@ def spend(
     sizes: list[QuantizeSettings], source: TracedModel, most_tokens: int | None, cluster: Cluster
 ) -> dict[str, Any]:
     """The settings to fill in, the same for all sizes. most_tokens: all that the text has."""
-    first, weights = sizes[0], source.network.weight_count
-    guesses = [
-        planning.precisions_of(one, source, cluster).guessed(
-            one.target_bytes(weights), source.network
-        )
-        for one in sizes
-    ]
+    first, network = sizes[0], source.network
+    precisions = planning.precisions_of(first, source, cluster)
+    guess = precisions.guessed(first.target_bytes(network.weight_count), network)
     measured = machines.measure(first, cluster, source.supply.is_local)
     plain = replace(first, preset="fast", sequence_length=_length(first, source))
-    works = [planning.work_of(plain, source, guess, len(sizes)) for guess in guesses]
-    bits, tokens = guesses[0].commonest.bits, most_tokens or _MOST_TOKENS
-    chosen = cluster.lead(lambda: _best(first, works[0], bits, measured, tokens))
-    return chosen | {"rotation": any(work.may_rotate for work in works)}
+    work = planning.work_of(plain, source, guess, len(sizes))
+    bits, tokens = guess.commonest.bits, most_tokens or _MOST_TOKENS
+    return cluster.lead(lambda: _best(first, work, bits, measured, tokens))
 
 
 def followed(
@@ -124,7 +119,8 @@ def _best(
             "without --time."
         )
     windows = {"num_samples": best.train, "sequence_length": best.length, "batch_size": batch}
-    return windows | asdict(best.recipe)
+    # The basis is no matter of time, and may differ between sizes.
+    return windows | {name: v for name, v in asdict(best.recipe).items() if name != "rotation"}
 
 
 def _has_room(work: Work, lead: Machine, ranks: int) -> bool:
@@ -138,6 +134,7 @@ def _shaped(settings: QuantizeSettings, work: Work, stages: Stages, windows: int
     tuning, distilling = (math.ceil(count * windows / work.batch) for count in epochs)
     recipe = replace(
         PRESETS["fast"],
+        rotation=settings.recipe.rotation,
         sensitivity=bool(sensitivity),
         anneal_steps=int(annealing),
         tesseraq_steps=tuning,

@@ -58,12 +58,15 @@ def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
     assert all(ours[name] == theirs[name] for name in ("model.safetensors", "README.md"))
 
 
-def test_a_rotation_that_is_left_out_is_remarked_on_only_if_its_flag_was_given(distq, tmp_path):
-    config = SHAPES["Llama-3-8B"][1] | {"tie_word_embeddings": True}
+@pytest.mark.parametrize(("tied", "bits"), [(True, "4"), (False, "4,6")])
+def test_a_rotation_that_is_left_out_is_remarked_on_only_if_its_flag_was_given(
+    distq, tmp_path, tied, bits
+):
+    config = SHAPES["Llama-3-8B"][1] | {"tie_word_embeddings": tied}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    job = ["quantize", "-m", tmp_path, "--dry-run", "--plan-for", "m4-max:128GB", "--time", "1h"]
+    job = ["quantize", "-m", tmp_path, "--dry-run", "--plan-for", "m4-max:128GB", "--time", "2h"]
     for given in ([], ["--rotation"]):
-        status, _, err = distq(*job, *given)
+        status, _, err = distq(*job, "--bits", bits, *given)
         assert (status, "needs an untied head" in err) == (0, bool(given)), err
 
 
