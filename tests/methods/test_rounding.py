@@ -304,7 +304,7 @@ def test_inputs_that_no_token_reached_give_finite_weights(reached):
 
 @pytest.mark.parametrize("steps", [0, 2])
 def test_experts_in_one_batch_are_rounded_as_each_is_alone(steps, monkeypatch):
-    monkeypatch.setattr(statistics, "bulk_diagonal", factors.diagonal)  # as experts are damped
+    monkeypatch.setattr(routed, "MOST_GREAT_DIRECTIONS", 0)  # as a dense layer is damped
     counts, problems = [600, 0, 37], [problem(seed) for seed in range(3)]
     tokens = [x[:count] for (_, x), count in zip(problems, counts, strict=True)]
     sums = routed.products(routed.Routed(mx.concatenate(tokens), [0, 600, 600, 637]), range(3))
