@@ -16,6 +16,7 @@ from distq.cluster.collectives import Link, owner_of
 from distq.plan import layouts, machines, memory, sharing
 from distq.settings import QuantizeSettings
 from distq.sources.folder import ModelFolder
+from distq.tracing import window
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import SpillMap
 from tests import tiny
@@ -118,8 +119,11 @@ def test_other_programs_count_and_metal_s_memory_is_wired(monkeypatch):
 
 
 def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
-    distq, quantize, make_model, text_file, tmp_path, no_overhead, spills
+    distq, quantize, make_model, text_file, tmp_path, no_overhead, spills, monkeypatch
 ):
+    # A late free can add an array to one measurement, and a limit set by that has room to spare.
+    measure, measured = window.measure, {}
+    monkeypatch.setattr(window, "measure", lambda *job: measured.setdefault(job[1:], measure(*job)))
     # Heads that share keys are one product, whose last bits change if it is cut by heads.
     llama = make_model(num_key_value_heads=4)
     roomy, _ = quantize(llama, name="roomy")
