@@ -87,7 +87,7 @@ def main() -> int:
         tiny.CONFIGS[config["model_type"]] = config
         tiny.save_model(source, config["model_type"])
         (text := Path(name, "text.txt")).write_text(tiny.prose(100_000, 0))
-        job = [*tiny.job(source, Path(name, "out"), text), "--num-samples", 128, "--rotation"]
+        job = [*tiny.job(source, Path(name, "out"), text), "--num-samples", 128]
         census = Census()
         if status := cli.main(list(map(str, [*job, "--sequence-length", 32, *flags]))):
             return status

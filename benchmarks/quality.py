@@ -23,10 +23,11 @@ from distq.settings.data import DataSettings
 VARIANTS = {
     **{preset: ["--preset", preset] for preset in ("nearest", "fast", "balanced", "best")},
     "fast-mixed": ["--preset", "fast"],  # at the size of the uniform checkpoint
+    "fast-rotation": ["--preset", "fast", "--rotation"],
     "fast-self-text": ["--preset", "fast", "--data", "self"],
     **{
         f"fast-no-{stage}": ["--preset", "fast", f"--no-{stage}"]
-        for stage in ("rotation", "awq", "range-search", "compensation", "correction")
+        for stage in ("awq", "range-search", "compensation", "correction")
     },
     "best-no-annealing": ["--preset", "best", "--anneal-steps", "0"],
     "best-no-distillation": ["--preset", "best", "--distill-steps", "0"],

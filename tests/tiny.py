@@ -70,7 +70,6 @@ def job(model, output, data):
     return [
         *("quantize", "-m", model, "--mlx-path", output, "--data", data),
         *("--num-samples", 13, "--sequence-length", 48, "--preset", "fast"),
-        "--no-rotation",  # its trial would refuse these uneven norms, and takes time
     ]
 
 

@@ -119,8 +119,7 @@ def _best(
             "without --time."
         )
     windows = {"num_samples": best.train, "sequence_length": best.length, "batch_size": batch}
-    # The basis is no matter of time, and may differ between sizes.
-    return windows | {name: v for name, v in asdict(best.recipe).items() if name != "rotation"}
+    return windows | asdict(best.recipe)
 
 
 def _has_room(work: Work, lead: Machine, ranks: int) -> bool:
@@ -134,7 +133,6 @@ def _shaped(settings: QuantizeSettings, work: Work, stages: Stages, windows: int
     tuning, distilling = (math.ceil(count * windows / work.batch) for count in epochs)
     recipe = replace(
         PRESETS["fast"],
-        rotation=settings.recipe.rotation,
         sensitivity=bool(sensitivity),
         anneal_steps=int(annealing),
         tesseraq_steps=tuning,

@@ -75,7 +75,7 @@ class Recipe:
         return not (self.correction or self.tesseraq_steps)
 
 
-_FAST = Recipe(rotation=True, awq=True, range_search=True, compensation=True, correction=True)
+_FAST = Recipe(awq=True, range_search=True, compensation=True, correction=True)
 _BALANCED = dataclasses.replace(_FAST, sensitivity=True, tesseraq_steps=16)
 PRESETS = {
     "nearest": Recipe(),

@@ -67,7 +67,7 @@ def chosen(
     if "why not" in entry.facts:
         report(Info(f"Basis: the residual stream is not rotated, as {entry.facts['why not']}."))
         return source
-    report(Info("Basis: rotated. The source's adapters will not fit; --no-rotation keeps them."))
+    report(Info("Basis: rotated. The source's adapters fit only without --rotation."))
     return source.turned(Rotation.from_json(entry.facts))
 
 
