@@ -19,7 +19,7 @@ Shapes = dict[str, tuple[int, ...]]
 Transform = Callable[[Weights], Weights]
 
 # Constants that older releases of transformers saved among the weights.
-_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq", ".position_ids")
+_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")
 _LANGUAGE_MODEL = re.compile(r"(?:model\.)?(?:text_model|language_model|llm)\.(?:model\.)?(.+)")
 _UNREADABLE = {"F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F64"}
 # Prefixes to replace. Releases of one model differ by these, and a `sanitize` may know only one.

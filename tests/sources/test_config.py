@@ -171,6 +171,16 @@ def test_the_flag_goes_past_a_refusal(distq, llama, text_file, tmp_path):
     assert (status, "hidden_act is relu" in err) == (0, True)
 
 
+def test_a_stored_causal_mask_is_no_stray(distq, make_model, text_file, tmp_path):
+    model = make_model("gpt_neox")
+    arrays = arrays_of(model) | {
+        "gpt_neox.layers.0.attention.bias": mx.ones((1, 1, 8, 8), mx.uint8)
+    }
+    source = release(model, tmp_path / "m", {"model.safetensors": arrays})
+    status, _, err = distq(*tiny.job(source, tmp_path / "out", text_file), *EIGHT_BITS)
+    assert (status, "Left out" in err) == (0, False), err
+
+
 def test_a_stored_head_holds_over_the_tied_flag_and_strays_are_named(
     distq, llama, text_file, tmp_path
 ):
