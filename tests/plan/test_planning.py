@@ -123,7 +123,13 @@ def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
 ):
     # A late free can add an array to one measurement, and a limit set by that has room to spare.
     measure, measured = window.measure, {}
-    monkeypatch.setattr(window, "measure", lambda *job: measured.setdefault(job[1:], measure(*job)))
+
+    def measure_once(network, *job):
+        if job not in measured:
+            measured[job] = measure(network, *job)
+        return measured[job]
+
+    monkeypatch.setattr(window, "measure", measure_once)
     # Heads that share keys are one product, whose last bits change if it is cut by heads.
     llama = make_model(num_key_value_heads=4)
     roomy, _ = quantize(llama, name="roomy")
