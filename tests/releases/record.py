@@ -1,6 +1,6 @@
 """Store what a release writes, and its public surface. Run it with that release installed:
 
-cd EMPTY_FOLDER && python -P record.py PATH/TO/tests/releases/COMMIT [--files-only]
+cd EMPTY_FOLDER && python -P record.py PATH/TO/tests/releases/COMMIT [--files-only] [JOB'S FLAGS]
 """
 
 import argparse
@@ -94,7 +94,7 @@ def _keys(value):
             yield from (f"{key}.{inner}" for inner in _keys(item))
 
 
-def _interrupted_after_a_block():
+def _interrupted_after_a_block(job):
     replace = Path.replace
 
     def then_stop(file, target):
@@ -103,19 +103,21 @@ def _interrupted_after_a_block():
             raise KeyboardInterrupt
 
     with mock.patch.object(Path, "replace", then_stop):
-        assert run(*JOB, "--mlx-path", "out")[0] == 130
+        assert run(*job, "--mlx-path", "out")[0] == 130
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--files-only", action="store_true", help="for a release with no API")
-    options = parser.parse_args()
+    options, flags = parser.parse_known_args()
     shutil.copytree(INPUTS, ".", dirs_exist_ok=True)
-    assert run(*JOB, "--mlx-path", "checkpoint")[0] == 0
-    _interrupted_after_a_block()
+    assert run(*JOB, *flags, "--mlx-path", "checkpoint")[0] == 0
+    _interrupted_after_a_block([*JOB, *flags])
     shutil.copytree("checkpoint", options.folder / "checkpoint")
     shutil.copytree(".out.distq-work", options.folder / "journal")
+    if flags:
+        (options.folder / "flags.txt").write_text("\n".join(flags) + "\n")
     if not options.files_only:
         cache = str(options.folder / "cache.safetensors")
         assert run(*ASK, "--save-prompt-cache", cache)[0] == 0
