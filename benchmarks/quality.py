@@ -21,19 +21,21 @@ from distq.settings import QuantizeSettings
 from distq.settings.data import DataSettings
 
 VARIANTS = {
-    **{preset: ["--preset", preset] for preset in ("nearest", "fast", "balanced", "best")},
+    **{preset: ["--preset", preset] for preset in ("nearest", "fast", "balanced", "best", "awq")},
     "fast-mixed": ["--preset", "fast"],  # at the size of the uniform checkpoint
     "fast-rotation": ["--preset", "fast", "--rotation"],
     "fast-self-text": ["--preset", "fast", "--data", "self"],
     **{
         f"fast-no-{stage}": ["--preset", "fast", f"--no-{stage}"]
-        for stage in ("awq", "range-search", "compensation", "correction")
+        for stage in ("range-search", "compensation", "correction")
     },
     "best-no-annealing": ["--preset", "best", "--anneal-steps", "0"],
     "best-no-distillation": ["--preset", "best", "--distill-steps", "0"],
     "balanced-no-tesseraq": ["--preset", "balanced", "--tesseraq-steps", "0"],
     **{f"time-{time}": ["--time", time] for time in ("15m", "30m", "1h", "2h")},
 }
+DEFAULT_METHODS = [*VARIANTS, *PEERS]
+VARIANTS |= {f"{name}+awq": [*flags, "--awq"] for name, flags in VARIANTS.items()}
 # mlx-lm's model asks for 8 bits in these, and the comparison is at uniform bits.
 RAISED_LAYERS = {"ibm-granite/granite-3.1-1b-a400m-instruct": ("*.o_proj", "*.down_proj")}
 SAMPLES, LENGTH, SCORED_WINDOWS, GROUP_SIZE, EMBED_BITS = 64, 256, 16, 64, 8
@@ -53,8 +55,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--group-size", type=int, default=GROUP_SIZE)
     parser.add_argument("--dtype", help="of distq's scales (default: the source's)")
     parser.add_argument("--seeds", type=int, nargs="+", default=[QuantizeSettings.seed])
-    methods = [*VARIANTS, *PEERS]
-    parser.add_argument("--methods", nargs="+", choices=methods, default=methods, metavar="NAME")
+    parser.add_argument(
+        "--methods", nargs="+", choices=[*VARIANTS, *PEERS], default=DEFAULT_METHODS, metavar="NAME"
+    )
     parser.add_argument("--autoround-python", help="an interpreter with auto-round; else skipped")
     parser.add_argument(
         "--plot", type=Path, help="an SVG file for KL against size, and against time"
@@ -106,7 +109,7 @@ def checkpoint_for(method: str, bits: int, seed: int, options: argparse.Namespac
     output.parent.mkdir(parents=True, exist_ok=True)
     flags = ["--model", options.model, "--mlx-path", output, "--bits", bits]
     flags += ["--group-size", options.group_size]
-    if method == "fast-mixed":
+    if method.startswith("fast-mixed"):
         uniform = json.loads(
             (checkpoint_for("nearest", bits, seed, options) / "distq.json").read_text()
         )
@@ -121,7 +124,7 @@ def checkpoint_for(method: str, bits: int, seed: int, options: argparse.Namespac
         flags += ["--sequence-length", options.sequence_length, "--seed", seed]
         flags += ["--num-samples", options.num_samples] * ("--time" not in VARIANTS[method])
         flags += ["--dtype", options.dtype] * bool(options.dtype)
-        for pattern in RAISED_LAYERS.get(options.model, ()) * (method != "fast-mixed"):
+        for pattern in RAISED_LAYERS.get(options.model, ()) * ("mixed" not in method):
             flags += ["--layer-bits", f"{pattern}={bits}"]
         if "--data" not in VARIANTS[method]:  # a second --data would be mixed in
             flags += ["--data", options.data]

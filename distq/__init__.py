@@ -5,7 +5,7 @@ The `distq` command, its JSON and the names here are the public interface. The m
 
 import importlib
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Candidate",
     "Chunk",

@@ -4,33 +4,31 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from distq.backend import device, kernels
-from distq.calibration.corpus import Reader, window_length
-from distq.checkpoint import family, upload
+from distq.checkpoint import family, places, upload
 from distq.checkpoint.provenance import read_provenance
 from distq.cluster import Cluster
-from distq.errors import DistqError
+from distq.evaluate import marks
 from distq.evaluate.report import VerifyReport
 from distq.evaluate.review import Reviewer
 from distq.events import Info, Listener, Notice, labelled
 from distq.job import make
 from distq.plan import budget, fit, planning
 from distq.plan.forecast import Forecast
-from distq.run import ladder, start
+from distq.run import draft, ladder, migration, rescoring, start
 from distq.run.log import RunLog
 from distq.run.preparation import Claimed, Prepared, prepare
 from distq.run.publish import findings_of
 from distq.run.report import QuantizeReport
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
-from distq.settings.data import SCORING_LENGTH
 from distq.sources import misreadings
-from distq.sources.folder import locate, locate_source
+from distq.sources.folder import ModelFolder, locate, locate_source
 from distq.tracing.model import TracedModel
 
 
@@ -40,6 +38,7 @@ class Result:
 
     made: QuantizeReport
     review: VerifyReport
+    source: ModelFolder
 
 
 def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> dict[str, Forecast]:
@@ -78,19 +77,18 @@ def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> 
             cluster.lead(lambda: _check_repositories(jobs))
             new = _make([job for job in jobs if not job.begun.finished], cluster, report)
             made = [job.begun.finished or new[job.workspace.output] for job in jobs]
+            made = _completed(jobs, made, cluster, report)
             if settings.sizes:
                 members = dict(zip(sizes, (job.workspace.output for job in jobs), strict=True))
-                repositories = {name: one.upload_repo for name, one in sizes.items()}
-                cluster.lead(lambda: family.write(members, repositories, report))
+                cluster.lead(lambda: family.write(members, {}))
 
         reviewer = cluster.lead(lambda: reviewer.beside(folder, report))
-
-        is_long = "max_context_kl" in settings.behaviour_limits
-        text = cluster.lead(lambda: _long_text(jobs[0], report)) if is_long else None
+        text = cluster.lead(lambda: _long_window(jobs, reviewer, report))
 
         def concluded(job: Claimed, made: QuantizeReport) -> Result:
             findings, output = findings_of(made, job.settings), job.workspace.output
-            return Result(made, reviewer.review(findings, locate(str(output)), text, report))
+            review = reviewer.review(findings, locate(str(output)), text, report)
+            return Result(made, review, folder)
 
         return [
             cluster.lead(functools.partial(concluded, *pair))
@@ -109,24 +107,49 @@ def _claim(
     )
 
 
-def _long_text(job: Claimed, report: Listener) -> np.ndarray | None:
+def _completed(
+    jobs: list[Claimed], made: list[QuantizeReport], cluster: Cluster, report: Listener
+) -> list[QuantizeReport]:
+    """What follows the checkpoints, new or found: draft heads, and scores that compare."""
+    differ = len({one.held_out.sha256 for one in made}) > 1
+
+    def complete(job: Claimed) -> QuantizeReport:
+        settings, folder, output = job.settings, job.begun.folder, job.workspace.output
+        if differ or settings.upload_repo or (output / places.OLD_DRAFT_FILE).exists():
+            migration.upgrade(settings, folder, output)
+        draft.ensure(settings, folder, output, job.log)
+        record = read_provenance(output)
+        assert record is not None
+        return QuantizeReport.from_json(record.report)
+
+    stored = {job.workspace.output: cluster.lead(functools.partial(complete, job)) for job in jobs}
+    if differ:
+        return rescoring.on_one_text(
+            stored, jobs[0].settings, jobs[0].begun.folder, cluster, report
+        )
+    return made
+
+
+def _long_window(jobs: list[Claimed], reviewer: Reviewer, report: Listener) -> np.ndarray | None:
     """Drawn as `verify` draws it: the held-out windows are few, and gone once a job is done."""
-    settings, folder, made = job.settings, job.begun.folder, read_provenance(job.workspace.output)
-    length = window_length(folder, None, SCORING_LENGTH) - 1
-    reader = Reader(folder, settings.trust_remote_code, report)
-    count = -(-settings.long_context // length)
-    try:
-        marks = made.calibration_marks if made else ""
-        return reader.for_scoring(settings, count, length, settings.seed, marks).windows
-    except DistqError as error:  # which must not cost the job's other figures
-        report(Notice(f"The long context is not checked; distq verify can do that. {error}"))
+    settings, folder = jobs[0].settings, jobs[0].begun.folder
+    if "max_context_kl" not in settings.behaviour_limits:
         return None
+    records = filter(None, (read_provenance(job.workspace.output) for job in jobs))
+    avoided = marks.of_all(records, settings, folder, settings.trust_remote_code, report)
+    return reviewer.long_window(settings, settings.seed, avoided, None, report)
 
 
 def _check_repositories(jobs: list[Claimed]) -> None:
     for one in (job for job in jobs if job.settings.upload_repo):
         finished = one.workspace.output if one.begun.finished else None
-        upload.check(str(one.settings.upload_repo), finished, one.settings.overwrite)
+        upload.check(_destination(one.settings, one.begun.folder), finished)
+
+
+def _destination(settings: QuantizeSettings, source: ModelFolder) -> upload.Destination:
+    return upload.Destination(
+        str(settings.upload_repo), source, settings.public, settings.overwrite
+    )
 
 
 @kernels.own_traces()
@@ -153,15 +176,39 @@ def _make(jobs: list[Claimed], everyone: Cluster, report: Listener) -> dict[Path
 
 def upload_those_that_passed(
     settings: QuantizeSettings, results: list[Result], cluster: Cluster, report: Listener
-) -> Iterator[str | None]:
+) -> Iterator[upload.Uploaded | None]:
     """Each size's repository on the Hub, once it is there."""
-    for one, result in zip(ladder.sizes(settings).values(), results, strict=True):
-        repository, output = one.upload_repo, Path(one.mlx_path).expanduser().resolve()
-        if repository and result.review.failures:
-            report(Notice(f"{output} failed a check, so it is not uploaded to {repository}."))
-            repository = None
-        elif repository:
-            cluster.lead(
-                functools.partial(upload.publish, repository, output, one.overwrite, report)
+    sizes, published = ladder.sizes(settings), dict[str, upload.Uploaded]()
+    outputs = {name: Path(one.mlx_path).expanduser().resolve() for name, one in sizes.items()}
+    for (name, one), result in zip(sizes.items(), results, strict=True):
+        if one.upload_repo and result.review.failures:
+            output = outputs[name]
+            report(Notice(f"{output} failed a check, so it is not uploaded to {one.upload_repo}."))
+        elif one.upload_repo:
+            destination = _destination(one, result.source)
+            published[name] = cluster.lead(
+                functools.partial(_upload, destination, outputs[name], report)
             )
-        yield repository
+        yield published.get(name)
+    if settings.sizes and published:
+        cluster.lead(lambda: _link_sizes(outputs, published))
+
+
+def _upload(destination: upload.Destination, output: Path, report: Listener) -> upload.Uploaded:
+    """With its draft head, in a repository that is no more open. Both are checked first."""
+    record, head = read_provenance(output), places.draft_folder(output)
+    upload.require_whole(output)
+    if not (record and record.has_draft):
+        return upload.publish(destination, output, report)
+    for_head = replace(destination, repository=destination.repository + places.DRAFT_ENDING)
+    upload.require_whole(head, is_draft=True)
+    upload.check(for_head, head)
+    uploaded = upload.publish(destination, output, report)
+    upload.publish(replace(for_head, public=uploaded.visibility == "public"), head, report)
+    return uploaded
+
+
+def _link_sizes(outputs: dict[str, Path], published: dict[str, upload.Uploaded]) -> None:
+    family.write(outputs, published)
+    for name, one in published.items():
+        upload.update_card(one.repository, outputs[name])

@@ -73,7 +73,8 @@ def _by_windows(
     """One rank, or all on one block after another, each with its share of the windows."""
     original = _begin(source, windows, sizes, for_streams, cluster, report)
     recipe, cuts = sizes[0].plan.recipe, sizes[0].plan.sharing.layout.cuts
-    anatomist = Anatomist(source.network, original.outer, windows[0], recipe, cluster)
+    dtypes = sizes[0].plan.precisions.dtypes
+    anatomist = Anatomist(source.network, original.outer, windows[0], recipe, cluster, dtypes)
     every, chains = range(source.network.depth), [size.journal.branches(cuts) for size in sizes]
     for index in every:
         report(Progress("Blocks", index, len(every)))
@@ -111,7 +112,8 @@ def _by_blocks(
         reading, size.journal = source.on(scouts), size.journal.on(scouts)
         size.chain = size.journal
         original = _begin(reading, windows, [size], for_streams, scouts, report)
-        anatomist = Anatomist(network, original.outer, windows[0], size.plan.recipe, scouts)
+        recipe, dtypes = size.plan.recipe, size.plan.precisions.dtypes
+        anatomist = Anatomist(network, original.outer, windows[0], recipe, scouts, dtypes)
         errands = Errands(
             size.journal.on(alone), size.stream, windows, size.plan, mail, cluster, report
         )
@@ -241,6 +243,9 @@ def _end(original: Stream, size: Size, windows: np.ndarray, cluster: Cluster) ->
     size.parts = [*(f"block-{index}" for index in range(network.depth)), "head"]
     scored = size.held_out or size.stream
     del size.stream
+    if plan.precisions.dtype == "float16":
+        start = plan.stream(network, outer.arrays, windows, cluster, scored.budget)
+        scored = start.only(plan.held_out).running_in(plan.precisions.dtypes)
     with timing.timed("head"):
         for name in size.parts[scored.index : -1]:
             scored = scored.advanced(network.load(journal.load(name).arrays))

@@ -91,10 +91,14 @@ def quantize(distq, text_file, tmp_path):
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
+def stand_in(monkeypatch, tmp_path_factory):
     """The real client talks to a stand-in for the Hub, with a token that may write."""
     with hub_stand_in.serving() as hub:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.address)
+        files = hub.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
+        cache = str(tmp_path_factory.mktemp("cache"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", cache)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "writes")

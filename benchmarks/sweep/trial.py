@@ -22,7 +22,7 @@ from distq.settings import QuantizeSettings
 from tests import tiny
 
 _JOB = {"bits": 3, "group_size": 32, "num_samples": 16, "sequence_length": stock.WINDOW}
-_PRESETS = {"balanced": {"tesseraq_steps": 4}, "nearest": {}}
+_PRESETS = {"balanced": {"tesseraq_steps": 4, "awq": True}, "nearest": {}}
 _EMULATED = {"num_samples": 1, "sequence_length": 12, "tesseraq_steps": 1, "distill_steps": 1}
 _EMULATED |= dict.fromkeys(("awq", "range_search", "compensation"), False)
 _UNSEEN_WINDOWS = 8

@@ -61,6 +61,7 @@ class Quantized(QuantizeReport):
     """A finished job's report, with the gates that it failed.
 
     generation: None unless a check was asked for, since it loads the whole checkpoint.
+    visibility: of the repository that it was uploaded to: public, gated or private.
     """
 
     failures: list[str]
@@ -68,6 +69,7 @@ class Quantized(QuantizeReport):
     behaviour: Behaviour | None
     checkpoint: str
     uploaded_to: str | None
+    visibility: str | None = None
 
 
 def _quantize_sizes(
@@ -86,9 +88,10 @@ def _quantize_sizes(
             generation=review.generation if settings.asks_for_checks else None,
             behaviour=review.behaviour,
             checkpoint=review.checkpoint,
-            uploaded_to=repository,
+            uploaded_to=there.repository if there else None,
+            visibility=there.visibility if there else None,
         )
-        for result, review, repository in zip(done, reviews, uploads, strict=True)
+        for result, review, there in zip(done, reviews, uploads, strict=True)
     ]
 
 

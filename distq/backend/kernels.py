@@ -160,6 +160,9 @@ def _future(start: int, stop: int, sharing: int) -> np.ndarray:
 def _fast_attention(
     q: mx.array, k: mx.array, v: mx.array, *, scale: float, mask: Any = None, **options: Any
 ) -> mx.array:
+    if q.dtype == k.dtype == v.dtype == mx.float16 and not isinstance(mask, mx.array):
+        q, k, v = (x.astype(mx.float32) for x in (q, k, v))  # as a GPU's kernel does inside
+        return _fast_attention(q, k, v, scale=scale, mask=mask, **options).astype(mx.float16)
     batch, heads, length, _ = q.shape
     plain_causal = isinstance(mask, str) and all(value is None for value in options.values())
     if not (plain_causal and length == k.shape[2] and q.dtype == mx.float32):

@@ -1,7 +1,9 @@
 """Turn `--data` into windows: for calibration, or for scoring. Rank 0 alone runs this."""
 
+import contextlib
 import dataclasses
 import hashlib
+from collections import Counter
 from dataclasses import dataclass
 from importlib import resources
 
@@ -10,7 +12,7 @@ import numpy as np
 from distq.backend import device
 from distq.calibration import hub, locating, overlap, wikitext, windows
 from distq.calibration.default import MIX
-from distq.calibration.drawing import Drawer, Drawn, Order
+from distq.calibration.drawing import Drawer, Drawn, Order, TooLittleText
 from distq.errors import DistqError, UsageError
 from distq.events import Info, Listener, Notice
 from distq.generate import self_text
@@ -18,7 +20,7 @@ from distq.generate.openings import Openings
 from distq.settings import VerifySettings
 from distq.settings.data import PAPERS_LENGTH, SCORING_LENGTH, SCORING_WINDOWS, DataSettings, Source
 from distq.sources.folder import ModelFolder
-from distq.sources.loading import load_tokenizer
+from distq.sources.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,19 @@ class Reader:
             return self._checked(self._as_the_papers(count, length, avoided))
         return self._read(data, Order(count or SCORING_WINDOWS, length + 1, seed, avoided))
 
+    def in_full(self, data: DataSettings, count: int, length: int, seed: int, marks: str) -> Corpus:
+        """As `for_scoring`, and the default text makes up what `data` is short of."""
+        order, parts = Order(count, length + 1, seed, overlap.Marks(marks)), []
+        with contextlib.suppress(TooLittleText):
+            parts = self._mix(data, order) if data.sources else []
+        if short := count - sum(len(part.windows) for part in parts):
+            if data.sources:
+                self._report(
+                    Notice(f"--data is {short} of {count} windows short; the default adds them.")
+                )
+            parts += self._default(dataclasses.replace(order, count=short))
+        return self._joined(parts)
+
     def built_in(self, length: int) -> Corpus:
         """A short passage, to judge a job that has no data."""
         text = resources.files(__package__).joinpath("passage.txt").read_text("utf-8")
@@ -113,7 +128,11 @@ class Reader:
         return corpus
 
     def _read(self, settings: DataSettings, order: Order) -> Corpus:
-        parts = self._mix(settings, order) if settings.sources else self._default(order)
+        return self._joined(
+            self._mix(settings, order) if settings.sources else self._default(order)
+        )
+
+    def _joined(self, parts: list[Drawn]) -> Corpus:
         total = sum(len(part.windows) for part in parts)
         for part in parts:
             share = f" ({len(part.windows) / total:.0%})" * (len(parts) > 1)
@@ -148,7 +167,13 @@ class Reader:
                         "Raise its weight, or --num-samples."
                     )
                 )
-        return [parts[index] for index in sorted(parts)]
+        alike = Counter(part.name for part in parts.values())
+        return [
+            dataclasses.replace(part, name=f"{part.name} #{index + 1}")
+            if alike[part.name] > 1
+            else part
+            for index, part in sorted(parts.items())
+        ]
 
     def _default(self, order: Order) -> list[Drawn]:
         """Scoring keeps to WikiText, so that figures of different checkpoints compare."""

@@ -14,7 +14,7 @@ from distq.calibration.template import Template
 from distq.errors import DistqError
 from distq.events import Listener, Notice
 from distq.settings.data import Source
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 _MOST_TOKENIZED_WHOLE = 2**23  # characters; a longer text is sampled, as records are
 
@@ -140,7 +140,7 @@ class Drawer:
 
 def _too_little(name: str, tokens: int, order: Order) -> DistqError:
     if order.avoided is not None:
-        return DistqError(
+        return TooLittleText(
             f"Too little text: {name} has {tokens:,} tokens apart from the calibration text, and "
             f"one window needs {order.length}. Give other --data, or lower --sequence-length."
         )

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import huggingface_hub
@@ -12,9 +13,10 @@ import numpy as np
 from distq.calibration import records
 from distq.calibration.locating import HUB_PREFIX
 from distq.calibration.records import Record
-from distq.errors import DistqError, first_line
+from distq.errors import DistqError
 from distq.events import Listener, Notice
 from distq.settings.data import Source
+from distq.sources.hub import reason_of
 
 _PATIENCE_SECONDS = 5
 _LEAST_CHARACTERS = 2**26  # to stream, of a dataset that has more
@@ -48,7 +50,7 @@ def obstacle(dataset: str, revision: str | None = None) -> str | None:
         except huggingface_hub.errors.RepositoryNotFoundError:
             found.append("no file or public dataset has that name (for a private one, log in)")
         except Exception as error:  # any other failure means the same here
-            found.append(first_line(error))
+            found.append(reason_of(error))
 
     # In a thread, because a name lookup obeys no time-out.
     asker = threading.Thread(target=ask, daemon=True)
@@ -75,7 +77,8 @@ class Dataset:
                 f"The dataset {path} has no split {wanted[0]}. "
                 f"Add ,split= with one of: {', '.join(found)}."
             )
-        self.name = f"{path} ({', '.join(filter(None, [source.config, split]))})"
+        shown = Path(path).resolve().name if os.path.isdir(path) else path
+        self.name = f"{shown} ({', '.join(filter(None, [source.config, split]))})"
         self._rows = found[split]
         names = self._rows.column_names
         self._columns = names and records.needed(names, field, self.name)

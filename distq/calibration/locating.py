@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 @dataclass(frozen=True)
 class Local:
-    """root: the file or folder that was named, or None for a glob. binary: what was passed over."""
+    """name: without its folders, since checkpoints publish it.
+
+    root: the file or folder that was named, or None for a glob. binary: what was passed over.
+    """
 
     name: str
     root: Path | None
@@ -57,7 +61,8 @@ def find_files(source: Source) -> Local | None:
     elif re.search(r"[*?[]", source.name):
         matches = map(Path, glob.glob(str(path), recursive=True))
         paths = {file for m in matches for file in (_walk(m) if m.is_dir() else [m])}
-        found = _many(source.name, None, list(paths), source)
+        is_deep = re.search(r"[*?[]", str(path.parent))
+        found = _many("**/" * bool(is_deep) + path.name, None, list(paths), source)
     else:
         options = f" Its options are {', '.join(OPTIONS)}." * ("=" in source.name)
         raise DistqError(
@@ -77,18 +82,50 @@ def data_identity(settings: DataSettings) -> str | None:
     return " + ".join(map(_identity, settings.sources)) or None
 
 
+def public_entries(settings: DataSettings) -> tuple[str, ...]:
+    """Each `--data` without its folders. Files of one name get a numbered folder each."""
+    names = [_public_name(source) for source in settings.sources]
+    alike = Counter(
+        name for name, _ in set(zip(names, (s.name for s in settings.sources), strict=True))
+    )
+    return tuple(
+        spelled(
+            source, re.sub(f"^({HUB_PREFIX})?", rf"\g<0>{n}/", name) if alike[name] > 1 else name
+        )
+        for n, (source, name) in enumerate(zip(settings.sources, names, strict=True), 1)
+    )
+
+
+def spelled(source: Source, name: str) -> str:
+    """As `--data` takes it, under another name."""
+    options = [field for field in dataclasses.fields(source) if field.name != "name"]
+    given = [(f.name, value) for f in options if (value := getattr(source, f.name)) != f.default]
+    return name + "".join(f",{option}={value}" for option, value in given)
+
+
+def dataset_folder(source: Source) -> Path | None:
+    """Of `hf:FOLDER`, a local copy of a hub dataset."""
+    path = Path(os.path.expanduser(source.name.removeprefix(HUB_PREFIX)))
+    return path if source.name.startswith(HUB_PREFIX) and path.is_dir() else None
+
+
+def _public_name(source: Source) -> str:
+    if folder := dataset_folder(source):
+        return HUB_PREFIX + folder.resolve().name
+    local = find_files(source)
+    return source.name if local is None else "./" * (local.name in BUILT_IN) + local.name
+
+
 def _identity(source: Source) -> str:
-    name = source.name
-    if (local := find_files(source)) is not None:
-        contents = [(format_of(path, source), _sha256(path)) for path in local.files]
+    name, folder, local = source.name, dataset_folder(source), find_files(source)
+    if paths := sorted(_walk(folder)) if folder else local and local.files:
+        contents = [(format_of(path, source), _sha256(path)) for path in paths]
         if len(contents) == 1 and contents[0][0] == "text":
             digest = contents[0][1]
         else:
             digest = hashlib.sha256(json.dumps(contents).encode()).hexdigest()
         name = f"sha256 {digest[:16]}"
-    options = [field for field in dataclasses.fields(source) if field.name != "name"]
-    given = [(f.name, value) for f in options if (value := getattr(source, f.name)) != f.default]
-    return name + "".join(f",{option}={value}" for option, value in given)
+    return spelled(source, name)
 
 
 def _sha256(path: Path) -> str:

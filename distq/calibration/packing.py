@@ -9,7 +9,7 @@ import numpy as np
 from distq.calibration.overlap import Marks
 from distq.calibration.sampling import Piece
 from distq.calibration.windows import Encode, with_bos
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 
 @dataclass

@@ -13,7 +13,8 @@ MOST_CHARACTERS = 32_000_000
 MOST_LEVELS = 64
 CHATS = ("messages", "conversations", "conversation")
 CONTEXTS = ("input", "context")  # more of the user's turn, beside an instruction or a question
-_ASKING = ("prompt", "instruction", "question", "query", "problem", "input")
+# Beside an instruction, a prompt is the scaffold that the record was generated with.
+_ASKING = ("instruction", "prompt", "question", "query", "problem", "input")
 _ANSWERING = ("chosen", "output", "response", "completion", "solution", "answer")
 _SHAPES = (
     *(("messages",), ("conversations",), ("prompt", "completion"), ("text",), ("conversation",)),

@@ -8,7 +8,7 @@ import re
 from distq.calibration.shapes import Chat, Message, Unusable
 from distq.errors import first_line
 from distq.events import Listener, Notice
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 _PROBE = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")

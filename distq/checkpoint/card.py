@@ -1,6 +1,6 @@
 """The model card: README.md, with the front matter that the Hub reads. It names no local path."""
 
-import dataclasses
+import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,17 +10,24 @@ from typing import Any
 from huggingface_hub import CardData, RepoCard
 
 import distq
+from distq.checkpoint import places, writer
 from distq.checkpoint.provenance import Provenance
 from distq.events import amount
-from distq.settings import Precision, QuantizeSettings, flag
-from distq.sources.drafts import DRAFT_FILE
-from distq.sources.folder import LICENCE_FILES, LOCAL, ModelFolder
+from distq.settings import Precision
+from distq.sources.companions import is_licence
+from distq.sources.folder import LOCAL, ModelFolder
 
-FILE_NAME, COMMAND = "README.md", "## Command"
+FILE_NAME, PLOT = "README.md", "sizes.svg"
+QUALITY, SIZES, COMMAND = "## Quality", "## Sizes", "## Command"
+DRAFT_FACT = f"unquantized, beside this checkpoint, under its name with `{places.DRAFT_ENDING}`"
 _HERE = "To try it, run this in its folder:"
 _ROTATED = (
     "The weights are stored in a rotated basis. Adapters and draft heads that were trained on the "
-    "source do not work with this checkpoint; train them on it instead."
+    "source do not fit this checkpoint; train them on it instead."
+)
+_SCALED = (
+    "AWQ's scales are folded into the weights. Adapters that were trained on the source do not fit "
+    "this checkpoint; train them on it instead."
 )
 # A gate's terms bind derived models as the licence does.
 _INHERITED = ("license", "language", "extra_gated_")
@@ -28,40 +35,38 @@ _INHERITED = ("license", "language", "extra_gated_")
 
 @dataclass(frozen=True)
 class About:
-    """shaping: the settings that the command must repeat.
+    """command: the words that make the checkpoint again. is_mixed: a size target chose its bits.
 
     shares: of the weights, by precision. verdict: None if too few tokens were scored for one.
     """
 
-    settings: QuantizeSettings
-    shaping: tuple[str, ...]
+    command: list[str]
+    is_mixed: bool
     shares: dict[Precision, float]
     vision: bool
-    caveat: str | None
+    caveats: list[str]
     verdict: str | None
 
 
 def write(folder: Path, source: ModelFolder, made: Provenance, about: About) -> None:
-    inherited, report, vision = _inherited(source), made.report, about.vision
-    front: dict[str, Any] = inherited | {
+    report, vision, name = made.report, about.vision, source.public_name.removeprefix(LOCAL)
+    front: dict[str, Any] = _terms(source, folder) | {
         "library_name": "mlx",
         "pipeline_tag": "image-text-to-text" if vision else "text-generation",
         "tags": ["mlx", "distq"],
     }
-    name = source.public_name.removeprefix(LOCAL)
-    origin = f"a local model, {code(name)}"
     if source.revision:
-        relation = "finetune" if source.adapter else "quantized"
+        relation = "finetune" if made.adapter else "quantized"
         front |= {"base_model": name, "base_model_relation": relation}
-        origin = f"[{code(name)}](https://huggingface.co/{name}/tree/{source.revision})"
+    origin = _origin(source)
     if made.adapter:
-        origin += f", with the adapter {code(made.adapter.removeprefix(LOCAL))} merged in"
+        origin += f", with the adapter {code(Path(made.adapter).name)} merged in"
     recipe = report["recipe"] | {"rotation": made.basis is not None}
     stages = [key if on is True else f"{key} {on}" for key, on in recipe.items() if on]
     shares = sorted(about.shares.items(), key=lambda item: -item[1])
     facts = {
         "source": origin,
-        "licence": _licence(inherited, folder),
+        "licence": _licence(front, folder),
         "size": amount(report["size_bytes"]),
         "bits per weight": f"{report['bits_per_weight']:.2f} in the language model",
         "weights": ", ".join(f"{share:.1%} at {precision}" for precision, share in shares),
@@ -71,31 +76,68 @@ def write(folder: Path, source: ModelFolder, made: Provenance, about: About) -> 
     }
     if source.config.get("vision_config"):
         facts["vision tower"] = "unquantized" if vision else "left out: this model takes no images"
-    if (folder / DRAFT_FILE).exists():
-        facts["multi-token prediction"] = f"unquantized, in `{DRAFT_FILE}`"
+    if made.has_draft:
+        facts["multi-token prediction"] = DRAFT_FACT
     use = "mlx_vlm.generate --image IMAGE" if vision else "mlx_lm.generate"
     fits = {f"{fit['memory_gb']} GB": f"{fit['context']:,}" for fit in report["fits"]}
     blocks = [
         f"---\n{CardData(**front).to_yaml()}\n---",
-        f"# {code(name.rpartition('/')[2])}, {_width(report, about.settings)}, for MLX",
+        f"# {code(name.rpartition('/')[2])}, {_width(report, about.is_mixed)}, for MLX",
         _HERE,
         f'    {use} --model . --prompt "Hello"',
         table([f"made with distq {distq.__version__}", ""], facts.items()),
-        *filter(None, [about.caveat, _ROTATED if made.basis else None]),
+        *about.caveats,
+        *([_ROTATED] if made.basis else [_SCALED] if recipe["awq"] else []),
         "## Does it fit?",
         table(["a Mac's memory", "tokens of context"], fits.items())
         if fits
         else "It fits no one Mac.",
         "This is computed from the weights, the KV cache and the share that macOS gives the GPU.",
-        "## Quality",
-        table(["measured", ""], _measured(report, about.verdict).items()),
-        "The held-out text also chose between stages. `distq verify` scores text that did not."
-        if report["calibration"]
-        else "`distq verify` scores more text.",
+        QUALITY,
+        quality(report, about.verdict),
         COMMAND,
-        "    " + _printable(_command(source, about, made)),
+        "Local files go by their names alone. On a CPU, the same text gives the same bytes.",
+        "    " + _printable(shlex.join(about.command)),
     ]
     (folder / FILE_NAME).write_text("\n\n".join(blocks) + "\n", "utf-8")
+
+
+def write_for_draft(folder: Path, source: ModelFolder, is_drafter: bool) -> None:
+    """is_drafter: it is in the layout that mlx-vlm loads."""
+    front = _terms(source, folder)
+    front.update(library_name="mlx", tags=["mlx", "distq", "mtp"])
+    use = (
+        "To draft tokens with it, give it to `mlx_vlm.generate` as `--draft-model`."
+        if is_drafter
+        else "The tensors have the source's names, and the config is the source's."
+    )
+    blocks = [
+        f"---\n{CardData(**front).to_yaml()}\n---",
+        "# A draft head, for MLX",
+        f"These are the weights for multi-token prediction of {_origin(source)}, unquantized. They "
+        f"go with the checkpoint that has this name without `{places.DRAFT_ENDING}`.",
+        use,
+        f"Licence: {_licence(front, folder)}.",
+    ]
+    (folder / FILE_NAME).write_text("\n\n".join(blocks) + "\n", "utf-8")
+
+
+def quality(report: dict[str, Any], verdict: str | None) -> str:
+    figures = table(["measured", ""], _measured(report, verdict).items())
+    return f"{figures}\n\n`distq verify` scores more text, and is the stricter measure."
+
+
+def set_section(folder: Path, heading: str, body: str) -> None:
+    """In a finished checkpoint's card, whose other words may be the user's by now."""
+    if not (file := folder / FILE_NAME).exists():
+        return
+    text, section = file.read_bytes().decode(errors="surrogateescape"), f"{heading}\n\n{body}\n\n"
+    old = re.search(rf"(?ms)^{heading}\r?$.*?(?=^## |\Z)", text)
+    if place := old or re.search(rf"(?m)^(?={COMMAND}\r?$)", text):
+        text = text[: place.start()] + section + text[place.end() :]
+    else:
+        text += f"\n{section}"
+    writer.rewrite(file, text.encode(errors="surrogateescape"))
 
 
 def on_the_hub(text: str, repository: str) -> str:
@@ -105,8 +147,8 @@ def on_the_hub(text: str, repository: str) -> str:
     )
 
 
-def _width(report: dict[str, Any], settings: QuantizeSettings) -> str:
-    if settings.target_bytes(1) is not None:
+def _width(report: dict[str, Any], is_mixed: bool) -> str:
+    if is_mixed:
         return f"{report['bits_per_weight']:.2f} bits a weight"
     precision = Precision(**report["precision"])
     return f"{precision.bits}-bit" if precision.mode == "affine" else precision.mode.upper()
@@ -118,10 +160,7 @@ def _measured(report: dict[str, Any], verdict: str | None) -> dict[str, str]:
     return {
         "held-out text": _text(report["held_out"]),
         "mean KL from the source": f"{quality['kl']:.4f} nats",
-        **{
-            f"on {code(_last_name(kind))}": f"{kl:.4f}"
-            for kind, kl in quality["kl_by_text"].items()
-        },
+        **{f"on {code(kind)}": f"{kl:.4f}" for kind, kl in quality["kl_by_text"].items()},
         "perplexity": f"{quality['perplexity']:.2f} (source: {quality['source_perplexity']:.2f})",
         "same top token": f"{quality['top1_agreement']:.1%}",
         **({"same experts": f"{sum(routing) / len(routing):.1%}"} if routing else {}),
@@ -129,7 +168,26 @@ def _measured(report: dict[str, Any], verdict: str | None) -> dict[str, str]:
     }
 
 
-def _inherited(source: ModelFolder) -> dict[str, Any]:
+def _origin(source: ModelFolder) -> str:
+    name = source.public_name.removeprefix(LOCAL)
+    if source.revision:
+        return f"[{code(name)}](https://huggingface.co/{name}/tree/{source.revision})"
+    return f"a local model, {code(name)}"
+
+
+def _terms(source: ModelFolder, folder: Path) -> dict[str, Any]:
+    """What is inherited, less a link to a licence file that is not in the folder."""
+    terms = inherited(source)
+    link = str(terms.get("license_link", "https://"))
+    if not (
+        link.startswith(("https://", "http://")) or (folder / link.removeprefix("./")).is_file()
+    ):
+        del terms["license_link"]
+    return terms
+
+
+def inherited(source: ModelFolder) -> dict[str, Any]:
+    """The part of the front matter of the source's card that binds a checkpoint too."""
     try:
         text = (source.path / "README.md").read_text("utf-8-sig", "replace").lstrip()
         front = RepoCard(text).data.to_dict() if text.startswith("---") else {}
@@ -140,40 +198,17 @@ def _inherited(source: ModelFolder) -> dict[str, Any]:
 
 def _licence(front: dict[str, Any], folder: Path) -> str:
     named = front.get("license_name") or front.get("license")
-    files = sorted({file.name for pattern in LICENCE_FILES for file in folder.glob(pattern)})
+    files = sorted(filter(is_licence, (file.name for file in folder.iterdir())))
     if not named and not files:
         return "none was found in the source's files; check its terms before you share this"
     said = "the source's" + (f", {code(str(named))}" if named else "")
     return said + (f"; see {', '.join(map(code, files))}" if files else "")
 
 
-def _command(source: ModelFolder, about: About, made: Provenance) -> str:
-    """The flags that shaped the result, with the last name of each path."""
-    words = ["distq", "quantize", f"--model={source.public_name.removeprefix(LOCAL)}"]
-    words += [f"--revision={source.revision}"] if source.revision else []
-    for field in dataclasses.fields(about.settings):
-        value = getattr(about.settings, field.name)
-        if value == field.default or field.name not in about.shaping:
-            continue
-        if isinstance(value, bool):
-            words.append(flag(field.name if value else f"no_{field.name}"))
-        else:
-            items = value if isinstance(value, tuple) else (value,)
-            words += [f"{flag(field.name)}={_last_name(str(item))}" for item in items]
-    return shlex.join(words + ["--parallel=blocks"] * (made.job["parallel"] == "blocks"))
-
-
-def _last_name(value: str) -> str:
-    """A hub id, such as org/name, stays whole."""
-    first, slash, _ = value.partition("/")
-    is_path = slash and (first.startswith("~") or Path(first).is_dir())
-    return Path(value).name if is_path else value
-
-
 def _text(identity: dict[str, Any] | None) -> str:
     if identity is None:
         return "none"
-    name, digest = code(_last_name(identity["name"])), identity["sha256"][:12]
+    name, digest = code(identity["name"]), identity["sha256"][:12]
     return f"{name}, {identity['tokens']:,} tokens (SHA-256 {digest})"
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from distq.checkpoint import swift
 from distq.errors import DistqError
 from distq.settings import BITS, GROUP_SIZES
-from distq.sources.drafts import DRAFT_FILE
 from distq.sources.headers import INDEX_NAME, Header, Tensor, read_header, read_index
 
 _Json = dict[str, Any]
@@ -71,7 +70,6 @@ def _of_shards(
         )
         return
     present = {str(file.relative_to(folder)) for file in folder.rglob("*.safetensors")}
-    present -= {DRAFT_FILE} if index and DRAFT_FILE not in index.values() else set()
     listed = set(index.values() if index else headers)
     if absent := listed - present:
         yield f"{INDEX_NAME} lists {_some(absent)}, not in the folder. Restore what is missing."

@@ -1,62 +1,47 @@
 """The sizes of one model side by side: a table and a plot, on each one's card."""
 
 import math
-import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 from xml.sax.saxutils import escape
 
-from distq.checkpoint import card
+from distq.checkpoint import card, writer
 from distq.checkpoint.provenance import read_provenance
-from distq.events import Listener, Notice, amount
+from distq.checkpoint.upload import Uploaded
+from distq.events import amount
 
-PLOT = "sizes.svg"
-_HEADING = "## Sizes"
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 360, 70, 40, 30, 50
 
 Reports = dict[str, dict[str, Any]]  # by the size's name
 
 
-def write(folders: dict[str, Path], repositories: dict[str, str | None], report: Listener) -> None:
-    """By each size's name, its finished folder, and where it will be published."""
+def write(folders: dict[str, Path], published: Mapping[str, Uploaded]) -> None:
+    """By each size's name, its finished folder, and its repository if it has one by now.
+
+    The sizes have been scored on one text.
+    """
     made = {name: record.report for name, f in folders.items() if (record := read_provenance(f))}
     made = dict(sorted(made.items(), key=lambda item: item[1]["size_bytes"]))
-    if len({one["held_out"]["sha256"] for one in made.values()}) > 1:
-        report(
-            Notice(
-                "The sizes were scored on different text, so their cards do not "
-                "compare them. --restart --overwrite makes them all anew."
-            )
-        )
-        return
-    plot = _plot(made)
+    plot = _plot(made).encode()
     for name, folder in folders.items():
+        # Those who can read a public card would find nothing at a private repository.
+        sees_all = name in published and published[name].visibility == "private"
         links = {
-            other: f"https://huggingface.co/{repository}"
-            if repository
-            else f"../{quote(folders[other].name)}"
-            for other, repository in repositories.items()
-            if other != name
+            other: f"https://huggingface.co/{one.repository}"
+            for other, one in published.items()
+            if other != name and (sees_all or one.visibility != "private")
         }
-        section = f"{_HEADING}\n\n{_table(made, links)}\n\n![KL against size]({PLOT})\n\n"
-        if (file := folder / card.FILE_NAME).exists():
-            text = re.sub(rf"(?ms)^{_HEADING}\n.*?(?=^## )", "", file.read_text("utf-8"))
-            _replace(file, text.replace(f"\n{card.COMMAND}\n", f"\n{section}{card.COMMAND}\n", 1))
-        _replace(folder / PLOT, plot)
-    _replace(next(iter(folders.values())).parent / PLOT, plot)
+        writer.rewrite(folder / card.PLOT, plot)
+        body = f"{_table(made, name, links)}\n\n![KL against size]({card.PLOT})"
+        card.set_section(folder, card.SIZES, body)
+    writer.rewrite(next(iter(folders.values())).parent / card.PLOT, plot)
 
 
-def _replace(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}.partial")
-    partial.write_text(text, "utf-8")
-    partial.replace(file)
-
-
-def _table(made: Reports, links: dict[str, str]) -> str:
+def _table(made: Reports, own: str, links: dict[str, str]) -> str:
     rows = [
         (
-            f"[{name}]({links[name]})" if name in links else f"**{name}**",
+            f"[{name}]({links[name]})" if name in links else f"**{name}**" if name == own else name,
             amount(one["size_bytes"]),
             f"{one['bits_per_weight']:.2f}",
             f"{one['quality']['kl']:.4f}",

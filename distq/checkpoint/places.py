@@ -3,13 +3,15 @@
 import os
 from pathlib import Path
 
+DRAFT_ENDING = "-MTP"  # of a draft head's folder, and of its repository
+OLD_DRAFT_FILE = "mtp.safetensors"  # where version 3 of distq.json had the draft head
 # What would mislead a loader if it outlived its model. Any other file is the user's.
 OF_A_MODEL = (
     *("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "config.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt"),
     *("merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json", "distq.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
-    *("generation_config.json", "*processor_config.json", "mtp.safetensors", "sizes.svg"),
+    *("generation_config.json", "*processor_config.json", OLD_DRAFT_FILE, "sizes.svg"),
 )
 
 
@@ -27,6 +29,5 @@ def transcript_file(output: Path) -> Path:
     return output.parent / f"{output.name}.distq.txt"
 
 
-def upload_file(output: Path) -> Path:
-    """Names the repository that an unfinished upload has made."""
-    return output.parent / f".{output.name}.distq-upload"
+def draft_folder(output: Path) -> Path:
+    return output.parent / f"{output.name}{DRAFT_ENDING}"

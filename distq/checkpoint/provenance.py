@@ -2,31 +2,35 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distq.checkpoint.places import log_file
+from distq.checkpoint import writer
+from distq.checkpoint.places import OLD_DRAFT_FILE, log_file
 from distq.errors import DistqError
 from distq.events import finite
 from distq.sources.adapter import read_adapter
 from distq.sources.folder import LOCAL, ModelFolder
-from distq.sources.identity import identity
+from distq.sources.identity import identity, sha256_of
 
 FILE_NAME = "distq.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)
 class Provenance:
     """source: a hub id or a folder. job: its fingerprint. shards: their sizes, by name.
 
-    calibration_marks: see `distq.calibration.overlap`. adapter: its folder, if one was merged.
-    checksums: each shard's SHA-256. The first releases kept none.
+    adapter: its folder, if one was merged. checksums: each shard's SHA-256, from version 2.
     basis: the rotation of the residual stream, if any. files: all that the job wrote.
-    The file names a folder `local:NAME`; `read_provenance` puts back the run log's paths.
+    inputs: the SHA-256 of what was taken from each of the source's files, from version 4.
+    has_draft: whether a draft head belongs beside it.
+
+    Nothing private is in the file. It names a folder `local:NAME`, and has no
+    `calibration_marks` (see `distq.calibration.overlap`). `read_provenance` takes the paths and
+    the marks from the run log.
     """
 
     source: str
@@ -34,15 +38,18 @@ class Provenance:
     job: dict[str, Any]
     shards: dict[str, int]
     report: dict[str, Any]
-    calibration_marks: str
     adapter: str | None = None
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)
     basis: dict[str, Any] | None = None
     files: list[str] | None = None
+    inputs: dict[str, str] | None = None
+    has_draft: bool = False
+    calibration_marks: str = ""
+    format_version: int = FORMAT_VERSION
 
     def with_adapter(self, source: ModelFolder) -> ModelFolder:
         """What the job quantized, if `source` is the model that it read."""
-        if self.adapter is None:
+        if self.adapter is None or source.adapter:
             return source
         if identity(source)["model"] != self.job["model"]:
             remark = (
@@ -56,28 +63,49 @@ class Provenance:
         adapter = read_adapter(self.adapter)
         if adapter.digest != self.job["adapter_path"]:
             raise DistqError(f"The adapter {self.adapter} has changed since the job. {remedy}")
-        return dataclasses.replace(source, adapter=adapter)
+        return source.with_adapter(adapter)
 
-    def is_whole(self, folder: Path) -> bool:
-        if shard_sizes(folder) != self.shards or not (folder / "config.json").is_file():
-            return False
-        return not self.checksums or shard_checksums(folder) == self.checksums
+    def damage(self, folder: Path) -> str | None:
+        """The first file of weights that is not as it was written, or other file that is absent."""
+        needed = {"config.json", *(self.files or ())} - {"README.md", OLD_DRAFT_FILE}
+        wrong = {name for name, _ in shard_sizes(folder).items() ^ self.shards.items()}
+        wrong |= {name for name in needed if not (folder / name).is_file()}
+        changed = (n for n, known in self.checksums.items() if sha256_of(folder / n) != known)
+        return min(wrong) if wrong else next(changed, None)
+
+    def describing(self, folder: Path) -> "Provenance":
+        """With the files that a new folder holds."""
+        shards, files = shard_sizes(folder), filter(Path.is_file, folder.rglob("*"))
+        return dataclasses.replace(
+            self,
+            shards=shards,
+            checksums={name: sha256_of(folder / name) for name in shards},
+            files=sorted(str(file.relative_to(folder)) for file in files),
+        )
 
     def write(self, folder: Path) -> None:
-        document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        (folder / FILE_NAME).write_text(json.dumps(finite(document), indent=2) + "\n")
+        def public(path: str) -> str:
+            return LOCAL + Path(path.removeprefix(LOCAL)).name
+
+        document = {"format_version": None} | dataclasses.asdict(self)
+        document["source"] = self.source if self.revision else public(self.source)
+        document["adapter"] = self.adapter and public(self.adapter)
+        del document["calibration_marks"]
+        writer.rewrite(folder / FILE_NAME, (json.dumps(finite(document), indent=2) + "\n").encode())
+
+    def private_notes(self) -> dict[str, dict[str, str]]:
+        """For the run log: what `write` leaves out, each by a digest that the file has."""
+        paths = {self.job["model"]: None if self.revision else self.source}
+        paths[self.job.get("adapter_path")] = self.adapter
+        marks = self.calibration_marks
+        return {
+            "paths": {key: p for key, p in paths.items() if p and not p.startswith(LOCAL)},
+            "marks": {self.report["calibration"]["sha256"]: marks} if marks else {},
+        }
 
 
 def shard_sizes(folder: Path) -> dict[str, int]:
     return {file.name: file.stat().st_size for file in sorted(folder.glob("model*.safetensors"))}
-
-
-def shard_checksums(folder: Path) -> dict[str, str]:
-    found = {}
-    for name in shard_sizes(folder):
-        with (folder / name).open("rb") as file:
-            found[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return found
 
 
 def read_provenance(folder: Path) -> Provenance | None:
@@ -89,30 +117,31 @@ def read_provenance(folder: Path) -> Provenance | None:
         document = json.loads(file.read_bytes())
         if document["format_version"] > FORMAT_VERSION:
             raise DistqError(f"{file} was written by a newer distq. Upgrade distq to read it.")
-        if document["format_version"] == 1:  # held a folder's path itself, and merged nothing
-            document["adapter"] = None
-        document = {"checksums": {}, "basis": None, "files": None} | document
+        if document["format_version"] < 4:
+            document["has_draft"] = (folder / OLD_DRAFT_FILE).exists()
+        noted = _noted(folder.resolve())
         for key, setting in (("source", "model"), ("adapter", "adapter_path")):
-            if str(document[key]).startswith(LOCAL):
-                paths = _noted_paths(folder.resolve())
-                document[key] = paths.get(document["job"][setting], document[key])
-        return Provenance(
-            **{field.name: document[field.name] for field in dataclasses.fields(Provenance)}
-        )
-    except (ValueError, KeyError, TypeError) as error:
+            if str(document.get(key)).startswith(LOCAL):
+                document[key] = noted["paths"].get(document["job"][setting], document[key])
+        if calibration := document["report"].get("calibration"):
+            document.setdefault("calibration_marks", noted["marks"].get(calibration["sha256"], ""))
+        fields = (field.name for field in dataclasses.fields(Provenance))
+        return Provenance(**{name: document[name] for name in fields if name in document})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DistqError(
             f"{file} is damaged ({error!r}). Restore it, or remove it and pass --source."
         ) from error
 
 
-def _noted_paths(output: Path) -> dict[str, str]:
+def _noted(output: Path) -> dict[str, dict[str, str]]:
     """From every log beside the output, which may have been renamed. Its own log holds."""
-    own, paths = log_file(output), {}
-    for log in [*sorted(output.parent.glob(log_file(Path("*")).name)), own]:
+    noted: dict[str, dict[str, str]] = {"paths": {}, "marks": {}}
+    for log in [*sorted(output.parent.glob(log_file(Path("*")).name)), log_file(output)]:
         with contextlib.suppress(OSError):
-            for line in log.read_bytes().splitlines():
+            for line in (line for line in log.read_bytes().splitlines() if b'"paths"' in line):
                 # A job that was killed leaves half a line.
-                with contextlib.suppress(ValueError, KeyError, TypeError):
-                    if b'"paths"' in line:
-                        paths.update(json.loads(line)["paths"])
-    return paths
+                with contextlib.suppress(ValueError, AttributeError, TypeError):
+                    event = json.loads(line)
+                    for kind, notes in noted.items():
+                        notes.update(event.get(kind, {}))
+    return noted

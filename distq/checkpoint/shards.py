@@ -6,7 +6,6 @@ header, which the format lets end in spaces, and it is filled in once the data i
 
 import json
 import struct
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -25,13 +24,11 @@ _KINDS = {"bfloat": "BF", "float": "F", "uint": "U", "int": "I", "bool": "BOOL"}
 
 
 class _Shard:
-    def __init__(
-        self, path: Path, header_bytes: int = _HEADER_BYTES, most: int | None = None
-    ) -> None:
-        self.path, self.size, self._room, self._most = path, 0, header_bytes, most or SHARD_BYTES
+    def __init__(self, path: Path) -> None:
+        self.path, self.size = path, 0
         self.entries: dict[str, dict[str, Any]] = {}
         self._header_size = 64
-        path.write_bytes(bytes(8 + header_bytes))
+        path.write_bytes(bytes(8 + _HEADER_BYTES))
 
     def add(self, name: str, array: mx.array) -> bool:
         """False if the shard is full."""
@@ -42,7 +39,7 @@ class _Shard:
             "data_offsets": [self.size, self.size + array.nbytes],
         }
         header_size = self._header_size + len(json.dumps({name: entry}))
-        if self.entries and (self.size + array.nbytes > self._most or header_size > self._room):
+        if self.entries and (self.size + array.nbytes > SHARD_BYTES or header_size > _HEADER_BYTES):
             return False
         with self.path.open("ab") as file:
             file.write(octets(array).data)
@@ -50,27 +47,19 @@ class _Shard:
         self.size += array.nbytes
         return True
 
-    def finish(self, name: str, layout: str = "mlx") -> None:
+    def finish(self, name: str, layout: str) -> None:
         """Write the header, rename the file, and read the header back."""
         header = json.dumps({"__metadata__": {"format": layout}} | self.entries).encode()
         with self.path.open("r+b") as file:
-            file.write(struct.pack("<Q", self._room) + header.ljust(self._room))
+            file.write(struct.pack("<Q", _HEADER_BYTES) + header.ljust(_HEADER_BYTES))
         self.path = self.path.rename(self.path.with_name(name))
         shapes = {key: list(t.shape) for key, t in read_header(self.path).tensors.items()}
         if shapes != {key: entry["shape"] for key, entry in self.entries.items()}:
             raise DistqError(f"{self.path} does not read back as it was written. Check the disk.")
 
 
-def write_apart(file: Path, arrays: Weights) -> None:
-    """Arrays in the source's own layout, as one file. Uses them up."""
-    shard = _Shard(file, 8 * (16 + sum(len(name) + 32 for name in arrays)), sys.maxsize)
-    for name in sorted(arrays):
-        shard.add(name, arrays.pop(name))
-    shard.finish(file.name, "pt")
-
-
-def write_weights(folder: Path, parts: Iterable[Weights]) -> int:
-    """Uses up the parts. Returns the arrays' bytes."""
+def write_weights(folder: Path, parts: Iterable[Weights], layout: str = "mlx") -> int:
+    """Uses up the parts. Returns the arrays' bytes. layout: whose names they have, mlx or pt."""
     shards = [_Shard(folder / "0.safetensors")]
     for part in parts:
         for name in sorted(part):
@@ -79,7 +68,7 @@ def write_weights(folder: Path, parts: Iterable[Weights]) -> int:
                 shards.append(_Shard(folder / f"{len(shards)}.safetensors"))
     for number, shard in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        shard.finish(f"model{suffix}.safetensors")
+        shard.finish(f"model{suffix}.safetensors", layout)
     total = sum(shard.size for shard in shards)
     weight_map = {name: shard.path.name for shard in shards for name in shard.entries}
     index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}

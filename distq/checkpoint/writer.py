@@ -1,5 +1,6 @@
 """Write shards, index, config and tokenizer files as stock MLX loaders expect them."""
 
+import contextlib
 import errno
 import json
 import os
@@ -9,10 +10,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from distq.checkpoint import companions
+from distq.errors import DistqError
 from distq.methods.weights import Weights
 from distq.settings import Precision
-from distq.sources.folder import Config, ModelFolder
+from distq.sources import companions, shards
+from distq.sources.folder import Config
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
@@ -42,24 +44,47 @@ def quantized_config(
         if precision != default:
             quantization[path] = {"group_size": precision.group_size, "bits": precision.bits}
             quantization[path] |= {"mode": precision.mode} if names_modes else {}
-    kept = _restated(source, dtype)
+    kept = restated(source, dtype)
     if not vision:  # a config must not promise weights that are not there
         kept.pop("vision_config", None)
     return kept | {"quantization": quantization, "quantization_config": quantization}
 
 
-def write_small_files(folder: Path, source: ModelFolder, config: Config) -> None:
-    companions.copy(source.path, folder)
+def write_small_files(folder: Path, copies: Mapping[str, bytes], config: Config) -> None:
+    for name, content in copies.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _restated(config: Config, dtype: str) -> Config:
+def rewrite(file: Path, content: bytes) -> None:
+    """Change a file of a finished checkpoint in one step, or not at all."""
+    if file.exists() and file.read_bytes() == content:
+        return
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        with partial.open("wb") as opened:
+            opened.write(content)
+            opened.flush()
+            os.fsync(opened.fileno())  # some disks report that they are full only now
+        partial.replace(file)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise DistqError(
+            f"Cannot write {file}: {error.strerror or error}. The checkpoint is as it was. Check "
+            "the folder's free space and permissions; the same command then carries on."
+        ) from error
+
+
+def restated(config: Config, dtype: str) -> Config:
     """With our dtype, and without the source's quantization or paths, in sub-configs too."""
-    kept = companions.without_paths(config)
+    kept: Config = companions.without_paths(config)
     kept.pop("quantization_config", None)
+    kept.pop(shards.NAMING_KEY, None)
     for key, value in kept.items():
         if key in _DTYPE_KEYS:
             kept[key] = dtype
         elif key.endswith("_config") and isinstance(value, dict):
-            kept[key] = _restated(value, dtype)
+            kept[key] = restated(value, dtype)
     return kept

@@ -9,6 +9,8 @@ from distq.errors import UsageError
 from distq.settings import DEFAULT_TIMEOUT, LEAST_TIMEOUT, flag
 
 Settings = TypeVar("Settings")
+SIZE_FLAGS = ("bits", "target_bits", "target_size", "fit")
+_NAMING_ONE = ("model", "source", "adapter_path", "draft_model", "upload_repo")
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,16 +29,21 @@ class Several:
     text: str
 
 
-class _LastWithNotice(argparse.Action):
+class _Once(argparse.Action):
+    """Of a setting that is given twice the last holds. Of two models, neither is dropped."""
+
     def __call__(
         self, _: Any, options: argparse.Namespace, value: Any, name: str | None = None
     ) -> None:
-        if getattr(options, self.dest) not in (None, value):
-            options.notices = [
-                *getattr(options, "notices", ()),
-                f"{name} is given more than once, and the last holds. For several sizes, "
-                "give it a list with commas.",
-            ]
+        if (earlier := getattr(options, self.dest)) not in (None, value):
+            if self.dest in _NAMING_ONE:
+                raise UsageError(
+                    f"{flag(self.dest)} is given twice, as {earlier} and as {value}, and takes "
+                    "only one. Run the command once for each."
+                )
+            hint = " For several sizes, give it a list with commas." * (self.dest in SIZE_FLAGS)
+            notice = f"{name} is given more than once, and the last holds.{hint}"
+            options.notices = [*getattr(options, "notices", ()), notice]
         setattr(options, self.dest, value)
 
 
@@ -48,19 +55,13 @@ class Flags:
         self._defaults = {field.name: field.default for field in dataclasses.fields(settings)}
 
     def value(
-        self,
-        field: str,
-        kind: Callable[[str], object],
-        metavar: str,
-        about: str,
-        *aliases: str,
-        **more: Any,
+        self, field: str, kind: Callable[[str], object], metavar: str, about: str, *aliases: str
     ) -> None:
         default = self._defaults[field]
         if default not in (None, dataclasses.MISSING):
             about += f" (default: {default})"
         self._group.add_argument(
-            flag(field), *aliases, type=kind, metavar=metavar, help=about, **more
+            flag(field), *aliases, type=kind, metavar=metavar, help=about, action=_Once
         )
 
     def sizes(
@@ -72,7 +73,7 @@ class Flags:
             return Several(text) if "," in text else kind(text)
 
         one_or_several.__name__ = kind.__name__  # for argparse's message
-        self.value(field, one_or_several, metavar, about, *aliases, action=_LastWithNotice)
+        self.value(field, one_or_several, metavar, about, *aliases)
 
     def values(self, field: str, metavar: str, about: str, *aliases: str) -> None:
         self._group.add_argument(
@@ -132,18 +133,3 @@ def fill(settings: type[Settings], options: argparse.Namespace) -> Settings:
         elif field.default is dataclasses.MISSING:
             raise UsageError(f"{flag(field.name)} is required. Add it, or see --help.")
     return settings(**given)
-
-
-def as_flags(settings: Any, skip: str = "") -> list[str]:
-    """The flags that `fill` would turn back into these settings."""
-    flags = []
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        if value == field.default or field.name == skip:
-            continue
-        if isinstance(value, bool):
-            flags.append(flag(field.name if value else f"no_{field.name}"))
-        else:
-            items = value if isinstance(value, tuple) else (value,)
-            flags += [f"{flag(field.name)}={item}" for item in items]
-    return flags

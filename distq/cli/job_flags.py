@@ -3,14 +3,12 @@
 import argparse
 
 from distq.cli import habits
-from distq.cli.flags import Flags, Several, fill
+from distq.cli.flags import SIZE_FLAGS, Flags, Several, fill
 from distq.errors import UsageError
 from distq.settings import PRESETS, QuantizeSettings, flag
 from distq.settings.gates import ANSWER_TOKENS, ANSWER_TOKENS_ON_A_PAGE, BEHAVIOUR_GATES
 from distq.settings.quantize import FLOAT_MODES
 from distq.settings.sizes import as_sizes
-
-SIZE_FLAGS = ("bits", "target_bits", "target_size", "fit")
 
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +32,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
         "plan_for", str, "MACS", "with --dry-run: other Macs, as in 'm4-max:128GB x2, thunderbolt'"
     )
     job.value("upload_repo", str, "OWNER/NAME", "publish on the Hub, once every check has passed")
+    job.toggle("public", "let anyone see a new repository (default: only if the source is public)")
     job.trust_remote_code()
 
     stored = Flags(parser, QuantizeSettings, "precision")
@@ -76,7 +75,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
 
     stages = Flags(parser, QuantizeSettings, "stages (default: as the preset has them)")
     stages.toggle("rotation", "turn the weights to a basis without outliers, up to 4 bits")
-    stages.toggle("awq", "scale input channels by their importance")
+    stages.toggle("awq", "AWQ: scale input channels; the source's adapters then do not fit")
     stages.toggle("range_search", "shrink each group's range where that lowers the error")
     stages.toggle("compensation", "let later columns absorb each rounding error")
     stages.toggle("correction", "aim past the error of earlier layers")

@@ -52,20 +52,26 @@ def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> i
             "generation": asdict(result.review.generation) if settings.asks_for_checks else None,
             "behaviour": result.review.behaviour and asdict(result.review.behaviour),
             "uploaded_to": None,
+            "visibility": None,
         }
         for result in done
     ]
     try:
         cluster.lead(lambda: page.write(settings.report, reviews, display, held_out=True))
         uploads = commands.upload_those_that_passed(settings, done, cluster, display)
-        for facts, repository in zip(each, uploads, strict=True):
-            facts["uploaded_to"] = repository
+        for facts, one in zip(each, uploads, strict=True):
+            facts |= {"uploaded_to": one.repository, "visibility": one.visibility} if one else {}
     finally:  # neither a full disk nor the network must cost the figures
         rows = [("Time", wording.duration(seconds))]
-        rows += [("Uploaded to", facts["uploaded_to"]) for facts in each if facts["uploaded_to"]]
+        rows += [("Uploaded to", _where(facts)) for facts in each if facts["uploaded_to"]]
         if settings.sizes:
             results.show_several(display, reviews, rows)
         else:
             results.show_job(display, done[0].made, reviews[0], rows, settings.asks_for_checks)
         document(each)
     return max(review.exit_status for review in reviews)
+
+
+def _where(facts: dict[str, Any]) -> str:
+    how = "; its settings on the Hub can make it public" * (facts["visibility"] == "private")
+    return f"{facts['uploaded_to']}, which is {facts['visibility']}{how}"

@@ -11,7 +11,8 @@ from distq.evaluate.positions import Stretch
 from distq.events import Listener
 from distq.generate import batches, tools
 from distq.sources.folder import ModelFolder
-from distq.sources.loading import Tokenizer, load_tokenizer, load_whole
+from distq.sources.loading import load_whole
+from distq.sources.tokenizer import Tokenizer, load_tokenizer
 
 _REMEDY = "Repair the template, or drop the behaviour checks."
 _LEAST_REPEATS, _LEAST_LOOP = 3, 24

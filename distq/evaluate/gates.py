@@ -3,20 +3,23 @@
 import math
 
 from distq.evaluate.behaviour import Behaviour
-from distq.evaluate.quality import VERDICTS, Quality
+from distq.evaluate.quality import VERDICTS
+from distq.evaluate.report import Findings
 from distq.generate.trial import Trial
 from distq.settings import flag
 from distq.settings.gates import GateSettings
 
 
-def failures(settings: GateSettings, quality: Quality, compared: bool, trial: Trial) -> list[str]:
-    """compared: with a source. Only the two limits depend on what the user asked."""
-    found = []
+def failures(settings: GateSettings, findings: Findings, trial: Trial) -> list[str]:
+    """Only the two limits depend on what the user asked."""
+    found, quality = [], findings.quality
     figures = {"The perplexity": quality.perplexity}
-    if compared:
+    if findings.source is not None:
         figures |= {"The source's perplexity": quality.source_perplexity, "Mean KL": quality.kl}
     found += [f"{name} is not finite." for name, x in figures.items() if not math.isfinite(x)]
 
+    if findings.dtype == "float16" and not math.isfinite(quality.perplexity):
+        found.append("float16 overflows at 65,504. Quantize again with --dtype bfloat16.")
     kl, ratio, ruin = quality.kl, quality.perplexity_ratio, VERDICTS[-2][0]
     if settings.max_kl is not None and kl > settings.max_kl:
         found.append(f"Mean KL {kl:.6g} is above --max-kl {settings.max_kl:g}.")
@@ -30,7 +33,10 @@ def failures(settings: GateSettings, quality: Quality, compared: bool, trial: Tr
 
 
 def of_behaviour(settings: GateSettings, behaviour: Behaviour) -> list[str]:
-    """A check that the source gives no ground for fails only if its own flag asked for it."""
+    """What the source does not do, a checkpoint cannot lose: only its own flag fails such a check.
+
+    The long context always applies, so it fails if it was not measured.
+    """
     kls = [
         stretch.kl if math.isfinite(stretch.kl) else math.inf
         for stretch in behaviour.kl_by_position
@@ -55,14 +61,16 @@ def of_behaviour(settings: GateSettings, behaviour: Behaviour) -> list[str]:
         "max_context_kl": (
             max(kls, default=math.nan),
             "KL in a stretch of the long context",
-            "there is no text for it",
+            "no text could be drawn for the long context",
         ),
     }
     found = []
     for field, limit in settings.behaviour_limits.items():
         (value, what, why), is_least = figures[field], field.startswith("min")
         side = "below" if is_least else "above"
-        if math.isnan(value) and getattr(settings, field) is not None:
+        if math.isnan(value) and field == "max_context_kl":
+            found.append(f"{flag(field)} cannot be judged: {why}. Check the network and memory.")
+        elif math.isnan(value) and getattr(settings, field) is not None:
             found.append(f"{flag(field)} cannot be judged: {why}. Drop it.")
         elif value < limit if is_least else value > limit:
             found.append(f"{what}, {value:.3g}, is {side} {flag(field)} {limit:g}.")

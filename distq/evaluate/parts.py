@@ -93,7 +93,7 @@ class Gauge:
 
 
 def _state(stream: Stream, window: int) -> np.ndarray:
-    return np.asarray(hidden(stream.states[window]))
+    return np.asarray(hidden(stream.states[window]), np.float32)
 
 
 def _energy(state: np.ndarray) -> np.ndarray:

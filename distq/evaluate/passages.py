@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distq.evaluate.scores import Scores
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 _COUNT, _TOKENS, _LEAD_IN = 5, 24, 12
 _PART_OF_A_CHARACTER = "\ufffd"

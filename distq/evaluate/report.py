@@ -18,12 +18,14 @@ class Findings:
 
     blocks: each stage's loss, as distq recorded them when it made the checkpoint.
     passages: found only for a page. why_this_text: in a sentence.
+    dtype: the float type that the checkpoint runs in.
     """
 
     checkpoint: str
     source: str | None
     size_bytes: int
     bits_per_weight: float
+    dtype: str
     text: TextIdentity
     why_this_text: str
     quality: Quality

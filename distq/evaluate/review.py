@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from distq.backend import device
+from distq.calibration.corpus import Reader, window_length
 from distq.checkpoint.contract import violations
 from distq.errors import DistqError
 from distq.evaluate import gates, page, positions
@@ -14,6 +15,7 @@ from distq.evaluate.quality import too_few_tokens
 from distq.evaluate.report import Findings, VerifyReport
 from distq.events import Info, Listener, Notice, amount
 from distq.generate.trial import Prompt, Trial, encode_prompts, run_trial
+from distq.settings.data import SCORING_LENGTH, DataSettings
 from distq.settings.gates import GateSettings
 from distq.sources.folder import ModelFolder
 
@@ -56,14 +58,35 @@ class Reviewer:
         answers = self._answers(source, source, report)
         return replace(self, source=source, source_generation=shown, source_answers=answers)
 
+    def long_window(
+        self, data: DataSettings, seed: int, marks: str, scored: np.ndarray | None, report: Listener
+    ) -> np.ndarray | None:
+        """Text for the long context, clear of the calibration text that `marks` stands for.
+
+        scored: windows that are at hand, which serve if they are enough.
+        """
+        if self.source is None or "max_context_kl" not in self.settings.behaviour_limits:
+            return None
+        tokens = min(self.settings.long_context, self.source.context_length or 2**32)
+        if scored is not None and (window := positions.long_window(scored, tokens)).size > tokens:
+            return window
+        length = window_length(self.source, None, SCORING_LENGTH) - 1
+        try:
+            reader = Reader(self.source, self.trusted, report)
+            corpus = reader.in_full(data, -(-(tokens + 1) // length), length, seed, marks)
+        except DistqError as error:  # the gate then fails, which must not cost the other figures
+            report(Notice(str(error)))
+            return None
+        return positions.long_window(corpus.windows, tokens)
+
     def review(
-        self, found: Findings, folder: ModelFolder, windows: np.ndarray | None, report: Listener
+        self, found: Findings, folder: ModelFolder, window: np.ndarray | None, report: Listener
     ) -> VerifyReport:
-        """windows: text for the long context, if that is checked."""
+        """window: the long context, if that is checked and there is text for it."""
         trial, behaviour = self._ask(folder, report), None
-        failures = gates.failures(self.settings, found.quality, found.source is not None, trial)
+        failures = gates.failures(self.settings, found, trial)
         if self.settings.behaviour_limits and self.source:
-            behaviour = self._behaviour(self.source, folder, windows, report)
+            behaviour = self._behaviour(self.source, folder, window, report)
             failures += gates.of_behaviour(self.settings, behaviour)
         return VerifyReport(
             **vars(found),
@@ -79,19 +102,10 @@ class Reviewer:
         )
 
     def _behaviour(
-        self, source: ModelFolder, folder: ModelFolder, windows: np.ndarray | None, report: Listener
+        self, source: ModelFolder, folder: ModelFolder, window: np.ndarray | None, report: Listener
     ) -> Behaviour:
         stretches = []
-        if "max_context_kl" in self.settings.behaviour_limits and windows is not None:
-            length = min(self.settings.long_context, source.context_length or 2**32)
-            window = positions.long_window(windows, length)
-            if window.shape[1] <= 0.9 * length:
-                report(
-                    Notice(
-                        f"The scored text fills only {window.shape[1] - 1:,} tokens of "
-                        "--long-context. Raise --num-samples for more."
-                    )
-                )
+        if window is not None:
             stretches = positions.kl_by_position(source, folder, window, self.trusted, report)
         ours = self._answers(folder, source, report)
         return self._examination(source).compared(ours, self.source_answers, stretches)

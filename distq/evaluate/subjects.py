@@ -1,15 +1,16 @@
 """Find the checkpoints and their source, and refuse early those that do not compare."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distq.checkpoint.provenance import FILE_NAME, Provenance, read_provenance
 from distq.errors import DistqError, UsageError
+from distq.evaluate import marks
 from distq.events import BlockDone, Listener, Notice
 from distq.methods.rotation import Rotation
 from distq.settings import VerifySettings
 from distq.sources.folder import LOCAL, ModelFolder, locate
-from distq.sources.loading import load_tokenizer
+from distq.sources.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,25 @@ class Subjects:
 
 
 def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
-    checkpoints, records, marks = [], {}, b""
+    checkpoints, records = [], {}
     for name in (settings.checkpoint, *settings.others):
         folder = locate(name)
         blocks: list[BlockDone] = []
         basis = None
         if record := read_provenance(folder.path):
-            blocks, its_marks, basis = _recall(record, name)
-            records[name], marks = record, marks + its_marks
+            records[name], (blocks, basis) = record, _recall(record, name)
         checkpoints.append(Subject(name, folder, blocks, basis))
     source = None if settings.no_source else _source(settings, records, report)
     if source is not None and records:
         source = _as_quantized(source, records, report)
-    subjects = Subjects(checkpoints, source, base64.b64encode(marks).decode())
-    _check_comparable(subjects, settings.trust_remote_code)
-    return subjects
+    subjects, trusted = Subjects(checkpoints, source, ""), settings.trust_remote_code
+    _check_comparable(subjects, trusted)
+    avoided = marks.of_all(records.values(), settings, subjects.reference, trusted, report)
+    return replace(subjects, marks=avoided)
 
 
-def _recall(record: Provenance, name: str) -> tuple[list[BlockDone], bytes, Rotation | None]:
-    """Each block's losses, the calibration marks, and the basis."""
+def _recall(record: Provenance, name: str) -> tuple[list[BlockDone], Rotation | None]:
+    """Each block's losses, and the basis. Refuses a record that is damaged."""
     try:
         if not isinstance(record.source, str) or not isinstance(record.job["model"], str):
             raise TypeError("its source is not text")
@@ -68,7 +69,8 @@ def _recall(record: Provenance, name: str) -> tuple[list[BlockDone], bytes, Rota
             for block in record.report["blocks"]
         ]
         basis = Rotation.from_json(record.basis) if record.basis else None
-        return blocks, base64.b64decode(record.calibration_marks), basis
+        base64.b64decode(record.calibration_marks)
+        return blocks, basis
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DistqError(
             f"{FILE_NAME} of {name} is damaged ({error!r}). Restore it, or remove it and pass "

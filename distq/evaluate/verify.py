@@ -15,7 +15,7 @@ from distq.evaluate.subjects import find_subjects
 from distq.evaluate.walk import Walk
 from distq.events import Listener, Notice
 from distq.settings import VerifySettings
-from distq.sources.loading import load_tokenizer
+from distq.sources.tokenizer import load_tokenizer
 from distq.tracing.model import TracedModel
 
 
@@ -59,14 +59,20 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
     bases = [subject.basis for subject in subjects.checkpoints]
     measured = list(Walk(source, corpus.windows, cluster, report, budget).through(models, bases))
     reviewer = cluster.lead(lambda: reviewer.beside(subjects.source, report))
+    window = cluster.lead(
+        lambda: reviewer.long_window(
+            settings, settings.seed, subjects.marks, corpus.windows, report
+        )
+    )
     shows_passages = source and settings.report and cluster.rank == 0
     tokenizer, reports = load_tokenizer(reference, trusted) if shows_passages else None, []
-    for subject, found in zip(subjects.checkpoints, measured, strict=True):
+    for subject, model, found in zip(subjects.checkpoints, models, measured, strict=True):
         findings = Findings(
             checkpoint=subject.name,
             source=None if source is None else reference.name,
             size_bytes=found.storage.size_bytes,
             bits_per_weight=found.storage.bits_per_weight,
+            dtype=model.fetch().main,
             text=corpus.identity(),
             why_this_text=_why(settings, corpus.name, bool(subjects.marks)),
             quality=summarize(found.scores, corpus.kinds),
@@ -77,7 +83,7 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
         )
         reports.append(
             cluster.lead(
-                functools.partial(reviewer.review, findings, subject.folder, corpus.windows, report)
+                functools.partial(reviewer.review, findings, subject.folder, window, report)
             )
         )
     return reports
@@ -91,4 +97,4 @@ def _why(settings: VerifySettings, name: str, knows_calibration: bool) -> str:
         return why if settings.data else "No --data was given, and WikiText could not be reached."
     if knows_calibration:
         return f"{why} Text that the checkpoint was calibrated on is left out."
-    return f"{why} The checkpoint records no calibration text to keep clear of."
+    return f"{why} No calibration text is known, to keep clear of."

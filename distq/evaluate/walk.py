@@ -48,11 +48,9 @@ class Walk:
     def scores_alone(self, checkpoint: TracedModel) -> Scores:
         """Without a look at the parts."""
         assert self.source is not None
-        theirs, ours = (
-            self._alone(model, Storage(model, self.cluster), "Running a long context")
-            for model in (self.source, checkpoint)
-        )
-        return score(theirs, ours, self.windows, self.cluster, self.report)
+        self._teacher = self._teacher or self._alone(self.source, None, "Running the source")
+        ours = self._alone(checkpoint, Storage(checkpoint, self.cluster), "Running the checkpoint")
+        return score(self._teacher, ours, self.windows, self.cluster, self.report)
 
     def _measure(self, checkpoint: TracedModel, basis: Rotation | None, task: str) -> Measured:
         storage = Storage(checkpoint, self.cluster)
@@ -65,18 +63,19 @@ class Walk:
                 name = checkpoint.folder.name
                 self.report(Notice(f"{name} is not built like the source: blocks do not compare."))
         if self.source is not None and self._teacher is None:
-            counted = Storage(self.source, self.cluster)
-            self._teacher = self._alone(self.source, counted, "Running the source")
+            self._teacher = self._alone(self.source, None, "Running the source")
         scores = score(self._teacher, stream, self.windows, self.cluster, self.report)
         return Measured(scores, parts, storage)
 
-    def _alone(self, model: TracedModel, storage: Storage, task: str) -> Stream:
-        network = model.network
-        outer = storage.count(model.read(None))
+    def _alone(self, model: TracedModel, storage: Storage | None, task: str) -> Stream:
+        """storage: a checkpoint's. The source has none, and always runs in float32."""
+        network, counted = model.network, storage.count if storage else dict
+        outer = counted(model.read(None))
         stream = Stream.begin(network, outer, self.windows[:, :-1], self.cluster, self.budget)
+        stream = stream.running_in(model.fetch()) if storage else stream
         for index in range(network.depth):
             self.report(Progress(task, index, network.depth))
-            stream = stream.advanced(network.load(storage.count(model.read(index))))
+            stream = stream.advanced(network.load(counted(model.read(index))))
         self.report(Progress(task, network.depth, network.depth))
         return stream
 
@@ -88,6 +87,7 @@ class Walk:
         few = inputs[: len(gauge.windows)]
         outer = storage.count(checkpoint.read(None))
         stream = Stream.begin(network, outer, inputs, self.cluster, self.budget)
+        stream = stream.running_in(checkpoint.fetch())
         original = Stream.begin(
             source.network,
             source.read(None),

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 # The calls: tokens taken in, and the cache's capacity. None is a size that was traced.
 CALLS = ((11, 16), (1, 16), (8, 32))

@@ -23,7 +23,8 @@ from distq.generate.caches import probe
 from distq.generate.runtime import computes_in
 from distq.settings.export import ExportSettings
 from distq.sources.folder import ModelFolder, locate
-from distq.sources.loading import Tokenizer, load_tokenizer, load_whole
+from distq.sources.loading import load_whole
+from distq.sources.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
 

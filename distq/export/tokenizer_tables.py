@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from distq.errors import DistqError
 from distq.generate.prompts import PLACEHOLDER, render
 from distq.settings.generate import Request
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 # What the ByteLevel step of the tokenizers library splits on.
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"

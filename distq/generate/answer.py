@@ -12,7 +12,7 @@ from distq.errors import DistqError
 from distq.generate.chunks import Candidate, Chunk, Ending, Reason, Token
 from distq.generate.decoding import Cancelled, Steps, Task
 from distq.generate.detokenizer import TextStream
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 Chunks = Generator[Chunk, None, None]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 
 class TextStream:

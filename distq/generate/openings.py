@@ -8,7 +8,7 @@ from importlib import resources
 import numpy as np
 
 from distq.generate import tools
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 _REMEDY = "Repair it, or give --data a file."
 _SHARE_OF_FILES = 0.4  # of the code

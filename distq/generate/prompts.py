@@ -6,7 +6,7 @@ from typing import Any
 from distq.errors import DistqError, UsageError, first_line
 from distq.settings import flag
 from distq.settings.generate import Request
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 PLACEHOLDER = "DISTQ-USER-TURN"
 _REMEDY = "Check --system-prompt and --chat-template-config, or pass --ignore-chat-template."

@@ -8,7 +8,7 @@ import numpy as np
 
 from distq.errors import DistqError, UsageError, first_line
 from distq.generate.runtime import require_extra
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 # Given free whitespace, a weak model can spend all its tokens on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

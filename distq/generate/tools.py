@@ -9,7 +9,7 @@ from typing import Any
 from distq.errors import DistqError
 from distq.generate.prompts import render
 from distq.settings.generate import Request
-from distq.sources.loading import Tokenizer
+from distq.sources.tokenizer import Tokenizer
 
 Tool = dict[str, Any]
 Call = tuple[str, dict[str, Any]]  # the tool's name, and the arguments

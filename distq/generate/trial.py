@@ -18,7 +18,8 @@ from distq.generate.prompts import prompt_tokens
 from distq.generate.runtime import computes_in, evaluated, laid_out_for_one_token, made_ready
 from distq.settings.generate import Request
 from distq.sources.folder import ModelFolder
-from distq.sources.loading import Tokenizer, load_tokenizer, load_whole
+from distq.sources.loading import load_whole
+from distq.sources.tokenizer import Tokenizer, load_tokenizer
 
 _QUESTION, _OPENING = "Why is the sky blue?", "The sky is blue because"
 

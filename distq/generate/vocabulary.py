@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from distq.errors import DistqError, UsageError
 from distq.sources.folder import locate
-from distq.sources.loading import load_tokenizer
+from distq.sources.tokenizer import load_tokenizer
 
 
 class Words:

@@ -7,7 +7,7 @@ one precision for each is a knapsack problem.
 
 import heapq
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
@@ -18,6 +18,7 @@ from distq.methods.grid import group_errors, search_range
 from distq.settings import Precision
 
 _SAMPLED_ROWS = 48
+_NEGLIGIBLE = 1e-30
 
 
 @dataclass(frozen=True, order=True)
@@ -59,11 +60,48 @@ def expected_costs(
     return {p: float(error * mass[-1] / 2) for p, error in zip(precisions, summed, strict=True)}
 
 
-def allocate(options: Mapping[str, Sequence[Option]], budget: int) -> dict[str, Precision]:
+def allocate(
+    options: Mapping[str, Sequence[Option]],
+    budget: int,
+    weights: Mapping[str, int],
+    pinned: Mapping[str, Precision],
+) -> dict[str, Precision]:
     """One option a layer, within `budget`, which must cover the smallest of each.
 
-    From the smallest, keep taking the upgrade that fits and saves most per byte.
+    A layer whose options all cost nothing was not priced: no token or no gradient reached it.
+    That says nothing of its harm, so it gets the fewest bits that are not below the average.
+    weights: how many each layer has. pinned: the layers without a choice, for that average.
     """
+    unpriced = {path for path, layer in options.items() if not any(o.cost for o in layer)}
+    if not unpriced:
+        return _greedy(options, budget)
+
+    def with_floor(bits: int, is_ceiling: bool) -> dict[str, list[Option]]:
+        """Unpriced layers at these bits. Finer groups then take what the others leave."""
+        return {
+            path: [
+                replace(o, cost=o.precision.group_size * _NEGLIGIBLE) if path in unpriced else o
+                for o in layer
+                if o.precision.bits == bits
+                or (path not in unpriced and (o.precision.bits < bits or not is_ceiling))
+            ]
+            for path, layer in options.items()
+        }
+
+    affordable = [
+        bits
+        for bits in sorted({option.precision.bits for path in unpriced for option in options[path]})
+        if sum(min(layer).size for layer in with_floor(bits, False).values()) <= budget
+    ]
+    for bits in affordable:
+        chosen = _greedy(with_floor(bits, False), budget)
+        if sum(weights[path] * (p.bits - bits) for path, p in {**pinned, **chosen}.items()) <= 0:
+            return chosen
+    return _greedy(with_floor(affordable[-1], True), budget)
+
+
+def _greedy(options: Mapping[str, Sequence[Option]], budget: int) -> dict[str, Precision]:
+    """From the smallest options, keep taking the upgrade that fits and saves most per byte."""
     chosen = {path: min(layer) for path, layer in options.items()}
     spare = budget - sum(option.size for option in chosen.values())
     upgrades: list[tuple[float, str, Option]] = []

@@ -62,6 +62,8 @@ def announce(
         )
     if settings.rotation and not work.may_rotate:
         report(Notice("--rotation needs an untied head, and at most 4 bits, so it is left out."))
+    if work.recipe.awq:
+        report(Info("AWQ's scales change the basis, so the source's adapters will not fit."))
     if precisions.kept:
         report(
             Info("The source's MXFP4 experts are kept as they are. --no-keep-mxfp4 rounds them.")

@@ -133,6 +133,7 @@ def _shaped(settings: QuantizeSettings, work: Work, stages: Stages, windows: int
     tuning, distilling = (math.ceil(count * windows / work.batch) for count in epochs)
     recipe = replace(
         PRESETS["fast"],
+        awq=settings.recipe.awq,
         sensitivity=bool(sensitivity),
         anneal_steps=int(annealing),
         tesseraq_steps=tuning,

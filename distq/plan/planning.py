@@ -171,9 +171,13 @@ def fitted(
     sizes = plan.work.sizes
     _laid_out(settings, source, plan.precisions, now, peaks, begun, sizes, cluster)  # may refuse
 
-    source_dtype = source.fetch()
+    dtypes = source.fetch()
     report_new_remarks(source.folder, report)
-    precisions = replace(plan.precisions, dtype=settings.dtype or source_dtype)
+    precisions = replace(plan.precisions, dtype=settings.dtype or dtypes.main)
+    precisions = precisions.keeping_wide(dtypes.wide, source.network, settings)
+    if wide := sorted(precisions.precise - plan.precisions.precise):
+        more = f" and {len(wide) - 1} more" * (len(wide) > 1)
+        report(Info(f"Kept in float32, as in the source: {wide[0]}{more}."))
     precisions = _with_carried(precisions, source, plan.target, cluster)
     copies = zip(now, cluster.all_gather(source.supply.is_local), strict=True)
     now = [replace(machine, has_source=has_source) for machine, has_source in copies]

@@ -3,6 +3,7 @@
 import fnmatch
 import math
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from distq.checkpoint import swift
@@ -12,6 +13,7 @@ from distq.methods.allocation import Option, allocate
 from distq.settings import BITS, GROUP_SIZES, Precision, QuantizeSettings, Recipe
 from distq.settings.quantize import FLOAT_MODES
 from distq.sources.folder import ModelFolder
+from distq.sources.weights import Dtypes
 from distq.tracing.network import Layer, Network
 
 _SIDE_LAYER_BITS = 8  # position tables, routers and the like: small, and much depends on them
@@ -23,7 +25,7 @@ class Precisions:
     """layers: by path, for the layers to quantize. notes: where they deviate, and why.
 
     choices: by path, what a size target may still choose from.
-    precise: parameters that the model wants kept in float32.
+    precise: parameters that stay in float32, as the model asks or as the source has them.
     carried_bytes: of weights that are copied whole, such as a vision tower's.
     twice: layers that are stored a second time, under another name.
     counts_all: whether a target counts those two, as a size does, and bits a weight do not.
@@ -48,6 +50,10 @@ class Precisions:
         return replace(self, carried_bytes=0, twice=frozenset())
 
     @property
+    def dtypes(self) -> Dtypes:
+        return Dtypes(self.dtype, self.precise)
+
+    @property
     def _counted(self) -> "Precisions":
         return self if self.counts_all else self.of_the_language_model
 
@@ -59,6 +65,26 @@ class Precisions:
         precision = precision or self.layers.get(_layer(name))
         size = layer_bytes(math.prod(network.shapes[name]), precision, dtype)
         return 2 * size if _layer(name) in self.twice else size
+
+    def keeping_wide(
+        self, wide: Set[str], network: Network, settings: QuantizeSettings
+    ) -> "Precisions":
+        """With the source's float32 tensors left so, but for large layers and pinned ones."""
+        pins = _pinned_bits(network, settings)
+        spared = {
+            path
+            for path in self.layers
+            if f"{path}.weight" in wide and path not in pins and _is_slight(network, path)
+        }
+        layers = {path: one for path, one in self.layers.items() if path not in spared}
+        return replace(
+            self,
+            layers=layers,
+            choices={path: one for path, one in self.choices.items() if path in layers},
+            notes=self.notes | dict.fromkeys(sorted(spared), "float32, as in the source"),
+            precise=self.precise
+            | {n for n in wide & network.shapes.keys() if _layer(n) not in layers},
+        )
 
     def calibrates_head(self, network: Network, recipe: Recipe) -> bool:
         """A tied table needs a further pass, which at 8 bits pays only in correction's place."""
@@ -111,12 +137,13 @@ class Precisions:
             return counted.bytes_of(f"{path}.weight", network, precision)
 
         options = {
-            # A layer that no token reached has no cost, and takes the least.
             path: [Option(size(path, p), costs.get(path, {}).get(p, 0), p) for p in precisions]
             for path, precisions in self.choices.items()
         }
         fixed = counted.stored_bytes(network) - sum(size(p, self.layers[p]) for p in options)
-        return allocate(options, target - fixed)
+        weights = {path: math.prod(network.layers[path].shape) for path in self.layers}
+        pinned = {path: one for path, one in self.layers.items() if path not in options}
+        return allocate(options, target - fixed, weights, pinned)
 
 
 def choose_precisions(

@@ -7,25 +7,31 @@ a job that has begun keeps them, whatever a later release would choose.
 import dataclasses
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from distq.calibration.corpus import window_length
-from distq.calibration.locating import data_identity
+from distq.calibration.locating import data_identity, dataset_folder, spelled
 from distq.checkpoint import swift
 from distq.errors import DistqError
 from distq.events import Info, Listener
 from distq.settings import QuantizeSettings, flag
+from distq.settings.data import DataSettings
 from distq.settings.gates import GateSettings
 from distq.sources.folder import ModelFolder
-from distq.sources.identity import identity, template_digest
+from distq.sources.identity import identity, template_digest, tokenizer_digest
 
 Fingerprint = dict[str, Any]
 
 NO_EFFECT = (
     *("mlx_path", "overwrite", "restart", "trust_remote_code", "revision", "dry_run"),
-    *("max_memory", "work_dir", "backend", "shares", "allow_misreading", "plan_for", "upload_repo"),
+    *("max_memory", "work_dir", "backend", "shares", "allow_misreading", "plan_for"),
+    *("upload_repo", "public"),
     *(field.name for field in dataclasses.fields(GateSettings)),
 )
+# Digests that a fingerprint may lack, as its release took none.
+_OF_THE_SOURCE = {"chat_template": "chat template", "tokenizer": "tokenizer or code"}
+
 # The first format held only what was given, and each preset's stages. These are those of its
 # releases, by the stage; any other value came from a flag.
 _FIRST_PRESETS = {
@@ -38,8 +44,13 @@ _FIRST_PRESETS = {
 _FIRST_UNSET = ("embed_bits", "embed_group_size", "head_bits", "head_group_size", "sequence_length")
 
 
-def fingerprint(settings: QuantizeSettings, folder: ModelFolder) -> Fingerprint:
-    """Contents stand in for paths, so files may move between two runs of a job."""
+def fingerprint(
+    settings: QuantizeSettings, folder: ModelFolder, copies: Mapping[str, bytes]
+) -> Fingerprint:
+    """Contents stand in for paths, so files may move between two runs of a job.
+
+    copies: the source's `companions`.
+    """
     job = {k: v for k, v in dataclasses.asdict(settings).items() if k not in NO_EFFECT}
     # What a later release has added counts only where it is used.
     job |= {"mode": None} if settings.mode == "affine" else {}
@@ -50,6 +61,7 @@ def fingerprint(settings: QuantizeSettings, folder: ModelFolder) -> Fingerprint:
     job |= effective | {"data": data_identity(settings), "derived": derived}
     try:
         job |= identity(folder) | {"chat_template": template_digest(folder)}
+        job["tokenizer"] = tokenizer_digest(copies)
     except OSError as error:
         raise DistqError(
             f"Cannot read {error.filename}: {error.strerror}. Check that it exists, and its "
@@ -96,18 +108,28 @@ def upgraded(job: Fingerprint, embed_bits: int | None = None) -> Fingerprint:
     return tables | stages | job | {"derived": derived}
 
 
+def with_data_by_contents(job: Fingerprint, settings: QuantizeSettings) -> Fingerprint:
+    """Up to version 3 of distq.json, `--data hf:FOLDER` was known by its path."""
+    data = job.get("data")
+    for source in filter(dataset_folder, settings.sources if data else ()):
+        entry = spelled(source, source.name)
+        data = str(data).replace(entry, str(data_identity(DataSettings(data=entry))))
+    return job | ({"data": data} if data else {})
+
+
 def digest(job: Fingerprint) -> str:
     return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
 
 
 def difference(stored: Fingerprint, now: Fingerprint) -> str | None:
     """The first setting that differs, in words. One that a release lacked was off."""
-    if stored.get("chat_template", now["chat_template"]) != now["chat_template"]:
-        return "the source's chat template has changed"
+    for name, what in _OF_THE_SOURCE.items():
+        if stored.get(name, now[name]) != now[name]:
+            return f"the source's {what} has changed"
     for name in now | stored:
         left_open = name in now["derived"] and (name in stored["derived"] or name not in stored)
         was, wanted = (job.get(name) or "off or unset" for job in (stored, now))
-        if was != wanted and not left_open and name not in ("derived", "parallel", "chat_template"):
+        if was != wanted and not left_open and name not in ("derived", "parallel", *_OF_THE_SOURCE):
             return f"{flag(name)} was {was}, and is now {wanted}"
     return None
 

@@ -68,7 +68,9 @@ class Journal:
         earlier = self.read_note("layout", self.root)
         if earlier and (layers := earlier.facts.get("layers")):
             layers = {path: Precision(*fields) for path, fields in layers.items()}
-            precisions = replace(precisions, layers=layers, dtype=earlier.facts["dtype"])
+            precise = precisions.precise - {f"{path}.weight" for path in layers}
+            dtype = earlier.facts["dtype"]
+            precisions = replace(precisions, layers=layers, dtype=dtype, precise=precise)
         job = job | {"parallel": "blocks" if sharing.layout.cuts else "data"}
         self._cluster.lead(lambda: self._entries.write_header(Header(job, self.root)))
         facts = asdict(sharing.layout) | {

@@ -9,6 +9,7 @@ from typing import Any
 
 from distq.backend.device import peak_bytes
 from distq.checkpoint.places import log_file
+from distq.checkpoint.provenance import Provenance
 from distq.cluster import Cluster
 from distq.events import BlockDone, Event, Info, Listener, Notice, finite
 from distq.plan.forecast import Forecast
@@ -59,10 +60,11 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             _append(self.path, event, facts)
 
 
-def note_paths(output: Path, paths: dict[str, str]) -> None:
-    """Keep what the output must not publish. paths: by what a fingerprint calls their contents."""
-    if paths:
-        _append(log_file(output), "info", {"text": "The inputs' folders.", "paths": paths})
+def keep_private(output: Path, record: Provenance) -> None:
+    """Keep what the output must not publish."""
+    if any((notes := record.private_notes()).values()):
+        text = "The inputs' folders, and the marks of the calibration text."
+        _append(log_file(output), "info", {"text": text, **notes})
 
 
 def _append(log: Path, event: str, facts: dict[str, Any]) -> None:

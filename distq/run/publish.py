@@ -8,25 +8,25 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from distq.checkpoint import card, contract, shards, swift, writer
-from distq.checkpoint.provenance import Provenance, shard_checksums, shard_sizes
+from distq.checkpoint.provenance import Provenance
 from distq.errors import DistqError
-from distq.evaluate.quality import too_few_tokens
+from distq.evaluate.quality import verdict_to_publish
 from distq.evaluate.report import Findings
 from distq.evaluate.storage import stored_layers
 from distq.methods.affine import LEAVES
-from distq.methods.weights import Weights
+from distq.methods.weights import Weights, is_float
 from distq.plan import macs
+from distq.plan.planning import Plan
 from distq.plan.precisions import Precisions
-from distq.run import log
-from distq.run.fingerprint import NO_EFFECT
+from distq.run import command, inputs, log
 from distq.run.journal import Journal
 from distq.run.preparation import Prepared
 from distq.run.report import QuantizeReport
 from distq.run.size import Size
 from distq.run.timing import timed
 from distq.settings import Precision, QuantizeSettings
-from distq.sources import drafts
-from distq.sources.folder import LOCAL, Config, locate
+from distq.sources import companions, misreadings
+from distq.sources.folder import Config, locate
 from distq.tracing.model import TracedModel
 
 
@@ -38,10 +38,8 @@ def publish(job: Prepared, size: Size, source: TracedModel) -> QuantizeReport:
         layers: dict[str, Precision] = {}
         arrays = _arrays(journal, size.parts, source, plan.precisions.dtype, language, layers)
         stored = shards.write_weights(staged, arrays)
-        if names := files.draft_names():
-            with mx.stream(mx.cpu):
-                shards.write_apart(staged / drafts.DRAFT_FILE, drafts.opened(folder, names))
-        writer.write_small_files(staged, folder, _config(source, plan.precisions, layers))
+        copies = companions.read(folder, settings.trust_remote_code)
+        writer.write_small_files(staged, copies, _config(source, plan.precisions, layers))
         cache = macs.CacheSize.of(source, plan.precisions)
         made = dataclasses.replace(
             QuantizeReport.of(settings, size, job.corpus),
@@ -51,29 +49,28 @@ def publish(job: Prepared, size: Size, source: TracedModel) -> QuantizeReport:
             fits=macs.fitting(stored, cache),
         )
         provenance = Provenance(
-            source=folder.public_name,
+            source=folder.name,
             revision=folder.revision,
             job=size.job,
-            shards=shard_sizes(staged),
-            checksums=shard_checksums(staged),
+            shards={},
             report=dataclasses.asdict(made),
             # Held-out windows chose between stages, so they count as calibration text too.
             calibration_marks=job.corpus.marks() if plan.train else "",
-            adapter=LOCAL + folder.adapter.file.parent.name if folder.adapter else None,
+            adapter=str(folder.adapter.file.parent)
+            if folder.adapter and settings.adapter_path
+            else None,
             basis=source.rotation.as_json() if source.rotation else None,
-            files=sorted(str(f.relative_to(staged)) for f in staged.rglob("*") if f.is_file()),
-        )
+            inputs=inputs.digests(folder, copies),
+            has_draft=bool(files.draft_names()),
+        ).describing(staged)
         provenance.write(staged)
-        card.write(staged, folder, provenance, _about(job, made, source, layers))
+        card.write(staged, folder, provenance, _about(job, plan, made, source, layers))
         if broken := contract.violations(staged):
             raise DistqError(
                 f"The new checkpoint was not put in place, as loaders would refuse it: {broken[0]} "
                 "This is a fault in distq; the finished blocks are kept."
             )
-        paths = {} if folder.revision else {size.job["model"]: folder.name}
-        if folder.adapter:
-            paths[folder.adapter.digest] = str(folder.adapter.file.parent)
-        log.note_paths(journal.workspace.output, paths)
+        log.keep_private(journal.workspace.output, provenance)
     return made
 
 
@@ -90,21 +87,21 @@ def _shares(layers: dict[str, Precision], source: TracedModel) -> dict[Precision
 
 
 def _about(
-    job: Prepared, made: QuantizeReport, source: TracedModel, layers: dict[str, Precision]
+    job: Prepared,
+    plan: Plan,
+    made: QuantizeReport,
+    source: TracedModel,
+    layers: dict[str, Precision],
 ) -> card.About:
-    settings = job.settings
-    shaping = (
-        field.name
-        for field in dataclasses.fields(settings)
-        if field.name not in (*NO_EFFECT, "model", "parallel", "context")
-    )
+    folder = source.folder
+    caveats = [swift.obstacle(folder, layers), *misreadings.check(folder.name, folder.config, True)]
     return card.About(
-        settings=settings,
-        shaping=(*shaping, "trust_remote_code", "allow_misreading"),
+        command=command.of(job.settings, folder, plan, job.corpus),
+        is_mixed=plan.target is not None,
         shares=_shares(layers, source),
         vision=bool(source.files.tower),
-        caveat=swift.obstacle(source.folder, layers),
-        verdict=None if too_few_tokens(made.quality) else made.quality.verdict,
+        caveats=list(filter(None, caveats)),
+        verdict=verdict_to_publish(made.quality),
     )
 
 
@@ -116,14 +113,9 @@ def findings_of(made: QuantizeReport, settings: QuantizeSettings) -> Findings:
         source=settings.model,
         size_bytes=made.size_bytes,
         bits_per_weight=made.bits_per_weight,
+        dtype=made.dtype,
         text=made.held_out,
-        why_this_text=(
-            "It was drawn with the calibration text, and held out: no weight was fitted to it."
-            if made.calibration
-            else "This preset needs no calibration, so it is a sample of --data."
-            if settings.data
-            else "This preset needs no calibration, and no --data was given."
-        ),
+        why_this_text="It was held out: no weight was fitted to it.",
         quality=made.quality,
         blocks=made.blocks,
         layers=stored_layers(locate(settings.mlx_path), trusted) if settings.report else [],
@@ -153,6 +145,9 @@ def _arrays(
         yield arrays
     with mx.stream(mx.cpu):  # no GPU work may wait on the disk
         carried = files.carried(dtype)
+        for name, array in carried.items() if dtype == "float16" else ():
+            if is_float(array) and not mx.isfinite(array).all():
+                raise DistqError(f"{name} overflows float16. Pass --dtype bfloat16 --restart.")
     yield carried
 
 

@@ -1,6 +1,6 @@
 """The start of a job: check the paths, take the output, and see how far an earlier run came."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distq.calibration.locating import find_files
@@ -9,17 +9,26 @@ from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.events import Info, Notice
 from distq.plan.planning import Plan
-from distq.run import destination
+from distq.run import destination, inputs
 from distq.run.entries import Entries, unresumable
-from distq.run.fingerprint import Fingerprint, difference, digest, fingerprint, upgraded
+from distq.run.fingerprint import (
+    Fingerprint,
+    difference,
+    digest,
+    fingerprint,
+    upgraded,
+    with_data_by_contents,
+)
 from distq.run.log import RunLog
 from distq.run.report import QuantizeReport
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
-from distq.sources import misreadings
+from distq.sources import companions, misreadings
 from distq.sources.folder import ModelFolder, hub_cache, locate_source
 from distq.tracing.network import Network
 from distq.tracing.spill import Budget
+
+_MADE_WITH_AWQ = "It was made with AWQ's scales, so the source's adapters do not fit it."
 
 
 @dataclass(frozen=True)
@@ -34,19 +43,23 @@ class Start:
 
 def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Start:
     """On rank 0."""
-    _check_paths(settings, [workspace.output, workspace.folder, log.path])
+    check_paths(settings, [workspace.output, workspace.folder, log.path])
     folder = locate_source(settings)
-    job = fingerprint(settings, folder)
+    copies = companions.read(folder, settings.trust_remote_code)
+    job = fingerprint(settings, folder, copies)
     # A job that was stopped just as it had published has nothing to restart.
     redo = settings.restart and (settings.overwrite or not workspace.folder.exists())
-    finished = None if redo else _finished(workspace.output, job, log)
+    finished = None if redo else _finished(workspace.output, settings, job, folder, copies, log)
     if finished is None:
         destination.check_replaceable(workspace.output, settings.overwrite)
     workspace.open()
     earlier = None if settings.restart else Entries(workspace).header()
+    earlier = earlier and replace(earlier, job=with_data_by_contents(earlier.job, settings))
     conflict = earlier and difference(earlier.job, job)
     if finished is not None:
         log(Info(f"{settings.mlx_path} already holds the result of this job."))
+        if finished.recipe.awq and not settings.recipe.awq:
+            log(Notice(f"{_MADE_WITH_AWQ} --restart --overwrite makes it without them."))
         if not conflict:  # another job's work stays
             workspace.clear()
     elif conflict:
@@ -70,7 +83,8 @@ def take_up(
     return Budget(for_streams, settings.spill_folder), Budget(room - for_streams)
 
 
-def _check_paths(settings: QuantizeSettings, written: list[Path]) -> None:
+def check_paths(settings: QuantizeSettings, written: list[Path]) -> None:
+    """Nothing that the job writes may overlap what it reads."""
     protected = {"the hub's cache": hub_cache()}
     if (source := Path(settings.model).expanduser()).exists():
         protected["the source"] = source
@@ -84,13 +98,26 @@ def _check_paths(settings: QuantizeSettings, written: list[Path]) -> None:
             destination.check_clear_of(path, {"the data": read})
 
 
-def _finished(output: Path, job: Fingerprint, log: RunLog) -> QuantizeReport | None:
+def _finished(
+    output: Path,
+    settings: QuantizeSettings,
+    job: Fingerprint,
+    folder: ModelFolder,
+    copies: dict[str, bytes],
+    log: RunLog,
+) -> QuantizeReport | None:
     try:
         made = read_provenance(output) if output.is_dir() else None
-        if made is None or difference(upgraded(made.job), job):
+        if made is None:
             return None
-        if not made.is_whole(output):
-            log(Notice(f"{output} holds this job's result, but its files are damaged."))
+        if differs := difference(with_data_by_contents(upgraded(made.job), settings), job):
+            log(Info(f"{output} holds another job's result: {differs}."))
+            return None
+        if damaged := made.damage(output):
+            log(Notice(f"{output} holds this job's result, but {damaged} is damaged or absent."))
+            return None
+        if changed := inputs.first_changed(made, output, folder, copies):
+            log(Notice(f"{output} is out of date: the source's {changed} has changed since."))
             return None
         if (made.job.get("parallel"), job["parallel"]) == ("blocks", "data"):
             return None  # the same job, but the user now asks for the exact way

@@ -1,7 +1,9 @@
 """Checks on a settings object, with messages that name its flags."""
 
+import dataclasses
 import re
 from collections.abc import Collection
+from typing import Any
 
 from distq.errors import UsageError
 
@@ -53,3 +55,18 @@ def require_text(settings: object, *fields: str) -> None:
     for field in fields:
         if getattr(settings, field) == "":
             raise UsageError(f"The {field.replace('_', ' ')} is empty. Give a value.")
+
+
+def as_flags(settings: Any, skip: str = "") -> list[str]:
+    """The flags that give these settings."""
+    flags = []
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if value == field.default or field.name == skip:
+            continue
+        if isinstance(value, bool):
+            flags.append(flag(field.name if value else f"no_{field.name}"))
+        else:
+            items = value if isinstance(value, tuple) else (value,)
+            flags += [f"{flag(field.name)}={item}" for item in items]
+    return flags

@@ -75,13 +75,17 @@ class Recipe:
         return not (self.correction or self.tesseraq_steps)
 
 
-_FAST = Recipe(awq=True, range_search=True, compensation=True, correction=True)
+# AWQ's scales gain nothing beside compensation, and change the basis that adapters rely on.
+_FAST = Recipe(range_search=True, compensation=True, correction=True)
+_AWQ = Recipe(awq=True, range_search=True)
 _BALANCED = dataclasses.replace(_FAST, sensitivity=True, tesseraq_steps=16)
 PRESETS = {
     "nearest": Recipe(),
     "fast": _FAST,
     "balanced": _BALANCED,
     "best": dataclasses.replace(_BALANCED, anneal_steps=24, distill_steps=24),
+    "awq": _AWQ,
+    "tesseraq": dataclasses.replace(_AWQ, tesseraq_steps=5000),
 }
 
 
@@ -136,6 +140,7 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     dry_run: bool = False
     plan_for: str | None = None
     upload_repo: str | None = None
+    public: bool | None = None
     parallel: str = "auto"
     backend: str = "mpi"
     shares: str | None = None
@@ -159,6 +164,8 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
         self._check_size()
         if self.plan_for is not None and not self.dry_run:
             raise UsageError("--plan-for plans for machines that are not here. Add --dry-run.")
+        if self.public is not None and self.upload_repo is None:
+            raise UsageError("--public says who may see a repository. Add --upload-repo.")
         _ = self.pins, self.target_bytes(1), self.memory_limits, self.pinned_shares
         _ = (
             self.seconds,

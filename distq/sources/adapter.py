@@ -9,7 +9,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,30 +18,61 @@ from distq.errors import DistqError
 from distq.methods.weights import Weights, to_float32
 from distq.sources.headers import load_unnamed, read_header
 
-_MLX_FILE, _PEFT_FILE = "adapters.safetensors", "adapter_model.safetensors"
+_MLX_FILE, PEFT_FILE = "adapters.safetensors", "adapter_model.safetensors"
 _PEFT_NAME = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 # PEFT names a layer as transformers holds it, which differs from its files by these wrappers.
 _WRAPPERS = {"base_model", "base_layer", "model", "transformer", "language_model"}
-# These starts of training subtract from the base model's weights.
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq")
+_TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|embeddings|word_embeddings|tok_embeddings)\..+")
+_HEAD = re.compile(r"(.*\.)?lm_head\..+")
+# Other starts of training, such as PiSSA, subtract from the base model's weights.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# With any of these, PEFT computes something else than W + scale · B A.
+_VARIANTS = (
+    *("layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config"),
+    *("use_qalora", "use_bdlora"),
+)
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """file: its weights. digest: of these and of its config. copy: to read in place of `file`."""
+    """file: its weights. digest: of these and of its config. copy: to read in place of `file`.
+
+    head: whether the base model's head is its own, or is the embeddings and stays or ceases to be.
+    """
 
     file: Path
     config: dict[str, Any]
     digest: str
     copy: IO[bytes] | None = None
+    head: Literal["own", "tied", "untied"] = "own"
 
-    def before_sanitize(self, weights: Weights) -> Weights:
-        """PEFT's adapters fit a release's own tensors."""
-        if self.file.name != _PEFT_FILE:
+    def unties_head(self) -> bool:
+        """PEFT changes a tied table as embeddings and as head apart. mlx-lm changes both alike."""
+        if self.file.name != PEFT_FILE:
+            return False
+        arrays = {n: a for n, a in self._arrays().items() if ".base_layer." not in n}
+        table, head = (
+            [arrays[name] for name in sorted(arrays) if role.fullmatch(name)]
+            for role in (_TABLE, _HEAD)
+        )
+        if len(table) == 2:  # the head's factors are the table's, transposed and swapped
+            table = [table[1].T, table[0].T]
+        with mx.stream(mx.cpu):
+            return len(table) != len(head) or not all(map(mx.array_equal, table, head))
+
+    def before_sanitize(self, weights: Weights, transposed: bool) -> Weights:
+        """PEFT's adapters fit a release's own tensors.
+
+        transposed: the release stores the blocks' layers as (inputs, outputs).
+        """
+        if self.file.name != PEFT_FILE:
             return weights
-        merged, names = dict(weights), {_bare(name): name for name in weights}
+        merged, arrays = dict(weights), self._arrays()
+        if self.head != "own":
+            merged, arrays = self._of_a_tied_table(merged, arrays)
+        names = {_bare(name): name for name in merged}
         layers: dict[str, Weights] = {}
-        for name, array in self._arrays().items():
+        for name, array in arrays.items():
             if found := _PEFT_NAME.fullmatch(name):
                 layers.setdefault(found[1], {})[found[2]] = array
             else:  # a module that was trained whole
@@ -52,7 +83,7 @@ class Adapter:
             a, b = (self._get(parts, "embedding_" * table + side, path) for side in "AB")
             weight = self._get(merged, name, path)
             delta = self._peft_scale(path, len(a)) * self._product(b, a, path)
-            flipped = table or (self.config.get("fan_in_fan_out") and "lm_head" not in path)
+            flipped = table or (transposed and "lm_head" not in path)
             weight = self._sum(
                 weight.T if flipped else weight, delta, parts.get("magnitude_vector"), path
             )
@@ -78,6 +109,24 @@ class Adapter:
             if path not in adapted or leaf not in ("lora_a", "lora_b", "m"):
                 self._replace(merged, name, array)
         return merged
+
+    def _of_a_tied_table(self, weights: Weights, arrays: Weights) -> tuple[Weights, Weights]:
+        """The base's weights, with a head only if it is untied, and the arrays that fit them."""
+        tables = [name for name in weights if _TABLE.fullmatch(name) and name.endswith(".weight")]
+        if not tables:
+            return weights, arrays
+        table = min(tables, key=len)
+        # PEFT loads its saved copy of an adapted layer into the table that both share.
+        for name in [n for n in arrays if _TABLE.fullmatch(n) or _HEAD.fullmatch(n)]:
+            if name.endswith(".base_layer.weight"):
+                self._replace(weights, table, arrays.pop(name))
+        weights = {name: a for name, a in weights.items() if not _HEAD.fullmatch(name)} | {
+            name: a for name, a in weights.items() if name.endswith("lm_head.bias")
+        }
+        if self.head == "tied":
+            return weights, {name: a for name, a in arrays.items() if not _HEAD.fullmatch(name)}
+        head = "language_model." * table.startswith("language_model.") + "lm_head.weight"
+        return weights | {head: weights[table]}, arrays
 
     def _arrays(self) -> Weights:
         if self.copy:
@@ -126,17 +175,17 @@ class Adapter:
 
 def read_adapter(path: str) -> Adapter:
     folder = Path(path).expanduser().resolve()
-    file = next((folder / n for n in (_MLX_FILE, _PEFT_FILE) if (folder / n).is_file()), None)
+    file = next((folder / n for n in (_MLX_FILE, PEFT_FILE) if (folder / n).is_file()), None)
     if file is None:
         raise DistqError(
-            f"{path} is no folder with {_MLX_FILE} or {_PEFT_FILE}. Give --adapter-path the "
+            f"{path} is no folder with {_MLX_FILE} or {PEFT_FILE}. Give --adapter-path the "
             "folder that mlx-lm or PEFT saved; pickles such as adapter_model.bin are never loaded."
         )
     if not read_header(file).tensors:
         raise DistqError(f"{file} holds no weights. Save the adapter again.")
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
-        if file.name == _PEFT_FILE:
+        if file.name == PEFT_FILE:
             _check_peft(config, path)
         elif config.get("fine_tune_type") != "full":
             math.isfinite(config["lora_parameters"]["scale"])
@@ -154,8 +203,8 @@ def read_adapter(path: str) -> Adapter:
 def _check_peft(config: dict[str, Any], path: str) -> None:
     if (
         config.get("peft_type", "LORA") != "LORA"
-        or str(config.get("init_lora_weights")).startswith(_CHANGES_BASE)
-        or any(config.get(key) for key in ("layer_replication", "alora_invocation_tokens"))
+        or config.get("init_lora_weights") not in _PLAIN_STARTS
+        or any(config.get(key) for key in _VARIANTS)
     ):
         raise DistqError(
             f"{path} is not a plain LoRA or DoRA adapter. "

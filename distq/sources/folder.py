@@ -17,19 +17,17 @@ from distq.errors import DistqError
 from distq.settings import QuantizeSettings
 from distq.settings.quantize import DTYPES
 from distq.sources import hub, shards
-from distq.sources.adapter import Adapter, read_adapter
+from distq.sources.adapter import PEFT_FILE, Adapter, read_adapter
 from distq.sources.config import Config as Config
-from distq.sources.config import translated, untied
-from distq.sources.headers import INDEX_NAME, read_header, read_index
+from distq.sources.config import as_transformers_reads, translated, untied
+from distq.sources.headers import read_header
 from distq.sources.minifloats import is_minifloat_release
 
 LOCAL = "local:"  # stands before a folder's name, where its path must not be published
-LICENCE_FILES = ("LICEN[CS]E*", "licen[cs]e*", "*_LICENSE*", "NOTICE*", "Notice*", "USE_POLICY*")
-TEMPLATE_FILES = ("*.jinja", "additional_chat_templates/*.jinja")
+# To download. Which of them go along with a checkpoint is for `companions` to say.
 _SMALL_FILES = (
-    *("*.json", "*.model", "*.tiktoken", "*.txt", "*.py", "tokenizer*", "README.md"),
-    *TEMPLATE_FILES,
-    *LICENCE_FILES,
+    *("*.json", "*.model", "*.tiktoken", "*.txt", "*.py", "*.jinja", "tokenizer*", "README.md"),
+    *("*LICEN[CS]E*", "[Ll]icen[cs]e*", "*NOTICE*", "Notice*", "*USE_POLICY*", PEFT_FILE),
 )
 _OTHER_SUB_FOLDERS = ("*/*.json", "*/*.model", "*/*.tiktoken", "*/*.txt", "*/*.py")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
@@ -96,6 +94,11 @@ class ModelFolder:
         return all(config.get("tie_word_embeddings", True) for config in self._configs)
 
     @property
+    def adapter_shares_head(self) -> bool:
+        """Whether an adapter is merged on the view that the base's head is its embeddings."""
+        return self.adapter is not None and self.adapter.head != "own"
+
+    @property
     def only_mlx_vlm_knows(self) -> bool:
         sees = self.config.get("vision_config") and not self.config.get("model_file")
         return bool(sees) and not is_known(self.config["model_type"])
@@ -109,13 +112,40 @@ class ModelFolder:
         return [self.config.get("text_config") or {}, self.config]
 
     def weight_files(self) -> list[Path]:
-        names = shards.choose(self.name, self.path, shards.files_in(self.path))
+        present = shards.files_in(self.path, self.config)
+        # The cache may hold other weights of the same commit than those that transformers loads.
+        known = hub.known_files(self.name, self.revision) if self.revision else None
+        names = shards.choose(self.name, self.path, known or present, self.config)
+        if absent := set(names) - present:
+            raise DistqError(f"{min(absent)} of {self.name} is not downloaded. Repeat the command.")
         return [self.path / name for name in names]
+
+    def with_adapter(self, adapter: Adapter) -> "ModelFolder":
+        """The model that the adapter's own library runs."""
+        if self.adapter and self.adapter.digest != adapter.digest:
+            raise DistqError(
+                f"{self.name} holds an adapter of its own, which transformers applies, and "
+                f"{adapter.file.parent} is another. Give a copy of the model without "
+                f"adapter_config.json and {PEFT_FILE}, or merge that adapter first."
+            )
+        if not self._shares_one_table():
+            return replace(self, adapter=adapter)
+        if not adapter.unties_head():
+            return replace(self, adapter=replace(adapter, head="tied"))
+        adapter = replace(adapter, head="untied")
+        return replace(self, adapter=adapter, config=untied(self.config), stores_head=True)
+
+    def _shares_one_table(self) -> bool:
+        flags = (config.get("tie_word_embeddings") for config in reversed(self._configs))
+        default = getattr(as_transformers_reads(self.config), "tie_word_embeddings", self.ties_head)
+        return bool(next((flag for flag in flags if flag is not None), default))
 
     def hides_own_head(self) -> bool:
         """Whether a loader may drop a stored head as tied, although it repeats no table."""
         flags = [config.get("tie_word_embeddings") for config in self._configs if config]
-        if self.stores_head is False or all(flag is False for flag in flags):
+        if self.stores_head is False or (
+            all(flag is False for flag in flags) and not self.adapter_shares_head
+        ):
             return False
         try:
             arrays: dict[str, Any] = {}
@@ -135,6 +165,8 @@ class ModelFolder:
     def fetch_weights(self) -> None:
         if absent := self._absent_weights():
             hub.download(self.name, self.revision, map(glob.escape, absent))
+            if any(not (self.path / name).exists() for name in absent):
+                raise self._not_cached()
 
     def _absent_weights(self) -> dict[str, int]:
         """Sizes by name. The hub is asked only if the cache is not plainly complete."""
@@ -150,12 +182,18 @@ class ModelFolder:
         except hub.Unreachable as error:
             if cached:
                 return {}
-            raise DistqError(
-                f"The weights of {self.name} are not all in the hub's cache, and the hub does "
-                "not answer. Check the network, and that HF_HUB_OFFLINE is not set."
-            ) from error
-        wanted = shards.choose(self.name, self.path, sizes)
-        return {name: sizes[name] for name in wanted if not (self.path / name).exists()}
+            raise self._not_cached() from error
+        wanted = shards.choose(self.name, self.path, sizes, self.config)
+        absent = {name: sizes[name] for name in wanted if not (self.path / name).exists()}
+        if absent and huggingface_hub.is_offline_mode():
+            raise self._not_cached()
+        return absent
+
+    def _not_cached(self) -> DistqError:
+        return DistqError(
+            f"The weights of {self.name} are not all in the hub's cache, and the hub does "
+            "not answer. Check the network, and that HF_HUB_OFFLINE is not set."
+        )
 
 
 def locate(name: str, revision: str | None = None) -> ModelFolder:
@@ -181,10 +219,11 @@ def locate(name: str, revision: str | None = None) -> ModelFolder:
     raw = _read_config(path, name, commit)
     # An MLX checkpoint is read as its loaders read it, right or wrong.
     config = raw if "quantization" in raw else translated(raw)
-    folder = ModelFolder(
-        name if commit else str(path), commit, path, config, _stores_head(path, commit)
-    )
-    if "quantization" not in raw and folder.hides_own_head():
+    folder = ModelFolder(name if commit else str(path), commit, path, config)
+    folder = replace(folder, stores_head=_stores_head(folder))
+    if "quantization" in raw:
+        return folder
+    if folder.hides_own_head():
         remark = (
             f"{name} stores a head that differs from its embeddings, although tie_word_embeddings "
             "ties them. That head is used, as transformers does."
@@ -192,7 +231,13 @@ def locate(name: str, revision: str | None = None) -> ModelFolder:
         said = [remark] * any(
             c.get("tie_word_embeddings") for c in (config, config.get("text_config") or {})
         )
-        return replace(folder, config=untied(config), stores_head=True, remarks=said)
+        folder = replace(folder, config=untied(config), stores_head=True, remarks=said)
+    if (path / "adapter_config.json").exists() and any(path.glob("adapter_model.*")):
+        folder.remarks.append(
+            f"{name} holds an adapter beside its weights. It is merged in, as transformers applies "
+            "it. If the weights have it already, remove adapter_config.json."
+        )
+        return folder.with_adapter(read_adapter(str(path)))
     return folder
 
 
@@ -220,7 +265,7 @@ def locate_source(settings: QuantizeSettings, needs_weights: bool = True) -> Mod
     elif not folder.bytes_to_download():
         for file in folder.weight_files():
             read_header(file)
-    return replace(folder, adapter=adapter, keeps_vision=sees)
+    return replace(folder.with_adapter(adapter) if adapter else folder, keeps_vision=sees)
 
 
 def is_known(model_type: str) -> bool:
@@ -265,16 +310,16 @@ def _check_decoder(folder: ModelFolder) -> None:
         )
 
 
-def _stores_head(path: Path, commit: str | None) -> bool | None:
+def _stores_head(folder: ModelFolder) -> bool | None:
     """Never from cached shards: a job must build the same model before and after its download."""
     try:
-        if commit is None:
-            files = shards.choose(str(path), path, shards.files_in(path))
-            names = [name for file in files for name in read_header(path / file).tensors]
-        elif (path / INDEX_NAME).exists():
-            names = list(read_index(path) or ())
+        if folder.revision is None:
+            names = [name for file in folder.weight_files() for name in read_header(file).tensors]
         else:
-            return None
+            files = hub.known_files(folder.name, folder.revision) or ()
+            names = list(shards.index_in_use(folder.path, files, folder.config) or ())
+            if not names:
+                return None
     except DistqError:
         return None  # whoever reads the weights reports this
     return any(name.endswith("lm_head.weight") for name in names)
@@ -285,7 +330,7 @@ def _read_config(folder: Path, name: str, commit: str | None) -> Config:
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except FileNotFoundError as error:
-        files = hub.file_sizes(name, commit) if commit else shards.files_in(folder)
+        files = hub.file_sizes(name, commit) if commit else shards.files_in(folder, {})
         absent = DistqError(f"{name} has no config.json. {remedy}")
         raise shards.refusal(name, files) or absent from error
     except (OSError, ValueError) as error:

@@ -56,9 +56,9 @@ def load_unnamed(file: IO[bytes]) -> tuple[dict[str, mx.array], dict[str, str]]:
     return loaded[0], loaded[1]
 
 
-def read_index(folder: Path) -> dict[str, str] | None:
+def read_index(folder: Path, index: str = INDEX_NAME) -> dict[str, str] | None:
     """By tensor, its shard: always a safetensors file inside the folder. None without an index."""
-    file = folder / INDEX_NAME
+    file = folder / index
     if not file.exists():
         return None
     try:

@@ -22,6 +22,13 @@ class Unreachable(DistqError):
     """The hub gave no answer, and its cache has none either."""
 
 
+class Silent(tqdm):
+    """No bar at all, for a small file."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
 class _SlowDownloadBar(tqdm):
     """Of the hub's three bars, the one that counts bytes, and not for a look into the cache.
 
@@ -67,10 +74,29 @@ def download(
             raise
 
 
+def known_files(name: str, revision: str) -> dict[str, int] | None:
+    """A commit's file sizes by name, as the cache has noted them. Older clients noted none."""
+    try:
+        entries = huggingface_hub.get_cached_repo_tree(name, revision=revision)
+    except hub_errors.CachedRepoTreeNotFoundError:
+        return None
+    return {entry.path: entry.size for entry in entries}
+
+
 def file_sizes(name: str, revision: str) -> dict[str, int]:
+    if known := known_files(name, revision):
+        return known
     with _explained(name, revision):
         entries = huggingface_hub.HfApi().list_repo_tree(name, revision=revision, recursive=True)
         return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def reason_of(error: BaseException) -> str:
+    """The hub's own words, which its client puts after a line with little but a request id."""
+    for link in (error, error.__cause__):
+        if message := getattr(link, "server_message", None):
+            return " ".join(str(message).split()).rstrip(".")
+    return first_line(error.__cause__ or error)
 
 
 @contextlib.contextmanager
@@ -96,6 +122,6 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
                 "the hub's cache, or move it with HF_HOME; the same command then carries on."
             ) from error
         raise Unreachable(
-            f"There is no folder {name}, and the hub did not supply it: {first_line(error)}. "
+            f"There is no folder {name}, and the hub did not supply it: {reason_of(error)}. "
             "Check the spelling and the network; for a gated or private model, run: hf auth login"
         ) from error

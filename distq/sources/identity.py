@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
+from pathlib import Path
 
-from distq.sources.folder import TEMPLATE_FILES, ModelFolder
+from distq.sources import companions
+from distq.sources.folder import ModelFolder
 
 _SAMPLES, _SAMPLE_BYTES = 512, 2**14
 
@@ -16,10 +19,23 @@ def identity(folder: ModelFolder) -> dict[str, str]:
 
 def template_digest(folder: ModelFolder) -> str:
     """Of the chat templates that have files of their own."""
-    files = sorted(
-        f for name in (*TEMPLATE_FILES, "chat_template.json") for f in folder.path.glob(name)
-    )
+    patterns = ("*.jinja", "additional_chat_templates/*.jinja", "chat_template.json")
+    files = sorted(file for pattern in patterns for file in folder.path.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+def tokenizer_digest(copies: Mapping[str, bytes]) -> str:
+    """Of those of a source's `companions` on which a job's tokens or its model's code depend."""
+    found = hashlib.sha256()
+    for name, content in copies.items():
+        if name not in companions.PROCESSOR_FILES and name != companions.GENERATION_FILE:
+            found.update(b"" if companions.is_licence(name) else name.encode() + content)
+    return found.hexdigest()[:16]
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def folder_digest(folder: ModelFolder) -> str:

@@ -20,26 +20,6 @@ from distq.sources import reading, vision
 from distq.sources.folder import ModelFolder, is_known, require_mlx_vlm
 from distq.sources.minifloats import is_minifloat_release
 
-Tokenizer = Any  # mlx-lm's wrapper, which forwards to a transformers tokenizer
-
-
-def load_tokenizer(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
-    remedy = "Give a model with its tokenizer files; custom code needs --trust-remote-code."
-    try:
-        tokenizer = mlx_lm.load_tokenizer(
-            folder.path,
-            {"trust_remote_code": trust_remote_code},
-            eos_token_ids=mlx_lm.load_config(folder.path).get("eos_token_id"),
-        )
-    except Exception as error:  # transformers raises many kinds
-        raise DistqError(
-            f"The tokenizer of {folder.name} did not load: {first_line(error)}. {remedy}"
-        ) from error
-    # Without its files, transformers builds a tokenizer of special tokens alone.
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise DistqError(f"The tokenizer of {folder.name} has no vocabulary. {remedy}")
-    return tokenizer
-
 
 def load_whole(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:
     """The model with its weights still lazy. What mlx-lm runs packed, mlx-lm loads."""

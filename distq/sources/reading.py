@@ -83,7 +83,9 @@ def _transforms(release: Release) -> Iterator[Transform]:
         minifloats.expand, folder.name, release.tensors, folder.quantization, dtype, release.experts
     )
     if folder.adapter:
-        yield folder.adapter.before_sanitize
+        # PEFT goes by the layer, whatever an adapter's config says, and only GPT-2 has Conv1D.
+        transposed = folder.config["model_type"] == "gpt2"
+        yield functools.partial(folder.adapter.before_sanitize, transposed=transposed)
     if folder.unwrapped:
         yield _language_model_alone
 
@@ -174,6 +176,12 @@ def check(folder: ModelFolder, found: Shapes, expected: Shapes, what: str = "wei
     ):
         if names:
             if problem == "surplus" and min(names).endswith("lm_head.weight"):
+                if folder.adapter and folder.adapter.head == "untied":
+                    raise DistqError(
+                        f"The adapter changes the embeddings of {folder.name} and its head apart, "
+                        "and mlx-lm always ties the two for this type. Train it with PEFT's "
+                        "ensure_weight_tying=True."
+                    )
                 raise DistqError(
                     f"{folder.name} stores a head that differs from its embeddings, and mlx-lm "
                     "ties the two whatever tie_word_embeddings says. Give a model that ties them."

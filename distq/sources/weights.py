@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,11 +13,29 @@ from distq.errors import DistqError
 from distq.methods.affine import rows_of
 from distq.methods.weights import Weights, cast_floats, is_float
 from distq.sources import minifloats, reading
-from distq.sources.drafts import DRAFT_FILE, is_draft
+from distq.sources.drafts import is_draft
 from distq.sources.folder import ModelFolder
 from distq.sources.vision import NoTower, Tower, find_tower
 
 _EXPANDED_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    """main: the float type of most weights. wide: the tensors that are stored in more bits."""
+
+    main: str
+    wide: frozenset[str]
+
+    @staticmethod
+    def of(arrays: Weights) -> "Dtypes":
+        floats = {name: array for name, array in arrays.items() if is_float(array)}
+        counts = Counter[mx.Dtype]()
+        for array in floats.values():
+            counts[array.dtype] += array.size
+        main = max(counts, key=counts.__getitem__, default=mx.float32)
+        wide = (name for name, array in floats.items() if array.itemsize > main.size)
+        return Dtypes(dtype_name(main), frozenset(wide))
 
 
 class WeightFiles:
@@ -32,12 +50,16 @@ class WeightFiles:
         self.folder, self._model, self._shapes, self._layers = folder, model, shapes, layers
         self._tower: Tower | None = None
         self._tower_unknown = folder.keeps_vision
+        self._dtypes: Dtypes | None = None
 
-    def fetch(self) -> str:
-        """Download the weights and check their names and shapes. Returns their main dtype."""
+    def fetch(self) -> Dtypes:
+        """Download the weights, and check their names and shapes."""
+        if self._dtypes:
+            return self._dtypes
         was_unseen = self.folder.bytes_to_download()
         self.folder.fetch_weights()
-        if was_unseen and self._lacks_head() and self.folder.hides_own_head():
+        is_taken_as_tied = self._lacks_head() or self.folder.adapter_shares_head
+        if was_unseen and is_taken_as_tied and self.folder.hides_own_head():
             raise DistqError(
                 f"{self.folder.name} stores a head that differs from its embeddings, although "
                 "tie_word_embeddings ties them. Now that its weights are downloaded, repeat the "
@@ -65,7 +87,8 @@ class WeightFiles:
         except NoTower as reason:
             self._do_without_tower(reason)
         self._remark_on_unused()
-        return dtype_name(max(filter(is_float, stored.values()), key=lambda a: a.size).dtype)
+        self._dtypes = Dtypes.of(stored)
+        return self._dtypes
 
     def open(self, release: reading.Release | None = None) -> Weights:
         """Lazy arrays: floats, or MLX's affine format. Opened anew, so none outlives its use."""
@@ -109,12 +132,17 @@ class WeightFiles:
     def carried(self, dtype: str) -> Weights:
         """What the output holds besides the language model. Lazy."""
         arrays = self.tower.open(self.folder) if self.tower else {}
-        return {name: cast_floats(array, getattr(mx, dtype)) for name, array in arrays.items()}
+        wide, stored_as = Dtypes.of(arrays).wide, getattr(mx, dtype)
+        return {
+            name: a if name in wide else cast_floats(a, stored_as) for name, a in arrays.items()
+        }
 
     def carried_bytes(self, dtype: str | None = None) -> int:
-        """The size of `carried`, which leaves out `copies`. Needs no download."""
-        stored_as = getattr(mx, dtype or self.folder.declared_dtype)
-        return self.tower.stored_bytes(stored_as) if self.tower else 0
+        """The size of `carried`, which leaves out `copies`. An estimate before `fetch`."""
+        dtype = dtype or self.folder.declared_dtype
+        if self._dtypes:
+            return sum(array.nbytes for array in self.carried(dtype).values())
+        return self.tower.stored_bytes(getattr(mx, dtype)) if self.tower else 0
 
     def draft_names(self) -> list[str]:
         """The tensors for multi-token prediction, for which MLX's model has no place."""
@@ -135,10 +163,6 @@ class WeightFiles:
 
     def _remark_on_unused(self) -> None:
         depth, left = len(self._model.layers), self._unused()
-        if drafts := sum(is_draft(name, depth) for name in left):
-            self.folder.remarks.append(
-                f"The {drafts} tensors for multi-token prediction are kept, in {DRAFT_FILE}."
-            )
         if unused := [name for name in left if not is_draft(name, depth)]:
             groups = Counter(".".join(name.split(".")[:3]) for name in unused)
             some = ", ".join(f"{name} ({count})" for name, count in sorted(groups.items())[:8])

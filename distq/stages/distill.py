@@ -92,7 +92,8 @@ def distill(size: Size, teacher: Stream, windows: np.ndarray, cluster: Cluster) 
         relay = Relay(line, sharers, start, teacher)
 
         def scored(student: Student) -> Quality:
-            ends = relay.run(student, plan.held_out)
+            as_stored = replace(relay, start=start.running_in(plan.precisions.dtypes))
+            ends = as_stored.run(student, plan.held_out)
             return measure(teacher, ends, windows, plan.held_out, some, plan.kinds)
 
         if (best := _train(student, relay, scored, before.kl, notes, some, report)) is None:

@@ -127,5 +127,6 @@ class Calibration:
 
 
 def _can_absorb(producer: str, plan: PartPlan) -> bool:
-    """The scales of small floats are too coarse for that."""
-    return producer not in plan.layers or plan.layers[producer].mode == "affine"
+    """The scales of small floats are too coarse for that, and a float32 bias is never changed."""
+    is_affine = producer not in plan.layers or plan.layers[producer].mode == "affine"
+    return is_affine and f"{producer}.bias" not in plan.precise

@@ -9,15 +9,16 @@ import numpy as np
 
 from distq.cluster import Cluster
 from distq.errors import DistqError
-from distq.methods.weights import Unpacked, Weights
+from distq.methods.weights import Unpacked, Weights, cast_floats
 from distq.settings import Recipe
+from distq.sources.weights import Dtypes
 from distq.tracing.call import Steer, Trace
 from distq.tracing.experts import Loaded
 from distq.tracing.folds import Fold, possible_folds
 from distq.tracing.mixtures import Place, place_of, silenced
 from distq.tracing.network import Network
 from distq.tracing.streams import Stream
-from distq.tracing.trees import arrays_of, close, hidden, noise
+from distq.tracing.trees import arrays_of, close, hidden, map_arrays, noise
 
 _PROBE_TOKENS = 8
 _LEAST_GAIN = 0.01
@@ -43,14 +44,23 @@ class InputSet:
 
 
 class Anatomist:
-    """Follows the source through the model with one short window, on rank 0."""
+    """Follows the source through the model with one short window, on rank 0.
+
+    dtypes: the checkpoint's, if the window is to check that they hold the model's activations.
+    """
 
     def __init__(
-        self, network: Network, outer: Weights, window: np.ndarray, recipe: Recipe, cluster: Cluster
+        self,
+        network: Network,
+        outer: Weights,
+        window: np.ndarray,
+        recipe: Recipe,
+        cluster: Cluster,
+        dtypes: Dtypes | None = None,
     ) -> None:
         probe = window[None, :_PROBE_TOKENS][: cluster.rank == 0]
         self.probe = Stream.begin(network, outer, probe, Cluster())
-        self._recipe, self._cluster = recipe, cluster
+        self._recipe, self._cluster, self._dtypes = recipe, cluster, dtypes
         self._found: dict[str, int] = {}  # which of its possible folds a like layer last had
 
     def on(self, cluster: Cluster) -> "Anatomist":
@@ -67,8 +77,10 @@ class Anatomist:
         return self._cluster.lead(lambda: self._dissect(before, weights)) if wanted else []
 
     def skip(self, weights: Loaded) -> None:
-        self.probe = self.probe.advanced(weights)
+        before, self.probe = self.probe, self.probe.advanced(weights)
         self._cluster.lead(lambda: _require_finite(self.probe, weights))
+        if (dtypes := self._dtypes) and dtypes.main == "float16":
+            self._cluster.lead(lambda: _require_room(before.running_in(dtypes), weights))
 
     def _dissect(self, probe: Stream, weights: Loaded) -> list[InputSet]:
         trace = probe.trace(weights, 0)
@@ -117,6 +129,22 @@ def _require_finite(probe: Stream, weights: Loaded) -> None:
             f"Block {probe.index - 1} of the source gives values that are not finite. Either its "
             "weights are damaged (download the model again), or it reads from other blocks in a "
             "way that distq cannot trace (use mlx_lm.convert)."
+        )
+
+
+def _require_room(probe: Stream, weights: Loaded) -> None:
+    """So that an overflow does not wait for the score. Some models clip it, and stay finite."""
+    state = map_arrays(lambda array: cast_floats(array, mx.float16), probe.states[0])
+    trace = probe.trace(weights, 0, state=state)
+
+    def fits(array: mx.array) -> bool:
+        return bool(mx.all(mx.abs(array) < mx.finfo(array.dtype).max))
+
+    if not fits(hidden(trace.result)):
+        where = next((f" at {path}" for path, x in trace.outputs.items() if not fits(x)), "")
+        raise DistqError(
+            f"Block {probe.index} overflows float16{where}, as its range ends at 65,504, so the "
+            "checkpoint would give nonsense. Pass --dtype bfloat16 --restart."
         )
 
 

@@ -55,6 +55,8 @@ class Steer:
 
     nudges: added to outputs. until: the layer or mixture whose input ends the run.
     experts: the only ones to compute. positions: the only ones to make logits for.
+    float16_but: if given, the run is in float16, but for these parameters. Products are still
+    summed in float32, as a GPU sums them.
     """
 
     inputs: Mapping[str, mx.array] = field(default_factory=dict)
@@ -63,6 +65,10 @@ class Steer:
     until: str | None = None
     experts: range | None = None
     positions: slice | None = None
+    float16_but: frozenset[str] | None = None
+
+    def narrows(self, name: str) -> bool:
+        return self.float16_but is not None and name not in self.float16_but
 
 
 PLAINLY = Steer()
@@ -176,6 +182,8 @@ class Call:
             rows = rows_of(self.outer, path, width, ids)
         else:
             rows = forward(ids)
+        if self.steer.narrows(f"{path}.weight"):
+            rows = rows.astype(mx.float16)
         self.trace.lookups[path] = rows
         nudge = self.steer.nudges.get(lookup_of(path))
         return rows[...] if nudge is None else rows + nudge
@@ -187,7 +195,10 @@ class Call:
         trace.inputs[path] = x = steer.inputs.get(path, x)
         if path == steer.until:
             raise Finished
-        output = trace.outputs[path] = steer.outputs[path] if path in steer.outputs else forward(x)
+        output = steer.outputs[path] if path in steer.outputs else forward(x)
+        if steer.narrows(f"{path}.weight"):
+            output = output.astype(x.dtype)
+        trace.outputs[path] = output
         return output + steer.nudges[path] if path in steer.nudges else output[...]
 
 

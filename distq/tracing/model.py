@@ -21,7 +21,7 @@ from distq.sources import reading
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import build, custom_code
 from distq.sources.supply import Supply
-from distq.sources.weights import WeightFiles
+from distq.sources.weights import Dtypes, WeightFiles
 from distq.tracing.experts import Experts
 from distq.tracing.network import Network, Part
 from distq.tracing.spill import Budget, SpillMap
@@ -94,11 +94,11 @@ class TracedModel:
         moved.rotation = rotation
         return moved
 
-    def fetch(self) -> str:
-        """Download the weights and check their names and shapes. Returns their main dtype."""
-        dtype = self._cluster.lead(self.files.fetch)
+    def fetch(self) -> Dtypes:
+        """Download the weights, and check their names and shapes."""
+        dtypes = self._cluster.lead(self.files.fetch)
         self.supply.connect(self._tensors_by_part, self._cluster)
-        return dtype
+        return dtypes
 
     def read(self, part: Part, check: Check | None = None) -> Weights:
         """One part's arrays in their stored types."""

@@ -20,7 +20,7 @@ from mlx.utils import tree_flatten
 from distq.backend import kernels
 from distq.methods.affine import precision_of, rows_of
 from distq.methods.rounding import WEIGHTS_AT_ONCE
-from distq.methods.weights import Weights, to_float32
+from distq.methods.weights import Weights, cast_floats, to_float32
 from distq.settings import Precision
 from distq.tracing import hooks, pieces
 from distq.tracing.call import Call, Finished, Steer, Trace
@@ -133,6 +133,10 @@ class Network:
         rows = self.splits.head_rows
         call = Call(index, weights, outer, state, steer, self.dataflow, caches or [], Trace(), rows)
         lent = {n: w for n, w in weights.items() if n in self._slots and isinstance(w, mx.array)}
+        for name in filter(steer.narrows, lent):
+            layer = self.layers.get(path := name.removesuffix(".weight"))
+            if layer is None or layer.kind == "other" or path in self.dataflow.exposed:
+                lent[name] = cast_floats(lent[name], mx.float16)  # `Call` sees to the other layers
         in_pieces = pieces.of_at_most(self.splits.piece_bytes)
         with self._running(call, lent), in_pieces, contextlib.suppress(Finished):
             call.trace.result = self.model(tokens, cache=caches)

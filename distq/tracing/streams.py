@@ -10,6 +10,7 @@ import numpy as np
 from distq.backend import device
 from distq.cluster import Cluster
 from distq.methods.weights import Weights
+from distq.sources.weights import Dtypes
 from distq.tracing.call import PLAINLY, Steer, Trace
 from distq.tracing.experts import Loaded
 from distq.tracing.network import Network
@@ -27,7 +28,7 @@ class Stream:
 
     outer: the stored arrays outside the blocks, such as embeddings.
     tokens, states: by window number. `tokens` lists the windows that this rank has.
-    bundles: the same windows, as they run together.
+    bundles: the same windows, as they run together. float16_but: see `Steer`.
     """
 
     network: Network
@@ -39,6 +40,7 @@ class Stream:
     budget: Budget
     length: int
     bundles: list[Bundle]
+    float16_but: frozenset[str] | None = None
 
     @staticmethod
     def begin(
@@ -72,6 +74,7 @@ class Stream:
         bundle = (windows,) if isinstance(windows, int) else windows
         weights, state = {**self.expanded_outer, **weights}, state or self._joined(bundle)
         tokens = mx.stack([self.tokens[window] for window in bundle])
+        steer = replace(steer, float16_but=self.float16_but)
         return self.network.trace(self.index, weights, self.outer, tokens, state, steer)
 
     def hidden(self, bundle: Bundle) -> mx.array:
@@ -111,7 +114,8 @@ class Stream:
 
     def logits(self, window: int, positions: slice) -> np.ndarray:
         """(positions, vocabulary), once the stream has passed every block."""
-        return np.asarray(self.trace({}, window, Steer(positions=positions)).result[0])
+        logits = self.trace({}, window, Steer(positions=positions)).result[0]
+        return np.asarray(logits.astype(mx.float32))
 
     def logit_chunks(self, window: int) -> Iterator[np.ndarray]:
         return (self.logits(window, positions) for positions in self.position_runs(window))
@@ -138,6 +142,10 @@ class Stream:
 
     def with_outer(self, outer: Weights) -> "Stream":
         return replace(self, outer=outer, expanded_outer=self.network.expand(outer))
+
+    def running_in(self, dtypes: Dtypes) -> "Stream":
+        """As a checkpoint of these types will run, where that matters: only float16 overflows."""
+        return replace(self, float16_but=dtypes.wide if dtypes.main == "float16" else None)
 
     def only(self, windows: range) -> "Stream":
         bundles = [tuple(w for w in bundle if w in windows) for bundle in self.bundles]

@@ -19,6 +19,7 @@ CUTS = "{% for m in messages %}[{{ m.role }}]{{ m.content.rpartition('</think>')
         ({"instruction": "Q", "context": "more", "response": "A"}, "Q\n\nmore"),
         ({"question": "Q", "answer": "A"}, "Q"),
         ({"input": "Q", "output": "A"}, "Q"),
+        ({"prompt": "A scaffold around Q", "instruction": "Q", "response": "A"}, "Q"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q"),
         ({"prompt": "Q", "chosen": TURNS, "rejected": TURNS[:1]}, "Q"),
         ({"prompt": TURNS[:1], "chosen": TURNS[1:]}, "Q"),

@@ -7,8 +7,9 @@ import mlx.core as mx
 import pytest
 
 from distq.cli import _parser
-from distq.cli.flags import as_flags, fill
+from distq.cli.flags import fill
 from distq.settings import QuantizeSettings
+from distq.settings.checks import as_flags
 from tests import tiny
 
 
@@ -26,6 +27,11 @@ def edit_weights(folder, change):
 
 def rename(folder, name):
     (folder / "model.safetensors").rename(folder / name)
+
+
+def only_an_index(model, shard):
+    rename(model, "a.safetensors")
+    write_index(model, shard)
 
 
 def write_index(folder, *shards):
@@ -56,7 +62,8 @@ def test_bad_flags_are_refused_with_a_remedy(
     distq, llama, text_file, tmp_path, monkeypatch, flags, status, said
 ):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    found, out, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
+    model = flags[1] if flags[0] == "-m" else llama
+    found, out, err = distq(*tiny.job(model, tmp_path / "out", text_file), *flags)
     assert (found, out) == (status, "")
     assert said in err and "Traceback" not in err
     assert not list(tmp_path.iterdir())
@@ -83,9 +90,9 @@ def test_bad_flags_are_refused_with_a_remedy(
         (lambda m: (m / "model.safetensors").rename(m / "model.Q4_0.gguf"), "only as GGUF"),
         (lambda m: rename(m, "model-00001-of-00002.safetensors"), "only 1 of its 2 shards"),
         (lambda m: write_index(m, "model.safetensors", "b.safetensors"), "lacks 1 of the 2 shards"),
-        (lambda m: write_index(m, "../other/model.safetensors"), "points outside"),
-        (lambda m: write_index(m, str(m / "model.safetensors")), "points outside"),
-        (lambda m: write_index(m, "pytorch_model.bin"), "no safetensors file"),
+        (lambda m: only_an_index(m, "../other/model.safetensors"), "points outside"),
+        (lambda m: only_an_index(m, str(m / "model.safetensors")), "points outside"),
+        (lambda m: only_an_index(m, "pytorch_model.bin"), "no safetensors file"),
         (lambda m: edit_config(m, architectures=["LlamaForSequenceClassification"]), "classifier"),
         (lambda m: edit_config(m, model_type="t5", is_encoder_decoder=True), "encoder"),
         (lambda m: edit_config(m, quantization_config={"quant_method": "gptq"}), "already quant"),
@@ -164,3 +171,9 @@ def test_on_a_terminal_the_result_follows_the_bars_on_their_stream(
     _, out, err = distq(*tiny.job(llama, tmp_path / "out", text_file))
     assert out == ""
     assert "Verdict" in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["-m", "--adapter-path", "--upload-repo"])
+def test_of_two_models_neither_is_dropped(distq, name):
+    status, _, err = distq("quantize", "--model", "a", name, "a", name, "b")
+    assert (status, "as a and as b" in err) == (2, True)

@@ -20,6 +20,7 @@ def test_a_whole_job_obeys_the_rules(make_model, text_file, tmp_path, model):
     )
     job = tiny.job(make_model(**model), tmp_path / "out", text_file)
     flags = ["--preset", "best", "--tesseraq-steps", 2, "--distill-steps", 2, "--target-bits", 3.5]
+    flags += ["--awq"]
     result = ranks.run(2, "-c", code, *job, *flags, "--rotation")
     assert result.returncode == 0, result.stderr
     assert {"all_sum", "all_gather", "cholesky", "tri_inv"} <= set(result.stdout.split())

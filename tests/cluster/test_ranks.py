@@ -24,6 +24,7 @@ def observe(count, folder, model, data, *flags):
 def test_two_ranks_on_a_ring_and_three_unequal_ones_match_one(llama, text_file, tmp_path):
     """Neither count divides the windows, and a rank may have no window of a batch."""
     flags = ["--preset", "best", "--tesseraq-steps", 2, "--distill-steps", 1, "--batch-size", 3]
+    flags += ["--awq"]
     flags += ["--target-bits", 3.5, "--anneal-steps", 2, "--parallel", "data"]
     (alone,), expected = observe(1, tmp_path, llama, text_file, *flags)
     assert {name.split()[0] for name in alone} == {"collect", "mean_loss", "mean_gradients"}

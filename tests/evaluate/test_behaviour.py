@@ -7,6 +7,7 @@ from mlx_lm.generate import generate_step
 
 from distq.evaluate import gates
 from distq.evaluate.behaviour import Examination, loops
+from distq.evaluate.positions import Stretch
 from distq.events import ignore
 from distq.generate import batches
 from distq.settings.gates import GateSettings
@@ -67,7 +68,7 @@ def test_each_kind_of_fault_in_an_answer_is_counted_and_can_gate(chat):
     theirs = [said("dame kilo")] * exam.asked + [right] * 5 + [said("no idea")]
     faulty = [CALL % ("get_weather", "Porto"), CALL % ("set_timer", "Lisbon"), CALL[:30]]
     ours = [[7, 8] * 64] * 6 + theirs[6 : exam.asked] + [right, right, *map(said, faulty), right]
-    found = exam.compared(ours, theirs, [])
+    found = exam.compared(ours, theirs, [Stretch(0, 9, 0.0)])
     assert (found.identical, found.unended, found.looping) == (0.5, 0.5, 0.5)
     assert (found.tool_calls, found.tools_parsed, found.tools_same_name, found.tools_same) == (
         5,
@@ -77,7 +78,7 @@ def test_each_kind_of_fault_in_an_answer_is_counted_and_can_gate(chat):
     )
     assert len(gates.of_behaviour(GateSettings(behaviour=True), found)) == 3
 
-    silent = exam.compared(*[[said("no")] * len(theirs)] * 2, [])
+    silent = exam.compared(*[[said("no")] * len(theirs)] * 2, [Stretch(0, 9, 0.0)])
     assert not gates.of_behaviour(GateSettings(behaviour=True), silent)
     assert "cannot be judged" in gates.of_behaviour(GateSettings(min_tool_match=0.5), silent)[0]
 
@@ -85,3 +86,19 @@ def test_each_kind_of_fault_in_an_answer_is_counted_and_can_gate(chat):
 def test_a_loop_is_told_from_a_repeat():
     assert loops([1, 2, *[3, 4, 5] * 9]) and loops([*range(20)] * 3)
     assert not loops([*range(20)] * 2) and not loops([4] * 10) and not loops([*[3] * 40, 1, 2])
+
+
+def test_a_long_context_that_the_text_cannot_fill_is_judged_in_full_or_fails(
+    distq, chat, tmp_path, monkeypatch, stand_in
+):
+    (short := tmp_path / "short.txt").write_text(tiny.prose(700, seed=1))
+    job = [*tiny.job(chat, tmp_path / "out", short), "--json", "--max-tokens", 0]
+    job += ["--behaviour", "--answer-length", 8, "--min-same-tokens", 0, "--long-context", 1024]
+    monkeypatch.setattr("distq.calibration.wikitext.read_split", lambda _: tiny.prose(2000, 2))
+    status, out, err = distq(*job)
+    assert (status, json.loads(out)["behaviour"]["kl_by_position"][-1]["stop"]) == (0, 1024), err
+
+    monkeypatch.setattr("distq.calibration.wikitext.read_split", lambda _: "")
+    status, out, _ = distq(*job, "--upload-repo", "lab/a")
+    assert (status, stand_in.repositories) == (3, {})
+    assert "--max-context-kl cannot be judged" in json.loads(out)["failures"][0]

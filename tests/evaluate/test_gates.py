@@ -83,14 +83,17 @@ def test_the_answer_is_stock_mlx_lm_s(verify, make_model):
         assert answer["text"].strip() == generate(network, tokenizer, tokens, max_tokens=6).strip()
 
 
-def test_an_overflow_that_float32_hides_fails_the_generation(verify, make_model, altered):
+def test_an_overflow_that_float32_hides_ruins_the_verdict_and_fails_the_generation(
+    verify, make_model, altered
+):
     def enlarge(weight):
         return mx.sign(weight) * 3e4
 
     model = altered(make_model(dtype="float16"), "model.layers.1.mlp.down_proj.weight", enlarge)
     status, report, _ = verify(model, "--source", model, "--max-tokens", 2)
-    assert (status, report["quality"]["kl"]) == (3, 0)
-    assert ["not finite at token 1" in failure for failure in report["failures"]] == [True]
+    assert (status, report["quality"]["verdict"]) == (3, "ruined")
+    assert report["quality"]["source_perplexity"] > 1
+    assert "not finite at token 1" in report["failures"][-1]
 
 
 def test_a_config_that_mlx_lm_cannot_load_fails_the_generation(verify, sound, altered):

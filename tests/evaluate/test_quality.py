@@ -10,7 +10,7 @@ from distq.evaluate.passages import most_changed
 from distq.evaluate.quality import summarize
 from distq.evaluate.scores import score
 from distq.sources.folder import locate
-from distq.sources.loading import load_tokenizer
+from distq.sources.tokenizer import load_tokenizer
 from tests import tiny
 
 

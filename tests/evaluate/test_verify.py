@@ -210,3 +210,14 @@ def test_what_loaders_would_refuse_is_shown(verify, sound, tmp_path):
     assert (status, len(report["problems"])) == (0, 1)
     for shown in (report["problems"][0], said, (tmp_path / "page.html").read_text()):
         assert "stray.safetensors" in shown
+
+
+def test_calibration_text_is_left_out_even_without_the_run_log(
+    quantize, llama, text_file, tmp_path
+):
+    out, _ = quantize(llama, "--preset", "nearest", "--range-search")
+    known = read_provenance(out).calibration_marks
+    (tmp_path / "out.distq.jsonl").unlink()
+    assert known and not read_provenance(out).calibration_marks
+    settings = VerifySettings(checkpoint=str(out), source=str(llama), data=str(text_file))
+    assert find_subjects(settings, ignore).marks == known

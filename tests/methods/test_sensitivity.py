@@ -46,7 +46,7 @@ def test_allocation_stays_within_the_budget_and_near_the_optimum(seed):
         for layer, (size, cost) in enumerate(random.uniform(10, 30, (6, 2)))
     }
     budget = int(sum(layer[0].size for layer in options.values()) * random.uniform(1.2, 2.5))
-    chosen = allocate(options, budget)
+    chosen = allocate(options, budget, dict.fromkeys(options, 1), {})
     picked = [next(o for o in options[path] if o.precision == chosen[path]) for path in options]
     fitting = (c for c in itertools.product(*options.values()) if sum(o.size for o in c) <= budget)
     assert sum(o.size for o in picked) <= budget
@@ -59,3 +59,24 @@ def test_a_column_is_priced_by_what_no_other_can_make_up_for_and_not_by_the_widt
     own, shared = random.normal(size=(1024, inputs)), 10 * random.normal(size=(1024, 1))
     x = mx.array(own + shared, mx.float32)
     assert np.median(compensated_importance(x.T @ x / 1024, 1024)) == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_layer_without_a_price_never_gets_fewer_bits_than_the_average(seed):
+    random = np.random.default_rng(seed)
+    weights = {str(layer): 64 * int(size) for layer, size in enumerate(random.integers(1, 99, 8))}
+    unpriced = list(weights)[: random.integers(1, 9)]
+    options = {
+        path: [
+            Option(size * bits // 8 + 4 * size // group, cost / 4**bits, Precision(bits, group))
+            for bits in (2, 3, 4, 5, 6, 8)
+            for group in (32, 64)
+        ]
+        for path, size in weights.items()
+        for cost in [random.lognormal(0, 3) * (path not in unpriced)]
+    }
+    budget = int(sum(weights.values()) * random.uniform(2.5, 9) / 8)
+    chosen = allocate(options, budget, weights, {})
+    average = np.average([chosen[path].bits for path in weights], weights=list(weights.values()))
+    assert min(chosen[path].bits for path in unpriced) >= average - 1e-9
+    assert sum(o.size for p in options for o in options[p] if o.precision == chosen[p]) <= budget

@@ -8,6 +8,7 @@ from mlx_lm import load
 
 from benchmarks.sweep.sources import save_source
 from tests import stock, tiny, vision
+from tests.sources.saving import arrays_of, release
 
 
 def fresh_kl(source, checkpoint):
@@ -104,3 +105,13 @@ def test_a_target_in_bits_is_the_language_model_s_and_a_size_is_the_whole(quanti
         quantize(source, *flags, "--target-size", size, name="sized")[1]["size_bytes"]
         == report["size_bytes"]
     )
+
+
+def test_a_layer_that_no_gradient_reaches_is_not_starved(quantize, llama, tmp_path):
+    """Behind an output projection of zeros, attention has no effect on this text."""
+    arrays, attention = arrays_of(llama), "model.layers.0.self_attn"
+    arrays[f"{attention}.o_proj.weight"] *= 0
+    source = release(llama, tmp_path / "m", {"model.safetensors": arrays})
+    out, _ = quantize(source, "--target-bits", 5)
+    entries = json.loads((out / "config.json").read_text())["quantization"]
+    assert all(entries.get(f"{attention}.{name}_proj", entries)["bits"] >= 5 for name in "qkv")

@@ -26,8 +26,18 @@ def stored(release, tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.fixture
+def job(stored):
+    """The command that the release was recorded with."""
+    return [
+        *record.JOB,
+        *(flag for f in stored.glob("flags.txt") for flag in f.read_text().split()),
+    ]
+
+
 def test_the_releases_are_found():
-    assert {"080b8c5", "a46b33e"} <= set(RELEASES) and "a46b33e" in WITH_AN_API
+    assert {"080b8c5", "a46b33e", "bf200e6", "bf200e6-no-awq"} <= set(RELEASES)
+    assert {"a46b33e", "bf200e6"} <= set(WITH_AN_API)
 
 
 @pytest.mark.parametrize("release", WITH_AN_API)
@@ -36,24 +46,24 @@ def test_flags_names_keys_and_statuses_are_kept(stored):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_checkpoint_is_verified_and_known_as_its_jobs_result(stored, distq):
+def test_a_checkpoint_is_verified_and_known_as_its_jobs_result(stored, job, distq):
     made = json.loads((stored / "checkpoint/distq.json").read_text())["report"]
     flags = ["--source", "source", "--data", "text.txt", "--num-samples", 2, "--json"]
     status, out, err = distq("verify", "checkpoint", *flags)
     assert status == 0, err
     assert [b["losses"] for b in json.loads(out)["blocks"]] == [b["losses"] for b in made["blocks"]]
     before = tiny.contents(stored / "checkpoint")
-    status, _, err = distq(*record.JOB, "--mlx-path", "checkpoint")
+    status, _, err = distq(*job, "--mlx-path", "checkpoint")
     assert (status, "already holds the result" in err) == (0, True), err
     assert tiny.contents(stored / "checkpoint") == before
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_journal_keeps_its_windows_precisions_and_parts_and_is_finished(stored, distq):
+def test_a_journal_keeps_its_windows_precisions_and_parts_and_is_finished(stored, job, distq):
     block = mx.load("journal/block-0.safetensors")
     mx.eval(block)
     (stored / "journal").rename(places.work_folder(stored / "out"))
-    status, _, err = distq(*record.JOB, "--mlx-path", "out")
+    status, _, err = distq(*job, "--mlx-path", "out")
     assert (status, "Block  0  from the journal" in err) == (0, True), err
     written = mx.load("out/model.safetensors")
     assert all(mx.array_equal(written[name], array) for name, array in block.items())
@@ -68,6 +78,7 @@ def test_a_journal_keeps_its_windows_precisions_and_parts_and_is_finished(stored
         ("config.json", "quantization"),
         ("distq.json", "report", "calibration", "sha256"),
         ("distq.json", "report", "recipe", "tesseraq_steps"),
+        ("distq.json", "report", "recipe", "awq"),
     ):
         assert of("out", *facts) == of("checkpoint", *facts)
     windows = np.arange(96).reshape(3, 32)
@@ -75,9 +86,9 @@ def test_a_journal_keeps_its_windows_precisions_and_parts_and_is_finished(stored
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_journal_is_not_taken_for_another_job(stored, distq):
+def test_a_journal_is_not_taken_for_another_job(stored, job, distq):
     (stored / "journal").rename(places.work_folder(stored / "out"))
-    status, _, err = distq(*record.JOB, "--mlx-path", "out", "--tesseraq-steps", 3)
+    status, _, err = distq(*job, "--mlx-path", "out", "--tesseraq-steps", 3)
     assert (status, "--tesseraq-steps was" in err) == (1, True), err
 
 

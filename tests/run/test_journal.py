@@ -7,7 +7,7 @@ from distq.checkpoint import places
 from tests import tiny
 
 FULL = ("--preset", "best", "--tesseraq-steps", 2, "--distill-steps", 8, "--target-bits", 3)
-FULL += ("--anneal-steps", 2)
+FULL += ("--anneal-steps", 2, "--awq")
 
 
 @pytest.fixture
@@ -69,12 +69,13 @@ def test_another_job_is_refused_with_what_differs(
     job = tiny.job(llama, tmp_path / "out", text_file)
     for flags, said in (
         (["--bits", 3], "--bits was 4, and is now 3"),
-        (["--no-awq"], "--awq was True"),
+        (["--no-correction"], "--correction was True"),
         (["--data", tmp_path / "other.txt"], "--data was sha256"),
-        (["-m", make_model(dtype="float16")], "--model was revision"),
     ):
         status, _, err = distq(*job, *flags)
         assert (status, said in err, "--restart" in err) == (1, True, True)
+    status, _, err = distq(*tiny.job(make_model(dtype="float16"), tmp_path / "out", text_file))
+    assert (status, "--model was revision" in err) == (1, True)
     assert tiny.contents(folder) == before
 
     status, _, err = distq(*job, "--bits", 3, "--restart")

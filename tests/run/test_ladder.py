@@ -1,4 +1,5 @@
 import json
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -76,3 +77,28 @@ def test_two_ranks_make_sizes_in_two_bases_by_blocks(make_model, text_file, tmp_
 def test_a_wrong_list_is_refused(distq, llama, text_file, tmp_path, flags, said):
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
     assert (status, said in err) == (2, True), err
+
+
+def test_sizes_that_held_out_different_text_are_scored_again_on_one(
+    distq, llama, text_file, tmp_path
+):
+    job = [*tiny.job(llama, tmp_path, text_file), "--preset", "nearest", "--json"]
+    first = json.loads(distq(*job, "--sizes", "4bit,8bit")[1])["checkpoints"][0]
+    for is_scored_again in (True, False):
+        status, out, err = distq(*job, "--sizes", "4bit,8bit,5bpw")
+        assert (status, "scored again" in err) == (0, is_scored_again), err
+    made = json.loads(out)["checkpoints"]
+    assert len({one["held_out"]["sha256"] for one in made} - {first["held_out"]["sha256"]}) == 1
+    card = (tmp_path / f"{llama.name}-4bit/README.md").read_text()
+    assert card.count(f"{made[0]['quality']['kl']:.4f}") == 2
+    assert first["held_out"]["sha256"][:12] not in card
+
+
+def test_a_card_links_only_to_sizes_that_were_published(
+    distq, llama, text_file, tmp_path, stand_in
+):
+    job = [*tiny.job(llama, tmp_path, text_file), "--preset", "nearest", "--max-tokens", 0]
+    assert distq(*job, "--bits", "2,6,8", "--max-kl", 0.05, "--upload-repo", "lab/a")[0] == 3
+    assert stand_in.repositories.keys() == {"lab/a-6bit", "lab/a-8bit"}
+    card = stand_in.repositories["lab/a-6bit"]["files"]["README.md"].decode()
+    assert re.findall(r"\]\((.*?)\)", card) == ["https://huggingface.co/lab/a-8bit", "sizes.svg"]

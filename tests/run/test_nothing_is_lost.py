@@ -148,7 +148,8 @@ def test_a_mount_point_is_an_output(quantize, llama, tmp_path):
 def test_impossible_paths_are_named(distq, llama, text_file, tmp_path, monkeypatch, flag, name):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     (tmp_path / "loop").symlink_to("loop")
-    status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), flag, tmp_path / name)
+    model = tmp_path / name if flag == "--model" else llama
+    status, _, err = distq(*tiny.job(model, tmp_path / "out", text_file), flag, tmp_path / name)
     assert (status, "Traceback" in err) == (1, False), err
 
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import mlx.core as mx
 import numpy as np
@@ -93,7 +94,7 @@ def test_peft_adapters_of_transposed_layers_tables_and_whole_modules(make_model,
     expected["model.h.0.attn.c_proj.weight"] += 2 * noise(128, 4) @ noise(4, 128)
     expected["model.wpe.weight"] += 2 * (noise(128, 4, seed=1) @ noise(4, 128, seed=1)).T
     expected["model.ln_f.weight"] = noise(128)
-    assert_same(merged(source, peft(tmp_path / "a", arrays, fan_in_fan_out=True)), expected, 1e-5)
+    assert_same(merged(source, peft(tmp_path / "a", arrays)), expected, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,8 @@ def test_peft_adapters_of_transposed_layers_tables_and_whole_modules(make_model,
         (lambda a: peft(a, lora_alpha=None), "gives the adapter's scale"),
         (lambda a: peft(a, peft_type="IA3"), "not a plain LoRA"),
         (lambda a: peft(a, init_lora_weights="pissa"), "not a plain LoRA"),
+        (lambda a: peft(a, init_lora_weights="lora_ga"), "not a plain LoRA"),
+        (lambda a: peft(a, use_qalora=True), "not a plain LoRA"),
         (lambda a: peft(a, {f"{QUERY}.lora_A.weight": noise(4, 128)}), "no counterpart"),
         (lambda a: peft(a, {"score.weight": noise(2, 128)}), "no counterpart"),
         (lambda a: peft(a, {f"{QUERY}.lora_{s}.weight": noise(4, 4) for s in "AB"}), "not fit"),
@@ -135,3 +138,46 @@ def test_the_adapter_is_part_of_the_job_and_of_its_record(
         record.with_adapter(locate(record.source))
     status, _, err = distq(*tiny.job(llama, out, text_file), *flags)
     assert (status, "--overwrite" in err) == (1, True)
+
+
+TABLE, A, B = "model.embed_tokens", noise(4, 384), noise(128, 4)
+WHOLE, OTHER, CHANGE = noise(384, 128), noise(384, 128, seed=1), 2 * (B @ A).T
+OF_TABLE = {f"{TABLE}.lora_embedding_A": A, f"{TABLE}.lora_embedding_B": B}
+OF_HEAD = {"lm_head.lora_A.weight": B.T, "lm_head.lora_B.weight": A.T}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "expected"),
+    [
+        ({f"{TABLE}.weight": WHOLE}, lambda base: (WHOLE, base)),
+        ({"lm_head.weight": WHOLE}, lambda base: (base, WHOLE)),
+        ({f"{TABLE}.weight": WHOLE, "lm_head.weight": OTHER}, lambda _: (WHOLE, OTHER)),
+        ({f"{TABLE}.weight": WHOLE, "lm_head.weight": WHOLE}, lambda _: (WHOLE, None)),
+        (OF_TABLE, lambda base: (base + CHANGE, base)),
+        (OF_HEAD | {"lm_head.base_layer.weight": WHOLE}, lambda _: (WHOLE, WHOLE + CHANGE)),
+        (OF_TABLE | OF_HEAD, lambda base: (base + CHANGE, None)),
+    ],
+)
+def test_a_tied_table_is_changed_as_peft_runs_it(quantize, make_model, tmp_path, arrays, expected):
+    """expected: the embeddings, and the head unless it stays tied."""
+    source = make_model(dtype="float32", tie_word_embeddings=True)
+    adapter = peft(tmp_path / "adapter", arrays)
+    out, _ = quantize(source, "--preset", "nearest", "--bits", 8, "--adapter-path", adapter)
+    table, head = expected(arrays_of(source)[f"{TABLE}.weight"])
+    wanted = {f"{TABLE}.weight": table} | ({} if head is None else {"lm_head.weight": head})
+    found = {n: a for n, a in stock.weights(out).items() if "embed" in n or "lm_head" in n}
+    assert_same(found, wanted, 0.01)
+
+
+def test_a_type_that_mlx_lm_always_ties_refuses_an_adapter_that_unties_it(make_model, tmp_path):
+    with pytest.raises(DistqError, match="ensure_weight_tying"):
+        merged(make_model("gemma", tie_word_embeddings=True), peft(tmp_path, OF_TABLE))
+
+
+def test_an_adapter_in_the_models_own_folder_is_applied_once(llama, tmp_path):
+    adapter = peft(tmp_path / "adapter")
+    source = peft(shutil.copytree(llama, tmp_path / "source"))
+    assert_same(opened(locate(str(source))), merged(llama, adapter))
+    assert_same(merged(source, source), merged(llama, adapter))
+    with pytest.raises(DistqError, match="an adapter of its own"):
+        merged(source, peft(adapter, lora_alpha=1))

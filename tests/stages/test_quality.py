@@ -16,7 +16,9 @@ def test_calibration_beats_round_to_nearest_in_stock_mlx_lm(quantize, make_model
     tokens = load(str(source))[1].encode(tiny.prose(400, seed=9))
     windows = np.array(tokens[:480]).reshape(10, 48)
     nearest, _ = quantize(source, "--bits", 3, "--preset", "nearest", name="nearest")
-    tuned, report = quantize(source, "--bits", 3, "--tesseraq-steps", 8, "--num-samples", 32)
+    tuned, report = quantize(
+        source, "--bits", 3, "--awq", "--tesseraq-steps", 8, "--num-samples", 32
+    )
     assert stock.kl(source, tuned, windows) < 0.85 * stock.kl(source, nearest, windows)
     for block in report["blocks"]:
         assert block["losses"][block["kept"]] == min(block["losses"].values())
@@ -27,10 +29,10 @@ def test_what_is_remembered_across_folds_is_what_would_be_computed(quantize, lla
         return 1 + 0.1 * (channels % 4)
 
     monkeypatch.setattr("distq.methods.awq.search_scales", scale_everything)
-    remembering, report = quantize(llama, name="remembering")
+    remembering, report = quantize(llama, "--awq", name="remembering")
     assert {block["kept"] for block in report["blocks"]} == {"calibrated"}
     monkeypatch.setattr("distq.stages.observer.BlockObserver._remember", lambda *_: None)
-    assert tiny.contents(quantize(llama)[0]) == tiny.contents(remembering)
+    assert tiny.contents(quantize(llama, "--awq")[0]) == tiny.contents(remembering)
 
 
 def test_a_stage_that_harms_a_block_is_dropped(quantize, llama, monkeypatch):
@@ -99,3 +101,14 @@ def test_tuning_before_the_rounding_needs_enough_text_and_is_dropped_if_it_harms
     assert loss_at(0, 6) == loss_at(5, 6) == pytest.approx(plain, rel=0.05)
     assert len(rates) == 8
     assert "before the rounding did not help" in (tmp_path / "out.distq.jsonl").read_text()
+
+
+@pytest.mark.parametrize("preset", ["fast", "balanced", "best", "awq", "tesseraq"])
+def test_only_the_papers_presets_change_the_basis_and_their_cards_say_so(quantize, llama, preset):
+    short = ["--tesseraq-steps", 2] * (preset not in ("fast", "awq"))
+    short += ["--anneal-steps", 1, "--distill-steps", 2] * (preset == "best")
+    out, _ = quantize(llama, "--preset", preset, *short)
+    ours, theirs = stock.weights(out), stock.weights(llama)
+    moved = max(float(abs(ours[n] / theirs[n] - 1).max()) for n in theirs if "norm" in n)
+    warns = "Adapters that were trained on the source" in (out / "README.md").read_text()
+    assert (moved > 0.1, warns) == (preset in ("awq", "tesseraq"),) * 2

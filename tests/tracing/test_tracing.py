@@ -32,7 +32,7 @@ def opened(folder, together=1):
 def first_block(folder):
     model, stream = opened(folder)
     weights = model.network.expand(model.read(0))
-    anatomist = Anatomist(model.network, stream.outer, WINDOWS[0], PRESETS["fast"], Cluster())
+    anatomist = Anatomist(model.network, stream.outer, WINDOWS[0], PRESETS["awq"], Cluster())
     return stream, weights, anatomist.next_block(weights)
 
 
@@ -111,7 +111,7 @@ def test_folding_leaves_the_output_unchanged_even_into_rounded_linears(make_mode
 
 def test_a_part_without_its_weights_is_refused_not_guessed(llama):
     model, stream = opened(llama)
-    anatomist = Anatomist(model.network, stream.outer, WINDOWS[0], PRESETS["fast"], Cluster())
+    anatomist = Anatomist(model.network, stream.outer, WINDOWS[0], PRESETS["awq"], Cluster())
     with pytest.raises(DistqError, match="not finite"):
         anatomist.next_block(model.network.expand(model.read(1)))
 

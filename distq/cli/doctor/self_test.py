@@ -26,6 +26,7 @@ _EVERY_STAGE = QuantizeSettings(
     model="dense",
     data=_TEXT,
     preset="best",
+    awq=True,
     target_bits=4.5,
     num_samples=8,
     sequence_length=32,

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from distq import backend
 from distq.checkpoint.places import transcript_file, work_folder
-from distq.cli.flags import add_timeout, as_flags
+from distq.cli.flags import add_timeout
 from distq.cli.job_flags import add_job_flags, read_job
 from distq.cli.launch.hostfile import Host, read_hostfile
 from distq.cli.remarks import remark
 from distq.errors import DistqError, UsageError
 from distq.run import ladder
 from distq.settings import GenerateSettings, QuantizeSettings, VerifySettings
+from distq.settings.checks import as_flags
 from distq.settings.data import SCORING_WINDOWS
 from distq.settings.gates import GateSettings
 

@@ -1,0 +1,63 @@
+"""Score a family's sizes on one text, where their own jobs held out different ones."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from distq.backend import kernels
+from distq.calibration.corpus import Corpus, Reader, window_length
+from distq.checkpoint import card
+from distq.checkpoint.provenance import read_provenance
+from distq.cluster import Cluster
+from distq.evaluate import marks, room
+from distq.evaluate.quality import summarize, verdict_to_publish
+from distq.evaluate.walk import Walk
+from distq.events import Info, Listener
+from distq.run.report import QuantizeReport
+from distq.settings import QuantizeSettings
+from distq.settings.data import SCORING_LENGTH
+from distq.sources.folder import ModelFolder, locate
+from distq.tracing.model import TracedModel
+
+
+@kernels.own_traces()
+def on_one_text(
+    made: dict[Path, QuantizeReport],
+    settings: QuantizeSettings,
+    folder: ModelFolder,
+    cluster: Cluster,
+    report: Listener,
+) -> list[QuantizeReport]:
+    """made: by output. Each size's record and card get the new figures too."""
+    report(Info("The sizes held out different text, so all are scored again on one."))
+    trusted = settings.trust_remote_code
+    corpus = cluster.lead(lambda: _unseen(list(made), settings, folder, report))
+    folders = [folder, *cluster.lead(lambda: [locate(str(output)) for output in made])]
+    source, *checkpoints = models = [TracedModel(one, trusted, cluster) for one in folders]
+    for model in models:
+        model.fetch()
+    budget = room.fit(models, corpus.windows.shape[1], cluster)
+    walk, scored = Walk(source, corpus.windows, cluster, report, budget), []
+    for own, checkpoint in zip(made.values(), checkpoints, strict=True):
+        quality = summarize(walk.scores_alone(checkpoint), corpus.kinds)
+        scored.append(replace(own, held_out=corpus.identity(), quality=quality))
+    cluster.lead(lambda: list(map(_store, made, scored)))
+    return scored
+
+
+def _unseen(
+    outputs: list[Path], settings: QuantizeSettings, folder: ModelFolder, report: Listener
+) -> Corpus:
+    trusted, records = settings.trust_remote_code, filter(None, map(read_provenance, outputs))
+    avoided = marks.of_all(records, settings, folder, trusted, report)
+    length = window_length(folder, settings.sequence_length, SCORING_LENGTH) - 1
+    reader = Reader(folder, trusted, report)
+    return reader.in_full(settings, settings.held_out_samples, length, settings.seed, avoided)
+
+
+def _store(output: Path, scored: QuantizeReport) -> None:
+    record, figures = read_provenance(output), asdict(scored)
+    assert record is not None
+    card.set_section(
+        output, card.QUALITY, card.quality(figures, verdict_to_publish(scored.quality))
+    )
+    replace(record, report=figures).write(output)

@@ -1,0 +1,79 @@
+"""A source's tokenizer: its own, or the one that its adapter was trained with."""
+
+import fnmatch
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mlx_lm import utils as mlx_lm
+
+from distq.errors import DistqError, first_line
+from distq.sources.folder import ModelFolder
+
+Tokenizer = Any  # mlx-lm's wrapper, which forwards to a transformers tokenizer
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_REMEDY = "Give a model with its tokenizer files; custom code needs --trust-remote-code."
+
+
+def matching(names: Iterable[str], *patterns: str) -> set[str]:
+    return {name for name in names if any(fnmatch.fnmatchcase(name, p) for p in patterns)}
+
+
+def files_by_name(folder: ModelFolder) -> dict[str, Path]:
+    """The source's files, with those that an adapter was saved with in place of their kind."""
+    base = _files_in(folder.path)
+    if folder.adapter is None:
+        return base
+    own = _files_in(folder.adapter.file.parent)
+    replaced = [
+        name for kind in (VOCABULARY_FILES, TEMPLATE_FILES) if matching(own, *kind) for name in kind
+    ]
+    taken = matching(own, *replaced, "generation_config.json", "*processor_config.json")
+    if "tokenizer_config.json" in own:  # a whole tokenizer, which may have code and files too
+        replaced += [*SETTINGS_FILES, *TEMPLATE_FILES]
+        taken = own.keys() - {"config.json"}
+    kept = base.keys() - matching(base, *replaced)
+    return {name: base[name] for name in kept} | {name: own[name] for name in taken}
+
+
+def load_tokenizer(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
+    if folder.adapter:
+        return load_from(files_by_name(folder), folder, trust_remote_code)
+    return _load(folder.path, folder, trust_remote_code)
+
+
+def load_from(files: Mapping[str, Path], folder: ModelFolder, trusted: bool) -> Tokenizer:
+    """The tokenizer of a folder that holds only these files."""
+    with tempfile.TemporaryDirectory(prefix="distq-") as scratch:
+        # transformers caches custom code under the folder's name.
+        path = Path(scratch, folder.path.name)
+        for name, file in files.items():
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            (path / name).symlink_to(file)
+        return _load(path, folder, trusted)
+
+
+def _load(path: Path, folder: ModelFolder, trusted: bool) -> Tokenizer:
+    try:
+        tokenizer = mlx_lm.load_tokenizer(
+            path,
+            {"trust_remote_code": trusted},
+            eos_token_ids=mlx_lm.load_config(path).get("eos_token_id"),
+        )
+    except Exception as error:  # transformers raises many kinds
+        raise DistqError(
+            f"The tokenizer of {folder.name} did not load: {first_line(error)}. {_REMEDY}"
+        ) from error
+    # Without its files, transformers builds a tokenizer of special tokens alone.
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise DistqError(f"The tokenizer of {folder.name} has no vocabulary. {_REMEDY}")
+    return tokenizer
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    files = [*folder.iterdir(), *folder.glob(TEMPLATE_FILES[-1])]
+    return {str(file.relative_to(folder)): file for file in files if file.is_file()}
