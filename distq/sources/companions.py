@@ -12,6 +12,7 @@ from distq.errors import DistqError
 from distq.sources import hub
 from distq.sources.folder import ModelFolder
 from distq.sources.tokenizer import (
+    GENERATION_FILE,
     SETTINGS_FILES,
     TEMPLATE_FILES,
     VOCABULARY_FILES,
@@ -20,9 +21,9 @@ from distq.sources.tokenizer import (
     load_from,
     load_tokenizer,
     matching,
+    read_config,
 )
 
-GENERATION_FILE = "generation_config.json"
 PROCESSOR_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
@@ -47,7 +48,7 @@ def read(folder: ModelFolder, trusted: bool) -> dict[str, bytes]:
     """By name, each file as the checkpoint holds it. config.json and the card are not copies."""
     _fetch_the_tokenizers_data(folder)
     files, tokenizer = files_by_name(folder), load_tokenizer(folder, trusted)
-    configs = [_config(files[name]) for name in _CONFIGS if name in files]
+    configs = [read_config(files[name]) for name in _CONFIGS if name in files]
     names = matching(files, *_STANDARD) | set(tokenizer.vocab_files_names.values())
     names |= {
         name for config in configs for key in _NAMING_KEYS for name in _texts(config.get(key))
@@ -62,7 +63,7 @@ def read(folder: ModelFolder, trusted: bool) -> dict[str, bytes]:
     contents = {name: public_bytes(file) for name, file in chosen.items() if file.is_file()}
     if SETTINGS_FILES[0] in files and files[SETTINGS_FILES[0]].parent != folder.path:
         # Some loaders stop only at the tokens that this file lists.
-        settings = _config(files[GENERATION_FILE]) if GENERATION_FILE in files else {}
+        settings = read_config(files[GENERATION_FILE]) if GENERATION_FILE in files else {}
         stops = {"eos_token_id": sorted(tokenizer.eos_token_ids)}
         contents[GENERATION_FILE] = _as_json(without_paths(settings) | stops)
     return dict(sorted(contents.items()))
@@ -74,10 +75,14 @@ def is_licence(name: str) -> bool:
 
 
 def public_bytes(file: Path) -> bytes:
-    """The file's own, unless it is a config that holds a path of the machine that saved it."""
-    config = _config(file) if file.name in _CONFIGS else {}
+    """The file's own, unless it is a config that holds a path of the machine that saved it.
+
+    Generation settings are always written anew: mlx-lm passes over a file with a byte-order mark.
+    """
+    config = read_config(file) if file.name in _CONFIGS else {}
     public = without_paths(config)
-    return file.read_bytes() if public == config else _as_json(public)
+    is_kept = public == config and file.name != GENERATION_FILE
+    return file.read_bytes() if is_kept else _as_json(public)
 
 
 def without_paths(value: Any) -> Any:
@@ -115,7 +120,7 @@ def _fetch_the_tokenizers_data(folder: ModelFolder) -> None:
 
 def _named_by_tokenizer(files: Mapping[str, Path]) -> set[str]:
     """Every string in a custom tokenizer's code that could be the name of a data file."""
-    config = _config(files[SETTINGS_FILES[0]]) if SETTINGS_FILES[0] in files else {}
+    config = read_config(files[SETTINGS_FILES[0]]) if SETTINGS_FILES[0] in files else {}
     modules = _modules([config.get("auto_map")], files)
     nodes = (node for name in modules for node in _nodes(files[name]))
     texts = (node.value for node in nodes if isinstance(node, ast.Constant))
@@ -189,14 +194,6 @@ def _texts(value: object) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
-
-
-def _config(file: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(file.read_bytes())
-    except ValueError:
-        return {}
-    return config if isinstance(config, dict) else {}
 
 
 def _as_json(config: dict[str, Any]) -> bytes:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from distq.sources import companions
 from distq.sources.folder import ModelFolder
+from distq.sources.tokenizer import GENERATION_FILE
 
 _SAMPLES, _SAMPLE_BYTES = 512, 2**14
 
@@ -28,7 +29,7 @@ def tokenizer_digest(copies: Mapping[str, bytes]) -> str:
     """Of those of a source's `companions` on which a job's tokens or its model's code depend."""
     found = hashlib.sha256()
     for name, content in copies.items():
-        if name not in companions.PROCESSOR_FILES and name != companions.GENERATION_FILE:
+        if name not in companions.PROCESSOR_FILES and name != GENERATION_FILE:
             found.update(b"" if companions.is_licence(name) else name.encode() + content)
     return found.hexdigest()[:16]
 

@@ -1,6 +1,7 @@
 """A source's tokenizer: its own, or the one that its adapter was trained with."""
 
 import fnmatch
+import json
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from distq.sources.folder import ModelFolder
 
 Tokenizer = Any  # mlx-lm's wrapper, which forwards to a transformers tokenizer
 
+GENERATION_FILE = "generation_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
@@ -32,7 +34,7 @@ def files_by_name(folder: ModelFolder) -> dict[str, Path]:
     replaced = [
         name for kind in (VOCABULARY_FILES, TEMPLATE_FILES) if matching(own, *kind) for name in kind
     ]
-    taken = matching(own, *replaced, "generation_config.json", "*processor_config.json")
+    taken = matching(own, *replaced, GENERATION_FILE, "*processor_config.json")
     if "tokenizer_config.json" in own:  # a whole tokenizer, which may have code and files too
         replaced += [*SETTINGS_FILES, *TEMPLATE_FILES]
         taken = own.keys() - {"config.json"}
@@ -58,12 +60,9 @@ def load_from(files: Mapping[str, Path], folder: ModelFolder, trusted: bool) -> 
 
 
 def _load(path: Path, folder: ModelFolder, trusted: bool) -> Tokenizer:
+    stops = _stop_tokens(path)
     try:
-        tokenizer = mlx_lm.load_tokenizer(
-            path,
-            {"trust_remote_code": trusted},
-            eos_token_ids=mlx_lm.load_config(path).get("eos_token_id"),
-        )
+        tokenizer = mlx_lm.load_tokenizer(path, {"trust_remote_code": trusted}, stops)
     except Exception as error:  # transformers raises many kinds
         raise DistqError(
             f"The tokenizer of {folder.name} did not load: {first_line(error)}. {_REMEDY}"
@@ -72,6 +71,24 @@ def _load(path: Path, folder: ModelFolder, trusted: bool) -> Tokenizer:
     if not tokenizer.encode("a", add_special_tokens=False):
         raise DistqError(f"The tokenizer of {folder.name} has no vocabulary. {_REMEDY}")
     return tokenizer
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise DistqError(f"{file.resolve()} is no JSON object: {error}. Repair it.") from error
+
+
+def _stop_tokens(folder: Path) -> list[int] | None:
+    """The generation settings' hold over the config's, as in transformers."""
+    for file in filter(Path.exists, (folder / GENERATION_FILE, folder / "config.json")):
+        if (given := read_config(file).get("eos_token_id")) not in (None, []):
+            stops = given if isinstance(given, list) else [given]
+            if not all(isinstance(token, int) for token in stops):
+                raise DistqError(f"{file.resolve()} has eos_token_id {given}. Give whole numbers.")
+            return stops
+    return None
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

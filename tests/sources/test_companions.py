@@ -105,3 +105,14 @@ def test_licences_are_told_from_data_and_paths_from_tokens():
     kept = {"eos_token": "/a/b", "additional_special_tokens": ["./x"], "mode": "/think"}
     private = {"_name_or_path": "runs/a", "out": "~/a", "logs": "C:\\a", "base": "/home/a"}
     assert companions.without_paths({"inner": [kept | private]}) == {"inner": [kept]}
+
+
+def test_stop_tokens_are_never_lost_to_the_way_that_their_file_was_saved(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    (source / "generation_config.json").write_text('{"eos_token_id": 7}', "utf-8-sig")
+    copied = companions.read(locate(str(source)), False)["generation_config.json"]
+    assert json.loads(copied.decode()) == {"eos_token_id": 7}
+    for text in ('{"eos_token_id": 7,}', '{"eos_token_id": ["7"]}'):
+        (source / "generation_config.json").write_text(text)
+        with pytest.raises(companions.DistqError, match=r"generation_config\.json"):
+            companions.read(locate(str(source)), False)
