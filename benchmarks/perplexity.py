@@ -35,8 +35,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def windows_of(flags: list[str]) -> list[list[int]]:
     """The very windows that `distq verify` scores with these flags."""
-    from distq.evaluate.scoring_text import read_scoring_text
-
+    from distq.calibration.corpus import Reader
     from distq.cli import verify
     from distq.events import ignore
     from distq.sources.folder import locate
@@ -46,7 +45,7 @@ def windows_of(flags: list[str]) -> list[list[int]]:
     options = parser.parse_args(flags)
     settings = options.read_settings(options)
     folder = locate(settings.checkpoint)
-    return list(read_scoring_text(settings, folder, folder, "", ignore).windows.tolist())
+    return list(Reader(folder, False, ignore).for_verify(settings, "").windows.tolist())
 
 
 def output_of(line: list[str], given: str = "") -> str:

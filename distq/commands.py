@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from distq import job as quantization
 from distq.backend import device, kernels
 from distq.checkpoint import family, places, upload
 from distq.checkpoint.provenance import read_provenance
@@ -17,19 +18,20 @@ from distq.evaluate import marks
 from distq.evaluate.report import VerifyReport
 from distq.evaluate.review import Reviewer
 from distq.events import Info, Listener, Notice, labelled
-from distq.job import make
-from distq.plan import budget, fit, planning
+from distq.parallel.weights import SharedModel
+from distq.plan import budget, fit
 from distq.plan.forecast import Forecast
 from distq.run import draft, ladder, migration, rescoring, start
 from distq.run.log import RunLog
-from distq.run.preparation import Claimed, Prepared, prepare
-from distq.run.publish import findings_of
+from distq.run.preparation import Prepared, planned, prepare
+from distq.run.publish import publish
 from distq.run.report import QuantizeReport
+from distq.run.start import Claimed
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
 from distq.sources import misreadings
 from distq.sources.folder import ModelFolder, locate, locate_source
-from distq.tracing.model import TracedModel
+from distq.stages import experts, rotation
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,14 @@ def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> d
         folder.remarks.extend(
             misreadings.check(settings.model, folder.config, settings.allow_misreading)
         )
-        source, plans = TracedModel(folder, settings.trust_remote_code, cluster), {}
-        listeners = [labelled(name, report) for name in sizes]
+        source = SharedModel(folder, settings.trust_remote_code, cluster)
+        reports = [labelled(name, report) for name in sizes]
         asked = [
-            fit.resolved(one, source, cluster, tell)
-            for one, tell in zip(sizes.values(), listeners, strict=True)
+            fit.resolved(one, source, r) for one, r in zip(sizes.values(), reports, strict=True)
         ]
-        recipe = {} if settings.time is None else budget.spend(asked, source, None, cluster)
-        for one, tell in zip(asked, listeners, strict=True):
-            settled = budget.followed(one, recipe, tell)
-            plan = planning.make_plan(settled, source, cluster, tell, None, len(sizes))
-            plans[one.mlx_path] = plan.forecast
-        return plans
+        recipe = {} if settings.time is None else budget.spend(asked, source, None)
+        plans = planned(asked, recipe, source, reports, [None] * len(asked))
+        return {one.mlx_path: plan.forecast for one, plan in plans}
 
 
 def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> list[Result]:
@@ -72,11 +70,11 @@ def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> 
             jobs = [
                 _claim(one, held, cluster, labelled(name, report)) for name, one in sizes.items()
             ]
-            folder, asks = jobs[0].begun.folder, settings.asks_for_checks
+            folder, asks = jobs[0].start.folder, settings.asks_for_checks
             reviewer = cluster.lead(lambda: Reviewer.prepare(settings, folder, trusted, asks))
             cluster.lead(lambda: _check_repositories(jobs))
-            new = _make([job for job in jobs if not job.begun.finished], cluster, report)
-            made = [job.begun.finished or new[job.workspace.output] for job in jobs]
+            new = _make([job for job in jobs if not job.start.finished], cluster, report)
+            made = [job.start.finished or new[job.workspace.output] for job in jobs]
             made = _completed(jobs, made, cluster, report)
             if settings.sizes:
                 members = dict(zip(sizes, (job.workspace.output for job in jobs), strict=True))
@@ -86,7 +84,7 @@ def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> 
         text = cluster.lead(lambda: _long_window(jobs, reviewer, report))
 
         def concluded(job: Claimed, made: QuantizeReport) -> Result:
-            findings, output = findings_of(made, job.settings), job.workspace.output
+            findings, output = made.findings(job.settings), job.workspace.output
             review = reviewer.review(findings, locate(str(output)), text, report)
             return Result(made, review, folder)
 
@@ -114,7 +112,7 @@ def _completed(
     differ = len({one.held_out.sha256 for one in made}) > 1
 
     def complete(job: Claimed) -> QuantizeReport:
-        settings, folder, output = job.settings, job.begun.folder, job.workspace.output
+        settings, folder, output = job.settings, job.start.folder, job.workspace.output
         if differ or settings.upload_repo or (output / places.OLD_DRAFT_FILE).exists():
             migration.upgrade(settings, folder, output)
         draft.ensure(settings, folder, output, job.log)
@@ -123,16 +121,19 @@ def _completed(
         return QuantizeReport.from_json(record.report)
 
     stored = {job.workspace.output: cluster.lead(functools.partial(complete, job)) for job in jobs}
-    if differ:
-        return rescoring.on_one_text(
-            stored, jobs[0].settings, jobs[0].begun.folder, cluster, report
-        )
-    return made
+    if not differ:
+        return made
+    settings, folders = jobs[0].settings, cluster.lead(lambda: [locate(str(o)) for o in stored])
+    models = [
+        SharedModel(f, settings.trust_remote_code, cluster)
+        for f in (jobs[0].start.folder, *folders)
+    ]
+    return rescoring.on_one_text(stored, settings, models, report)
 
 
 def _long_window(jobs: list[Claimed], reviewer: Reviewer, report: Listener) -> np.ndarray | None:
     """Drawn as `verify` draws it: the held-out windows are few, and gone once a job is done."""
-    settings, folder = jobs[0].settings, jobs[0].begun.folder
+    settings, folder = jobs[0].settings, jobs[0].start.folder
     if "max_context_kl" not in settings.behaviour_limits:
         return None
     records = filter(None, (read_provenance(job.workspace.output) for job in jobs))
@@ -142,8 +143,8 @@ def _long_window(jobs: list[Claimed], reviewer: Reviewer, report: Listener) -> n
 
 def _check_repositories(jobs: list[Claimed]) -> None:
     for one in (job for job in jobs if job.settings.upload_repo):
-        finished = one.workspace.output if one.begun.finished else None
-        upload.check(_destination(one.settings, one.begun.folder), finished)
+        finished = one.workspace.output if one.start.finished else None
+        upload.check(_destination(one.settings, one.start.folder), finished)
 
 
 def _destination(settings: QuantizeSettings, source: ModelFolder) -> upload.Destination:
@@ -157,20 +158,41 @@ def _make(jobs: list[Claimed], everyone: Cluster, report: Listener) -> dict[Path
     if not jobs:
         return {}
     settings, made = jobs[0].settings, dict[Path, QuantizeReport]()
-    source = TracedModel(
-        jobs[0].begun.folder, settings.trust_remote_code, everyone, settings.spill_folder
+    source = SharedModel(
+        jobs[0].start.folder, settings.trust_remote_code, everyone, settings.spill_folder
     )
     report = report if jobs[1:] else jobs[0].log
     passes = defaultdict[Hashable, list[Prepared]](list)
-    for one in prepare(jobs, source, everyone, report):
+    for one in prepare(jobs, source, report):
         passes[one.common].append(one)
     if len(passes) > 1:
-        why = "sizes share one if they have the same basis, and ranks share their windows"
+        why = "sizes share one if they have the same basis, and ranks share them alike"
         report(Info(f"This takes {len(passes)} passes over the source: {why}."))
     for together in passes.values():
-        work = functools.partial(make, together, source, report)
-        reports = everyone.within(together[0].plan.sharing.layout.ranks, work)
-        made |= zip((one.workspace.output for one in together), reports, strict=True)
+        work = functools.partial(_one_pass, together, source, report)
+        made |= everyone.within(together[0].output.plan.sharing.layout.ranks, work)
+    return made
+
+
+def _one_pass(
+    jobs: list[Prepared], source: SharedModel, report: Listener, cluster: Cluster
+) -> dict[Path, QuantizeReport]:
+    """Run the job for outputs that share a pass over the source, and write their checkpoints."""
+    outputs, windows = [one.output for one in jobs], jobs[0].corpus.windows
+    tightest = min((output.plan for output in outputs), key=lambda plan: min(plan.sharing.rooms))
+    budgets = start.set_up(tightest, jobs[0].settings, source.network, cluster)
+    for one in jobs:
+        cluster.lead(one.begin)
+        one.claim.log.start(one.settings, one.output.plan.forecast, cluster)
+    source = rotation.applied(source.on(cluster), windows[0], outputs, budgets[0], report)
+    made = {}
+    for one, finished in zip(
+        jobs, quantization.quantize(source, outputs, windows, *budgets, report), strict=True
+    ):
+        written = cluster.lead(functools.partial(publish, one, finished, source))
+        experts.report_coverage(written.blocks, len(finished.plan.train), one.claim.log)
+        one.claim.log.end(written, cluster)
+        made[one.claim.workspace.output] = written
     return made
 
 

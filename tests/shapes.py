@@ -80,4 +80,4 @@ def traced(name):
 
 def planned(name, memory, report=ignore, **flags):
     with device.limited(memory):
-        return make_plan(QuantizeSettings(model=name, **flags), traced(name), Cluster(), report)
+        return make_plan(QuantizeSettings(model=name, **flags), traced(name), report, None, 1)

@@ -15,8 +15,8 @@ from distq.backend import device
 from distq.checkpoint import shards
 from distq.cluster import Cluster, wire
 from distq.errors import DistqError
-from distq.events import Notice
-from distq.run.entries import Entries, Entry
+from distq.events import Notice, ignore
+from distq.run.journal import Entry, Journal
 from distq.run.workspace import Workspace
 from distq.sources.headers import read_header
 from distq.tracing.streams import Stream
@@ -102,8 +102,9 @@ def test_each_shape_s_largest_array_is_journaled_and_written(name, tmp_path):
     key = max(arrays, key=lambda key: arrays[key].nbytes)
     with contextlib.closing(Workspace(tmp_path / "out")) as workspace:
         workspace.open()
-        Entries(workspace).write("part", Entry({key: arrays.pop(key)}), "before")
-        read = Entries(workspace).read("part", "before").arrays
+        journal = Journal(workspace, "the job", ignore)
+        journal.write("embeddings", Entry({key: arrays.pop(key)}))
+        read = journal.load("embeddings").arrays
         size = shards.write_weights(tmp_path, [read])
     assert read_header(tmp_path / "model.safetensors").tensors[key].nbytes == size > 5e8 / 10
     shutil.rmtree(tmp_path)

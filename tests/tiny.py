@@ -10,7 +10,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from distq.run.entries import Entries
+from distq.run.journal import Journal
 
 VOCABULARY = 384
 REAL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the slow checks
@@ -151,12 +151,12 @@ def contents(folder):
 @contextlib.contextmanager
 def interrupted_after(entry):
     """A job in this process is stopped as by Ctrl-C, once it has journaled an entry."""
-    write = Entries.write
+    write = Journal.write
 
     def then_stop(journal, name, *rest):
         write(journal, name, *rest)
         if name == entry:
             raise KeyboardInterrupt
 
-    with mock.patch.object(Entries, "write", then_stop):
+    with mock.patch.object(Journal, "write", then_stop):
         yield

@@ -10,8 +10,8 @@ from distq.cluster import Cluster
 from distq.methods.weights import Unpacked, Weights
 from distq.settings import Recipe
 from distq.sources.folder import locate
-from distq.tracing.anatomy import Anatomist, InputSet
 from distq.tracing.model import TracedModel
+from distq.tracing.wiring import InputSet, Tracer
 
 
 def fold_at_random(source: Path, window: np.ndarray) -> tuple[Weights, list[str]]:
@@ -20,12 +20,13 @@ def fold_at_random(source: Path, window: np.ndarray) -> tuple[Weights, list[str]
     model = TracedModel(locate(str(source)), False, cluster)
     model.fetch()
     network, outer = model.network, model.read(None)
-    anatomist = Anatomist(network, outer, window, Recipe(awq=True), cluster)
+    tracer = Tracer(Tracer.probe_of(network, outer, window, cluster), Recipe(awq=True), cluster)
 
     weights, found = network.expand(outer), []
     for index in range(network.depth):
         block = network.expand(model.read(index))
-        found += anatomist.next_block(block)
+        sets, tracer = tracer.next_block(block)
+        found += sets
         weights |= block
 
     folded = [one for one in found if one.fold is not None]

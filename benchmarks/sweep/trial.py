@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from benchmarks.sweep import metal, stock
-from benchmarks.sweep.bundles import change_in_a_bundle
+from benchmarks.sweep.batches import change_in_a_batch
 from benchmarks.sweep.folds import fold_at_random
 from benchmarks.sweep.sources import save_source
 from distq.backend.kernels import fast_kernels
@@ -106,8 +106,8 @@ class _Trial:
         outcome.fold_error = stock.typical_change(expected, stock.predict(model, windows))
         _require(outcome.fold_error < _FOLD_TOLERANCE, f"logits move by {outcome.fold_error:.2g}")
 
-        self.stage = "bundles"
-        change = change_in_a_bundle(self.source, np.asarray(windows[:4]))
+        self.stage = "batches"
+        change = change_in_a_batch(self.source, np.asarray(windows[:4]))
         _require(change < _FOLD_TOLERANCE, f"logits move by {change:.2g}")
 
         self.stage = "quality"

@@ -22,7 +22,6 @@ from distq.cluster import Cluster, join
 from distq.cluster.members import require_same_versions
 from distq.errors import UsageError, paths_explained
 from distq.evaluate import page
-from distq.evaluate import verify as evaluation
 from distq.evaluate.behaviour import Behaviour
 from distq.events import Listener
 from distq.generate.trial import Trial
@@ -30,6 +29,7 @@ from distq.plan.forecast import Forecast
 from distq.run.report import QuantizeReport
 from distq.settings import DEFAULT_TIMEOUT, QuantizeSettings, VerifySettings
 from distq.settings.arguments import checked
+from distq.verification import verify as verify_one
 
 
 def _command(
@@ -112,7 +112,7 @@ def _dry_run(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -
 quantize = _command(QuantizeSettings, _quantize)
 quantize_sizes = _command(QuantizeSettings, _quantize_sizes)
 dry_run = _command(QuantizeSettings, _dry_run)
-verify = _command(VerifySettings, evaluation.verify)
+verify = _command(VerifySettings, verify_one)
 
 
 @functools.cache

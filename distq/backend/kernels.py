@@ -138,10 +138,8 @@ def _attend_gradient(
     of_q: list[mx.array] = []
     of_k, of_v = mx.zeros_like(k[:, :, :0]), mx.zeros_like(v[:, :, :0])
     for band, (start, stop) in enumerate(_bands(q.shape[2])):
-        rows, (powers, inverse) = (
-            slice(start * sharing, stop * sharing),
-            outputs[2 * band + 1 :][:2],
-        )
+        rows = slice(start * sharing, stop * sharing)
+        (powers, inverse) = outputs[2 * band + 1 :][:2]
         pull, grown = pulls[0][:, :, rows] * inverse, [(0, 0), (0, 0), (0, stop - start), (0, 0)]
         mean = (pull * outputs[0][:, :, rows]).sum(-1, keepdims=True)
         scores = powers * (pull @ v[:, :, :stop].swapaxes(-1, -2) - mean)

@@ -13,7 +13,7 @@ import mlx.core as mx
 from distq.errors import DistqError
 from distq.methods.weights import Weights
 from distq.settings import Precision
-from distq.sources import companions, shards
+from distq.sources import companions, weight_files
 from distq.sources.folder import Config
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -81,7 +81,7 @@ def restated(config: Config, dtype: str) -> Config:
     """With our dtype, and without the source's quantization or paths, in sub-configs too."""
     kept: Config = companions.without_paths(config)
     kept.pop("quantization_config", None)
-    kept.pop(shards.NAMING_KEY, None)
+    kept.pop(weight_files.NAMING_KEY, None)
     for key, value in kept.items():
         if key in _DTYPE_KEYS:
             kept[key] = dtype

@@ -38,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(settings: VerifySettings, cluster: "Cluster", display: "Display") -> int:
     from distq.cli import results
     from distq.evaluate import page
-    from distq.evaluate.verify import compare
+    from distq.verification import compare
 
     reports = compare(settings, cluster, display)
     documents = [dataclasses.asdict(report) for report in reports]

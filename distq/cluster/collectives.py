@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from distq.cluster.members import Member
-from distq.cluster.post import Post
+from distq.cluster.transfers import Transfers
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 Arrays = dict[str, mx.array]
 
 _TERMS_IN_A_SUM = 16
@@ -36,11 +37,11 @@ class Cluster:
     backend = "mpi"
 
     @property
-    def posted_bytes(self) -> int:
+    def transferred_bytes(self) -> int:
         return 0
 
     @property
-    def post(self) -> Post:
+    def transfers(self) -> Transfers:
         raise NotImplementedError("One rank has nobody to write to.")
 
     @functools.cached_property
@@ -77,6 +78,13 @@ class Cluster:
     def all_gather(self, value: T) -> list[T]:
         """Each rank's small value, by rank."""
         return [value]
+
+    def spread(self, work: Callable[[list[Item]], list[T]], items: Sequence[Item]) -> list[T]:
+        """Deal the items out, run `work` on each rank's, and give every rank all the results."""
+        mine = [index for index in range(len(items)) if self.owns(index)]
+        done = dict(zip(mine, work([items[i] for i in mine]) if mine else [], strict=True))
+        results = {index: one for theirs in self.all_gather(done) for index, one in theirs.items()}
+        return [results[index] for index in range(len(items))]
 
     def share(self, arrays: Arrays) -> Arrays:
         """The arrays of all ranks, each of which gives its own under names of its own."""

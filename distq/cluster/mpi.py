@@ -17,7 +17,7 @@ import numpy as np
 from distq.cluster import guard, transport, wire
 from distq.cluster.collectives import Arrays, Cluster, Link, T
 from distq.cluster.members import Member
-from distq.cluster.post import Courier, Post
+from distq.cluster.transfers import Transfers, TransferThread
 from distq.cluster.watchdog import Watchdog
 from distq.errors import DistqError, paths_explained
 
@@ -39,7 +39,7 @@ class MpiCluster(Cluster):
         self._bind(group, self._world)
         self._world_ranks = list(range(self.size))
         self._beats = self._world.Dup()
-        self._courier = Courier(self._world.Dup())
+        self._thread = TransferThread(self._world.Dup())
         self.members = self.all_gather(Member.here())
         self._watchdog = Watchdog(self._beats, timeout, self._lose)
         self.note(self.activity)
@@ -51,12 +51,12 @@ class MpiCluster(Cluster):
         self._control, self._failures = communicator.Dup(), communicator.Dup()
 
     @property
-    def posted_bytes(self) -> int:
-        return self._courier.sent_bytes
+    def transferred_bytes(self) -> int:
+        return self._thread.sent_bytes
 
     @property
-    def post(self) -> Post:
-        return Post(self._courier, self._world_ranks)
+    def transfers(self) -> Transfers:
+        return Transfers(self._thread, self._world_ranks)
 
     def use_backend(self, name: str) -> None:
         self._group, self.backend = self._mpi_group, name
@@ -216,7 +216,7 @@ class MpiCluster(Cluster):
     def leave(self) -> None:
         _wait(self._control.Ibarrier())
         self._watchdog.stop()
-        self._courier.stop()
+        self._thread.stop()
         self._guard.tell(guard.LEAVING)
 
     def measure_link(self) -> Link | None:

@@ -1,6 +1,7 @@
 """Fit `verify` into each rank's memory, or refuse it."""
 
 import math
+from collections.abc import Sequence
 
 from distq.backend import device
 from distq.cluster import Cluster
@@ -14,7 +15,7 @@ from distq.tracing.spill import Budget
 from distq.tracing.streams import LOGITS_AT_ONCE
 
 
-def fit(models: list[TracedModel], length: int, cluster: Cluster) -> Budget:
+def fit(models: Sequence[TracedModel], length: int, cluster: Cluster) -> Budget:
     """Cut the models' work up as far as is needed. Returns what is left for the streams."""
     network = models[0].network
     sizes = {name: math.prod(shape) for name, shape in network.shapes.items()}

@@ -1,6 +1,6 @@
 """Take windows through a checkpoint and its source together, one block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +38,7 @@ class Walk:
     _teacher: Stream | None = None
 
     def through(
-        self, checkpoints: list[TracedModel], bases: list[Rotation | None]
+        self, checkpoints: Sequence[TracedModel], bases: list[Rotation | None]
     ) -> Iterator[Measured]:
         """bases: the one that each checkpoint is stored in."""
         for number, (checkpoint, basis) in enumerate(zip(checkpoints, bases, strict=True), 1):

@@ -13,7 +13,7 @@ from distq.backend import device
 from distq.events import Listener, Progress, ignore
 from distq.generate.runtime import evaluated, made_ready
 from distq.methods.affine import rows_of
-from distq.methods.descent import in_groups
+from distq.methods.weights import in_groups
 from distq.tracing import hooks
 from distq.tracing.caches import held_by
 from distq.tracing.trees import arrays_of

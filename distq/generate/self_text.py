@@ -12,7 +12,7 @@ from distq.backend import device
 from distq.errors import DistqError
 from distq.events import Listener, Notice, Progress, amount
 from distq.generate import batches
-from distq.methods.descent import in_groups
+from distq.methods.weights import in_groups
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import load_whole
 from distq.tracing.hooks import slot

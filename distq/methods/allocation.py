@@ -1,7 +1,7 @@
 """Spend a budget of bytes where it lowers KL most.
 
 A layer's expected KL at some precision is ½ Σ_ij row_i · column_j · miss_ij², where the two
-importances are the pivots of its output and input Grams. Layers' costs add up, so choosing
+importances are the pivots of its output Fisher and its Hessian. Layers' costs add up, so choosing
 one precision for each is a knapsack problem.
 """
 
@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from distq.cluster import Cluster
-from distq.methods import factors
-from distq.methods.grid import group_errors, search_range
+from distq.methods import cholesky
+from distq.methods.clipping import group_errors, search_range
 from distq.settings import Precision
 
 _SAMPLED_ROWS = 48
@@ -28,36 +27,35 @@ class Option:
     precision: Precision
 
 
-def compensated_importance(gram: mx.array, tokens: int) -> mx.array:
-    """What a miss in each column costs once the others have made up for it.
+def importance_under_gptq(hessian: mx.array, tokens: int) -> mx.array:
+    """What a miss in each column costs once GPTQ has made up for it: (inputs,).
 
     A survey has so few tokens that the damping can be many times H, and more in a wider layer.
     So it is divided out again, or layers would be priced by their width.
     """
-    damped = factors.plus_diagonal(gram, factors.damping(factors.bulk_diagonal(gram), tokens))
-    return factors.factorise(damped).importance / (1 + factors.damping_share(len(gram), tokens))
+    damped = cholesky.plus_diagonal(
+        hessian, cholesky.damping(cholesky.bulk_diagonal(hessian), tokens)
+    )
+    return cholesky.factorise(damped).importance / (
+        1 + cholesky.damping_share(len(hessian), tokens)
+    )
 
 
 def expected_costs(
-    weight: mx.array,
-    row_importance: mx.array,
-    column_importance: mx.array,
-    precisions: Sequence[Precision],
-    cluster: Cluster,
-) -> dict[Precision, float]:
-    """Rows are sampled in proportion to what they are likely to cost."""
+    weight: mx.array, by_row: mx.array, by_column: mx.array, precisions: Sequence[Precision]
+) -> list[float]:
+    """The KL at each precision. weight: (rows, inputs). by_row, by_column: their importance.
+
+    Rows are sampled in proportion to what they are likely to cost.
+    """
     power = mx.square(weight).mean(1) + 1e-30
-    mass = np.asarray(row_importance * power, np.float64).cumsum()
+    mass = np.asarray(by_row * power, np.float64).cumsum()
     marks = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * mass[-1]
     rows = mx.array(np.searchsorted(mass, marks).clip(0, len(mass) - 1))
     sample = weight[rows] * mx.rsqrt(power[rows])[:, None]
-    errors = mx.zeros(len(precisions))
-    for index, precision in enumerate(precisions):
-        if cluster.owns(index):
-            grid = search_range(sample, column_importance, precision)
-            errors[index] = group_errors(sample, column_importance, grid).sum() / _SAMPLED_ROWS
-    summed = np.asarray(cluster.all_sum([{"errors": errors}])["errors"])
-    return {p: float(error * mass[-1] / 2) for p, error in zip(precisions, summed, strict=True)}
+    grids = (search_range(sample, by_column, precision) for precision in precisions)
+    errors = (group_errors(sample, by_column, grid).sum() / _SAMPLED_ROWS for grid in grids)
+    return [float(error) * float(mass[-1]) / 2 for error in errors]
 
 
 def allocate(

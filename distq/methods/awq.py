@@ -1,6 +1,6 @@
-"""Scale up the input channels that matter, so that the grid resolves them finely.
+"""AWQ: scale up the input channels that matter, so that the grid resolves them finely.
 
-AWQ (arXiv:2306.00978): W X = (W · s)(X / s) with s = magnitude^α, and the layer that produces
+By arXiv:2306.00978, W X = (W · s)(X / s) with s = magnitude^α, and the layer that produces
 X absorbs the 1 / s. The search also tries dividing the magnitude by the column's own size:
 at α = 1/2 that is the optimum if rounding errors are uniform. It goes from coarse to fine.
 """
@@ -12,13 +12,22 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from distq.cluster import Cluster
-from distq.methods.grid import Grid, group_errors
+from distq.methods.clipping import group_errors
+from distq.methods.grid import Grid
+from distq.methods.weights import Spread
 from distq.settings import Precision
 
 _COARSE_EXPONENTS, _FINE_STEPS = (0.2, 0.5), (-0.1, 0.1, 0.2, 0.3)
 _SAMPLED_ROWS = 48
 _GREATEST_SCALE = 16.0
+# GPTQ does most of what the scales would. Smaller promises did not hold on SmolLM2's held-out text.
+MARGIN_WITH_GPTQ = 0.1
+_DELICATE_CODES = 0.2  # from 5 bits in bfloat16, and at 8 bits in float16
+
+
+def needs_powers_of_two(absorber: Grid, dtype: mx.Dtype) -> bool:
+    """Whether rounding this grid to the dtype once more would move its ends by much of a code."""
+    return bool(absorber.top * mx.finfo(dtype).eps > _DELICATE_CODES)
 
 
 def search_scales(
@@ -27,10 +36,10 @@ def search_scales(
     channels: mx.array,
     grid_for: Callable[[mx.array, mx.array, Precision], Grid],
     margin: float,
-    cluster: Cluster,
+    spread: Spread,
     powers_of_two: bool = False,
 ) -> mx.array:
-    """The best scale for each input of some linears that share their input.
+    """The best scales, (inputs,), for linears that share their input. weights: (rows, inputs).
 
     importance: (inputs,), the cost of a unit of squared error in each column.
     channels: (inputs,), the producer's channel behind each input; equal ones share a scale.
@@ -58,16 +67,16 @@ def search_scales(
         # In NumPy, because a GPU's power function need not be exact.
         return mx.array(np.exp2(np.rint(np.log2(np.asarray(scales))))) if powers_of_two else scales
 
-    def log_errors(options: list[tuple[int, float]]) -> dict[tuple[int, float], float]:
-        """A rank tries all of its options as one stack."""
-        mine, terms = [i for i in range(len(options)) if cluster.owns(i)], []
-        for sample, precision in samples if mine else ():
-            scales = mx.stack([scales_of(*options[i]) for i in mine])[:, None]
+    def as_one_stack(options: list[tuple[int, float]]) -> list[float]:
+        scales, means = mx.stack([scales_of(*option) for option in options])[:, None], mx.array(0.0)
+        for sample, precision in samples:
             scaled, cost = sample * scales, importance / mx.square(scales)
             errors = group_errors(scaled, cost, grid_for(scaled, cost, precision)).sum(-2)
-            means = mx.log(errors + 1e-30).mean((1, 2)) / len(samples)
-            terms.append({"means": mx.zeros(len(options)).at[mx.array(mine)].add(means)})
-        return dict(zip(options, np.asarray(cluster.all_sum(terms)["means"]).tolist(), strict=True))
+            means = means + mx.log(errors + 1e-30).mean((1, 2)) / len(samples)
+        return list(np.asarray(means).tolist())
+
+    def log_errors(options: list[tuple[int, float]]) -> dict[tuple[int, float], float]:
+        return dict(zip(options, spread(as_one_stack, options), strict=True))
 
     identity = (0, 0.0)
     found = log_errors([identity, *itertools.product((0, 1), _COARSE_EXPONENTS)])

@@ -1,89 +1,39 @@
-"""What the gradient stages share: batches, averaged gradients, Adam, and tunable grids."""
+"""What the gradient methods share: minibatches, Adam, and grids that can be tuned."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 import numpy as np
 
-from distq.cluster import Cluster
 from distq.methods.grid import Grid
 from distq.methods.weights import Unpacked, Weights
 
-# (weights, windows) -> the loss summed over their tokens, and how many tokens that is.
-WindowLoss = Callable[[Weights, tuple[int, ...]], tuple[mx.array, int]]
-
+Expand = Callable[[Weights], Weights]  # from variables to the weights that they stand for
+Gradients = Callable[[Expand, Weights], Weights]  # of the variables, on the next minibatch
 _MOMENTUM, _VARIANCE_DECAY = 0.9, 0.99
 
 
-def in_groups(count: int, size: int) -> list[range]:
-    return [range(start, min(start + size, count)) for start in range(0, count, size)]
-
-
-def batches(windows: int, size: int, seed: Sequence[int]) -> Iterator[range]:
-    """Endless batches. Each is a run of consecutive windows, so it spreads evenly over ranks."""
+def minibatches(windows: int, size: int, seed: Sequence[int]) -> Iterator[range]:
+    """Without end. Each is a run of consecutive windows, so it spreads evenly over ranks."""
     random = np.random.default_rng(seed)
     while True:
         for start in random.permutation(range(0, windows, size)):
             yield range(start, min(start + size, windows))
 
 
-def mean_loss(
-    loss: WindowLoss, weights: Weights, bundles: Sequence[tuple[int, ...]], cluster: Cluster
-) -> float:
-    """The loss per token over all ranks' windows. bundles: this rank's."""
-    terms = (loss(weights, bundle) for bundle in bundles)
-    sums = cluster.all_sum({"loss": total, "tokens": mx.array(float(n))} for total, n in terms)
-    return float(sums["loss"] / sums["tokens"])
-
-
-def mean_gradients(
-    loss: WindowLoss,
-    expand: Callable[[Weights], Weights],
-    variables: Weights,
-    batch: range,
-    cluster: Cluster,
-) -> Weights:
-    """The gradient of the loss per token of a batch. `expand` turns variables into weights."""
-
-    def of_window(window: int) -> tuple[Weights, int]:
-        def window_loss(variables: Weights) -> tuple[mx.array, mx.array]:
-            total, tokens = loss(expand(variables), (window,))
-            return total, mx.array(tokens)
-
-        (_, tokens), gradients = mx.value_and_grad(window_loss)(variables)
-        mx.eval(gradients)
-        return gradients, int(tokens)
-
-    return average((of_window(w) for w in batch if cluster.owns(w)), cluster)
-
-
-def pull_back(expand: Callable[[Weights], Weights], variables: Weights, pulls: Weights) -> Weights:
+def pull_back(expand: Expand, variables: Weights, of_weights: Weights) -> Weights:
     """Gradients of the variables, from gradients of the weights that they expand to."""
-    if not pulls:
+    if not of_weights:
         return {}
 
-    def pulled_weights(*values: mx.array) -> list[mx.array]:
+    def weights_of(*values: mx.array) -> list[mx.array]:
         weights = expand(dict(zip(variables, values, strict=True)))
-        return [weights[name] for name in pulls]
+        return [weights[name] for name in of_weights]
 
-    _, gradients = mx.vjp(pulled_weights, list(variables.values()), list(pulls.values()))
+    _, gradients = mx.vjp(weights_of, list(variables.values()), list(of_weights.values()))
     mx.eval(gradients)
     return dict(zip(variables, gradients, strict=True))
-
-
-def average(terms: Iterable[tuple[Weights, int]], cluster: Cluster) -> Weights:
-    """Sum (gradients, tokens) and divide by all ranks' tokens: a mean of means would be wrong."""
-    counts: list[int] = []
-
-    def counted() -> Iterator[Weights]:
-        for gradients, tokens in terms:
-            counts.append(tokens)
-            yield gradients
-
-    sums = cluster.all_sum_coarsely(counted())
-    tokens = sum(cluster.all_gather(sum(counts)))
-    return {name: total / tokens for name, total in sums.items()}
 
 
 @dataclass
@@ -136,7 +86,7 @@ def grid_variables(unpacked: Unpacked) -> Weights:
 
 
 def moved(unpacked: Unpacked, variables: Weights) -> Unpacked:
-    """Grids stretch about their middle, and shift. A unit of either moves the ends by one code."""
+    """Apply `grid_variables`. A unit of stretch or of shift moves a grid's ends by one code."""
     rounded = dict(unpacked.rounded)
     for path, start in unpacked.affine.items():
         grid = start.grid

@@ -14,9 +14,8 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
-from distq.methods.descent import in_groups
 from distq.methods.rounding import WEIGHTS_AT_ONCE
-from distq.methods.weights import Weights, to_float32
+from distq.methods.weights import Weights, in_groups, to_float32
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """A part's weights by name, and the form in which the methods work on them."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
 from distq.methods.grid import Rounded
 
 Weights = dict[str, mx.array]
+AllSum = Callable[[Iterable[Weights]], Weights]  # adds up terms by name, wherever they were made
+Spread = Callable[[Callable[[list[Any]], list[Any]], list[Any]], list[Any]]  # (work, its items)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Unpacked:
             {path: r.through(dtype) for path, r in self.rounded.items()},
             {name: to_float32(cast_floats(p, dtype)) for name, p in self.plain.items()},
         )
+
+
+def in_groups(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def is_float(array: mx.array) -> bool:

@@ -104,7 +104,7 @@ def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Not
             run = layout.runs(work.depth).get(layout.ranks.index(number))
             part = f", blocks {run.start} to {run[-1]}" if run else ", no blocks"
         yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
-        if chosen.distilling and not rank.distills and layout.scouts > 1:
+        if chosen.distilling and not rank.distills and layout.leaders > 1:
             yield Notice(f"{who} sits distillation out: that needs {distilling}.")
     if chosen.spreads:
         yield Info(

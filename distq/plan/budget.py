@@ -11,7 +11,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from distq.calibration.corpus import window_length
-from distq.cluster import Cluster
 from distq.errors import UsageError
 from distq.events import Info, Listener
 from distq.plan import cost, layouts, machines, memory, planning, sharing
@@ -31,13 +30,13 @@ _SPENT = 0.95  # the rest is for the start, the plan and the review
 
 
 def spend(
-    sizes: list[QuantizeSettings], source: TracedModel, most_tokens: int | None, cluster: Cluster
+    sizes: list[QuantizeSettings], source: TracedModel, most_tokens: int | None
 ) -> dict[str, Any]:
     """The settings to fill in, the same for all sizes. most_tokens: all that the text has."""
-    first, network = sizes[0], source.network
-    precisions = planning.precisions_of(first, source, cluster)
+    first, network, cluster = sizes[0], source.network, source.cluster
+    precisions = planning.precisions_of(first, source)
     guess = precisions.guessed(first.target_bytes(network.weight_count), network)
-    measured = machines.measure(first, cluster, source.supply.is_local)
+    measured = machines.measure(first, cluster, source.is_local)
     plain = replace(first, preset="fast", sequence_length=_length(first, source))
     work = planning.work_of(plain, source, guess, len(sizes))
     bits, tokens = guess.commonest.bits, most_tokens or _MOST_TOKENS
@@ -86,13 +85,13 @@ def _best(
     )
     batch = settings.batch_size
     if batch == QuantizeSettings.batch_size:
-        batch = max(batch, layout.scouts, 1024 // work.length)
+        batch = max(batch, layout.leaders, 1024 // work.length)
 
     def seconds(one: Work) -> float:
         stages = layouts.seconds(one, measured, layout)
         once = stages.get("source", 0) + stages.get("survey", 0)
         writing = cost.sampling(one).seconds([measured[0].speed]) * settings.samples_the_model
-        return once + writing + one.sizes * (sum(stages.values()) - once)
+        return once + writing + one.outputs * (sum(stages.values()) - once)
 
     @functools.cache
     def filled(stages: Stages) -> Work | None:
@@ -104,7 +103,9 @@ def _best(
     def expected(stages: Stages) -> float:
         one = filled(stages)
         return (
-            _expected(one, bits) if one and _has_room(one, measured[0], layout.scouts) else math.inf
+            _expected(one, bits)
+            if one and _has_room(one, measured[0], layout.leaders)
+            else math.inf
         )
 
     chosen: Stages = tuple(options[0] for options in _OPTIONS)
@@ -152,7 +153,7 @@ def _expected(work: Work, bits: int) -> float:
     # Of the widest input, or of an expert's, which sees only its share of the tokens.
     width = max(one.inputs * max(one.experts, 1) / max(one.uses, 1) for one in sets)
 
-    mended = min(map(work.mending_steps, work.blocks))
+    finetuned = min(map(work.finetuning_steps, work.blocks))
 
     def left(gain: float, spent: float, half: float) -> float:
         return 1 - gain * spent / (spent + half)
@@ -166,7 +167,7 @@ def _expected(work: Work, bits: int) -> float:
         (1 + math.sqrt(width / tokens))
         * (0.87 if recipe.sensitivity else 1)
         * left(0.18, recipe.anneal_steps, 11)
-        * left(0.015, stepped(recipe.tesseraq_steps - mended), 8 * width)
-        * left(0.2, stepped(mended), 60 * width)
+        * left(0.015, stepped(recipe.tesseraq_steps - finetuned), 8 * width)
+        * left(0.2, stepped(finetuned), 60 * width)
         * left(0.2 if bits == 2 else 0.05, stepped(recipe.distill_steps), 40 * width)
     )

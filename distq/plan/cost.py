@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from distq.backend.speed import Speed
 from distq.cluster.collectives import Link
-from distq.methods.compensation import COLUMNS_IN_A_WAIT, columns_in_a_step
-from distq.methods.factors import WIDEST_PANEL
+from distq.methods.cholesky import WIDEST_PANEL
+from distq.methods.gptq import COLUMNS_IN_A_WAIT, columns_in_a_step
 from distq.methods.rounding import ROW_CHUNKS, WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
 from distq.methods.tesseraq import HELD_OUT_CHECKS, SOFT_SHARES
 from distq.plan.work import BlockShape, SetShape, Work, surveyed_windows
 
-_OUTPUT_TILE = 768  # typical of an output Gram
+_OUTPUT_TILE = 768  # typical of an output Fisher
 _WAITING = 1.08  # each collective waits for whichever rank is slowest just then
 _LAUNCHES_A_STEP = 7
 
@@ -81,12 +81,12 @@ def before_blocks(work: Work) -> Stages:
     survey = 2 * work.surveyed * _logits(work)
     for block, count in work.blocks.items() if work.surveyed else ():
         rows = sum(one.rows for one in block if not one.experts)
-        grams = rows * min(rows, _OUTPUT_TILE)
-        products = Cost(2 * work.length * grams, 3 * grams, waits=len(block) * 2)
+        fishers = rows * min(rows, _OUTPUT_TILE)
+        products = Cost(2 * work.length * fishers, 3 * fishers, waits=len(block) * 2)
         each = work.surveyed * (3.4 * _forward(work, block, 1) + products) + 2 * _reading(
             work, block
         )
-        survey += count * (each + Cost(passes=40 * grams, summed=12 * grams))
+        survey += count * (each + Cost(passes=40 * fishers, summed=12 * fishers))
     if work.calibrates_head and work.is_tied and not work.surveyed:
         survey = min(work.train, surveyed_windows(work.length)) * _whole(work, work.together)
     return {"embeddings": tables, "survey": survey, "basis": _basis(work)}
@@ -100,12 +100,9 @@ def _whole(work: Work, together: int) -> Cost:
 
 
 def _basis(work: Work) -> Cost:
-    """Rank 0's probe and trial, and the turning of each part whenever it is read."""
-    if not (work.recipe.rotation and work.may_rotate):
-        return Cost()
-    turning = (2 + 2 * bool(work.surveyed)) * Cost(passes=15 * work.weights)
-    trial = 3000 / work.length * _whole(work, 1)
-    return turning + Cost(own_flop=trial.flop + 60 * work.state**3, waits=60 * work.depth)
+    """Rank 0's probe, and the turning of each part whenever it is read."""
+    turning = Cost(passes=(30 + 30 * bool(work.surveyed)) * work.weights, waits=60 * work.depth)
+    return (work.recipe.rotation and work.may_rotate) * turning
 
 
 def blocks(work: Work) -> Stages:
@@ -166,11 +163,11 @@ def _block(work: Work, block: BlockShape) -> Stages:
             cost["rounding"] += _rounding(work, one, recipe.sensitivity and not one.experts)
     if recipe.follows_source:
         cost["advancing"] = work.held_out * forward + Cost(passes=20 * weights)
-    if mended := work.mending_steps(block):
+    if finetuned := work.finetuning_steps(block):
         tail = sum(one.weights for one in block[-2:])
         window = _forward(work, block, 1) + 2.3 * _layers(work, block[-2:], 1)
         window += Cost(passes=3 * tail)
-        cost["mending"] = mended * (
+        cost["fine-tuning"] = finetuned * (
             work.batch * window + Cost(passes=16 * tail, summed=2 * tail, meetings=4)
         )
         cost["statistics"] += _statistics(work, block[-1]) + work.train * _layers(
@@ -180,7 +177,7 @@ def _block(work: Work, block: BlockShape) -> Stages:
             _factorising(block[-1]) + _factorising(block[-2]) + Cost(summed=2 * tail)
         )
         cost["scoring"] += 2 * work.held_out * forward
-    if steps := recipe.tesseraq_steps - mended:
+    if steps := recipe.tesseraq_steps - finetuned:
         soft = sum(SOFT_SHARES) / len(SOFT_SHARES) * weights * (not recipe.compensation)
         backward = 3.3 * _forward(work, block, 1) + Cost(passes=12 * weights)
         averaging = Cost(summed=2 * (2 * weights / work.group_size + soft), meetings=6)
@@ -201,7 +198,7 @@ def _logits(work: Work) -> Cost:
 
 
 def _forward(work: Work, block: BlockShape, together: int) -> Cost:
-    """One window's part of a bundle."""
+    """One window's part of a batch."""
     scores = work.length**2 * min((one.inputs for one in block), default=0)
     return _layers(work, block, together) + Cost(2 * scores, scores / 4)
 
@@ -220,11 +217,11 @@ def _statistics(work: Work, one: SetShape) -> Cost:
     # Of a mixture, only the last layer has a correction for each expert.
     corrects = work.recipe.correction and (not one.experts or one.rows == work.state)
     cells = one.inputs * (0.6 * one.inputs + corrects * min(one.inputs, one.rows))
-    held, bundles = cells * max(one.experts, 1), work.train / work.together
+    held, batches = cells * max(one.experts, 1), work.train / work.together
     window = Cost(2 * work.length * one.uses * cells, 10 * work.length * one.uses * one.inputs)
     # An expert's sums go to its owner alone.
     totals = Cost(passes=12 * held, summed=(2 if one.experts else 4) * held, meetings=2)
-    return work.train * window + bundles * Cost(passes=2 * held, waits=2) + totals
+    return work.train * window + batches * Cost(passes=2 * held, waits=2) + totals
 
 
 def _factorising(one: SetShape) -> Cost:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from distq.cluster import Cluster
 from distq.errors import UsageError
 from distq.events import Info, Listener, amount
 from distq.plan import macs, planning
@@ -11,14 +10,12 @@ from distq.settings import BITS, QuantizeSettings
 from distq.tracing.model import TracedModel
 
 
-def resolved(
-    settings: QuantizeSettings, source: TracedModel, cluster: Cluster, report: Listener
-) -> QuantizeSettings:
+def resolved(settings: QuantizeSettings, source: TracedModel, report: Listener) -> QuantizeSettings:
     """The settings with a size target in place of --fit, or with the most bits if those fit."""
     if settings.fit_bytes is None:
         return settings
     network, finest = source.network, replace(settings, fit=None, bits=max(BITS))
-    precisions = planning.precisions_of(finest, source, cluster)
+    precisions = planning.precisions_of(finest, source)
     cache, usable = CacheSize.of(source, precisions), macs.room_on(settings.fit_bytes)
     context = cache.within(settings.context)
     room = usable - cache.most_at(context)
@@ -31,7 +28,7 @@ def resolved(
         report(Info(f"{sums}. So {max(BITS)} bits fit."))
         return finest
     aimed = replace(settings, fit=None, target_size=f"{max(room, 0) // 1000}kB")
-    unlimited = planning.precisions_of(replace(aimed, target_size="1000TB"), source, cluster)
+    unlimited = planning.precisions_of(replace(aimed, target_size="1000TB"), source)
     if (least := unlimited.leanest.stored_bytes(network)) > room // 1000 * 1000:
         smallest = macs.in_words(macs.fitting(least, cache))
         raise UsageError(

@@ -118,7 +118,7 @@ def journal_bytes(work: Work) -> int:
     distilled = work.stored_bytes + 64 * work.block_weights // work.group_size
     kept = (
         work.outer_stored_bytes
-        + work.output_gram_bytes
+        + work.output_fisher_bytes
         + distilled * bool(work.recipe.distill_steps)
     )
     return 2 * work.stored_bytes + kept
@@ -144,18 +144,18 @@ def _rank_plan(work: Work, chosen: Sharing, rank: int, machine: Machine) -> Rank
             else needs.distilling
         )
         peak = max(peak, own + min(room, streams))
-    surveyed = work.depth * work.surveyed * work.window_bytes // layout.scouts
-    spilled = max(surveyed * (place < layout.scouts), (streams - room) * 4 // 3, 0)
-    spilled += _by_post(work, layout, place, machine)
+    surveyed = work.depth * work.surveyed * work.window_bytes // layout.leaders
+    spilled = max(surveyed * (place < layout.leaders), (streams - room) * 4 // 3, 0)
+    spilled += _in_transit(work, layout, place, machine)
     peak += sharing.overhead(machine)
     return RankPlan(host, layout.shares[place], machine.memory, peak, spilled, distills)
 
 
-def _by_post(work: Work, layout: Layout, place: int, machine: Machine) -> int:
+def _in_transit(work: Work, layout: Layout, place: int, machine: Machine) -> int:
     """The bytes that wait on a rank's disk, to be sent or used."""
     blocks, waiting = 2, 0
     if layout.by_blocks:
         waiting = work.windows * work.window_bytes * (1 if place else len(layout.cuts))
-        blocks += len(layout.runs(work.depth).get(place, ())) * (layout.scouts > 1)
+        blocks += len(layout.runs(work.depth).get(place, ())) * (layout.leaders > 1)
     weights = max(work.outer_weights, blocks * work.block_weights // work.depth)
     return waiting + work.float_bytes * weights * (not machine.has_source)

@@ -1,7 +1,7 @@
 """The ways in which ranks can share a job, and how long each takes.
 
 By windows, all ranks work on one block. By blocks, each takes a run of blocks through every stage:
-the scouts take the source's stream to where each run starts, and rank 0 has the last run.
+the leaders take the source's stream to where each run starts, and rank 0 has the last run.
 """
 
 import itertools
@@ -20,18 +20,23 @@ class Layout:
     """ranks: those that work. shares: of the windows, among them.
 
     cuts: the blocks at which a run starts again from the source's stream.
-    scouts: all of the ranks, or rank 0 alone. They also do what comes before the blocks.
+    leaders: all of the ranks, or rank 0 alone. They do what comes before the blocks.
     """
 
     ranks: tuple[int, ...]
     shares: tuple[int, ...]
     cuts: tuple[int, ...]
-    scouts: int
+    leaders: int
 
     @property
     def by_blocks(self) -> bool:
         """A job that was cut for more ranks than it now has takes its runs in turn."""
         return 0 < len(self.cuts) < len(self.ranks)
+
+    def without_idle_ranks(self) -> "Layout":
+        """A job that resumes by blocks may now have more ranks than runs."""
+        count = len(self.cuts) + 1 if self.by_blocks else len(self.ranks)
+        return Layout(self.ranks[:count], self.shares[:count], self.cuts, min(self.leaders, count))
 
     def runs(self, depth: int) -> dict[int, range]:
         """By owner, in forward order."""
@@ -44,35 +49,34 @@ def seconds(work: Work, machines: Sequence[Machine], layout: Layout) -> dict[str
     """By stage."""
     working = [machines[rank] for rank in layout.ranks]
     link, speeds = slowest_link(working), [machine.speed for machine in working]
-    scouts = speeds[: layout.scouts]
+    leaders = speeds[: layout.leaders]
     total = defaultdict[str, float](float)
     for stage, one in cost.before_blocks(work).items():
-        total[stage] += one.seconds(scouts, link)
-    if _relays(working[: layout.scouts]) and link:  # a survey reads the blocks twice
+        total[stage] += one.seconds(leaders, link)
+    if _lack_the_source(working[: layout.leaders]) and link:  # a survey reads the blocks twice
         moved = work.float_bytes * work.outer_weights + 2 * bool(work.surveyed) * _weights(work)
         total["exchange"] += moved / link.bytes_per_second
     blocks = cost.blocks(work)
     if layout.by_blocks:
-        ends = _Timeline(work, working, layout.scouts).ends(layout.runs(work.depth))
+        ends = _Timeline(work, working, layout.leaders).ends(layout.runs(work.depth))
         own = len(layout.runs(work.depth)[0]) / work.depth
         stages = {stage: own * one.seconds(speeds[:1]) for stage, one in blocks.items()}
-        again = work.held_out / work.windows * (1 - layout.cuts[0] / work.depth)
-        total["head"] += again * blocks["source"].seconds(speeds[:1])
+        total["head"] += work.held_out / work.windows * blocks["source"].seconds(speeds[:1])
         least = _from_rank_0(work, working, layout) / link.bytes_per_second if link else 0
         total["exchange"] += max(*ends, least) - sum(stages.values())
     else:
-        busy = {"tesseraq": work.batch, "mending": work.batch}
+        busy = {"tesseraq": work.batch, "fine-tuning": work.batch}
         stages = {
             s: one.seconds(speeds, link, busy.get(s, len(speeds))) for s, one in blocks.items()
         }
-        if _relays(working) and link:
+        if _lack_the_source(working) and link:
             total["exchange"] += _weights(work) / link.bytes_per_second
     for stage, time in stages.items():
         total[stage] += time
     for stage, one in cost.after_blocks(work).items():
         alone = layout.by_blocks or stage == "files"
         total[stage] += one.seconds(speeds[:1] if alone else speeds, link)
-    total["distillation"] += cost.distillation(work).seconds(scouts, link, work.batch)
+    total["distillation"] += cost.distillation(work).seconds(leaders, link, work.batch)
     return {stage: time for stage, time in total.items() if time > 1e-6}
 
 
@@ -82,14 +86,14 @@ def sent_bytes(work: Work, machines: Sequence[Machine], layout: Layout) -> int:
     together += cost.before_blocks(work).values()
     if not layout.by_blocks:
         together += [*cost.blocks(work).values(), *cost.after_blocks(work).values()]
-    sent = sum(one.sent(layout.scouts) for one in together)
-    if _relays(working[: layout.scouts]):
+    sent = sum(one.sent(layout.leaders) for one in together)
+    if _lack_the_source(working[: layout.leaders]):
         sent += work.float_bytes * work.outer_weights + 2 * bool(work.surveyed) * _weights(work)
         sent += _weights(work) * (not layout.by_blocks)
     return int(sent + (_from_rank_0(work, working, layout) if layout.by_blocks else 0))
 
 
-def by_blocks(work: Work, machines: Sequence[Machine], together: Layout, scouts: int) -> Layout:
+def by_blocks(work: Work, machines: Sequence[Machine], together: Layout, leaders: int) -> Layout:
     """Runs that end at about the same time. They rest on counts and shares, and on no timing."""
     count = min(len(together.ranks), work.depth)
     ranks = together.ranks[:count]
@@ -99,10 +103,10 @@ def by_blocks(work: Work, machines: Sequence[Machine], together: Layout, scouts:
         replace(machines[0], speed=_slowed(typical, share / max(shares)), link=None)
         for share in shares
     ]
-    timeline, lengths = _Timeline(work, like, min(scouts, count)), [1] * count
+    timeline, lengths = _Timeline(work, like, min(leaders, count)), [1] * count
 
     def layout(lengths: list[int]) -> Layout:
-        return Layout(ranks, shares, tuple(itertools.accumulate(lengths[:-1])), min(scouts, count))
+        return Layout(ranks, shares, tuple(itertools.accumulate(lengths[:-1])), min(leaders, count))
 
     def lateness(lengths: list[int]) -> list[float]:
         return sorted(timeline.ends(layout(lengths).runs(sum(lengths))), reverse=True)
@@ -123,31 +127,34 @@ def by_blocks(work: Work, machines: Sequence[Machine], together: Layout, scouts:
 class _Timeline:
     """Seconds for one block, as a mean over the model's."""
 
-    def __init__(self, work: Work, machines: Sequence[Machine], scouts: int) -> None:
-        blocks, link, self._scouts = cost.blocks(work), slowest_link(machines), scouts
+    def __init__(self, work: Work, machines: Sequence[Machine], leaders: int) -> None:
+        blocks, link, self._leaders = cost.blocks(work), slowest_link(machines), leaders
         rate = link.bytes_per_second if link else float("inf")
         whole = sum(blocks.values(), cost.Cost())
-        self._handover = work.windows * work.window_bytes / rate
+        self._transfer = work.windows * work.window_bytes / rate
         self._fetch = [
-            (0 if m.has_source or scouts > 1 else _weights(work) / work.depth / rate)
+            (0 if m.has_source or leaders > 1 else _weights(work) / work.depth / rate)
             for m in machines
         ]
         self._block = [whole.seconds([machine.speed]) / work.depth for machine in machines]
-        scouting = blocks["source"].seconds([machine.speed for machine in machines[:scouts]], link)
-        self._scouting = (
-            max(scouting, _relays(machines[:scouts]) * _weights(work) / rate) / work.depth
+        forwarding = blocks["source"].seconds(
+            [machine.speed for machine in machines[:leaders]], link
+        )
+        self._forwarding = (
+            max(forwarding, _lack_the_source(machines[:leaders]) * _weights(work) / rate)
+            / work.depth
         )
 
     def ends(self, runs: dict[int, range]) -> list[float]:
         found = []
         for owner, run in runs.items():
-            start = self._scouting * (runs[0].start if self._scouts > 1 else run.start)
-            start += self._fetch[owner] + self._handover * bool(owner and run.start)
+            start = self._forwarding * (runs[0].start if self._leaders > 1 else run.start)
+            start += self._fetch[owner] + self._transfer * bool(owner and run.start)
             found.append(start + len(run) * max(self._block[owner], self._fetch[owner]))
         return found
 
 
-def _relays(machines: Sequence[Machine]) -> bool:
+def _lack_the_source(machines: Sequence[Machine]) -> bool:
     return not all(machine.has_source for machine in machines)
 
 
@@ -158,11 +165,11 @@ def _weights(work: Work) -> int:
 def _from_rank_0(work: Work, working: Sequence[Machine], layout: Layout) -> float:
     """The bytes that the other ranks' runs need."""
     runs = [(owner, run) for owner, run in layout.runs(work.depth).items() if owner]
-    relayed = layout.scouts > 1 and _relays(working)
-    blocks = sum(len(run) for owner, run in runs if relayed or not working[owner].has_source)
-    grams = work.output_gram_bytes * layout.cuts[-1] / work.depth
-    streams = (len(runs) - 1) * work.windows * work.window_bytes / layout.scouts
-    return blocks * _weights(work) / work.depth + grams + streams
+    is_passed_on = layout.leaders > 1 and _lack_the_source(working)
+    blocks = sum(len(run) for owner, run in runs if is_passed_on or not working[owner].has_source)
+    fishers = work.output_fisher_bytes * layout.cuts[-1] / work.depth
+    streams = (len(runs) - 1) * work.windows * work.window_bytes / layout.leaders
+    return blocks * _weights(work) / work.depth + fishers + streams
 
 
 def _slowed(speed: Speed, share: float) -> Speed:

@@ -35,9 +35,9 @@ def needs(work: Work) -> Needs:
     measured = max(each, default=0) * work.recipe.needs_statistics
     tuned = _BYTES_PER_TUNED_WEIGHT * max(sum(one.matrix for one in block) for block in routed)
     tuned *= work.experts_in_a_run * bool(work.recipe.tesseraq_steps)
-    # Other sizes' tables have at most 9 bits a weight.
+    # Other outputs' tables have at most 9 bits a weight.
     outer = work.float_bytes * work.outer_weights + work.outer_stored_bytes
-    outer += (work.sizes - 1) * work.outer_weights * 9 // 8
+    outer += (work.outputs - 1) * work.outer_weights * 9 // 8
     blocks = max(_block(work, block) for block in work.blocks) + max(measured, tuned)
     if work.recipe.rotation and work.may_rotate:  # the tables in both bases, and one being joined
         blocks = max(blocks, 3 * work.float_bytes * work.outer_weights // 2)
@@ -69,7 +69,7 @@ def spread_distilling(work: Work, ranks: int) -> int:
 def streams(work: Work, share: float) -> int:
     """What must be kept, in memory or on disk. share: this rank's part of the windows."""
     return (
-        int((3 + work.sizes) * share * work.windows * work.window_bytes)
+        int((3 + work.outputs) * share * work.windows * work.window_bytes)
         + work.float_bytes * work.expert_weights
     )
 
@@ -83,7 +83,7 @@ def caches(work: Work, share: float) -> int:
     """What is worth keeping if there is room, and is computed again if not."""
     widths = [[one.inputs for one in block if not one.experts] or [0] for block in work.blocks]
     floats = max(max(w) + work.state * (1 + len(w) * work.recipe.correction) for w in widths)
-    floats += max(map(sum, widths)) * (work.recipe.follows_source or work.sizes > 1)
+    floats += max(map(sum, widths)) * (work.recipe.follows_source or work.outputs > 1)
     return int(4 * floats * work.length * work.windows * share) * work.recipe.needs_statistics
 
 
@@ -92,7 +92,7 @@ def _block(work: Work, block: BlockShape) -> int:
     packed_experts = sum(one.weights for one in block if one.experts)
     run = work.experts_in_a_run * max((one.matrix for one in block if one.experts), default=0)
     forward, backward = window_of(work).forward, window_of(work).backward
-    # A measured window includes a run of one layer's experts, which a bundle needs only once.
+    # A measured window includes a run of one layer's experts, which a batch needs only once.
     window = forward + (work.together - 1) * max(forward - 2 * run * bool(work.window), 0) + 6 * run
     peaks = [4 * dense + window]
     if work.recipe.needs_statistics:
@@ -104,7 +104,7 @@ def _block(work: Work, block: BlockShape) -> int:
         peaks.append(4 * dense + backward)
     if work.recipe.tesseraq_steps:
         peaks.append(_BYTES_PER_TUNED_WEIGHT * dense + backward)
-    if work.mending_steps(block):  # the aims, old and new, are held through the rounding too
+    if work.finetuning_steps(block):  # the aims, old and new, are held through the rounding too
         tail = sum(one.weights for one in block[-2:])
         peaks = [
             max(peaks) + 4 * tail,
@@ -121,5 +121,5 @@ def window_of(work: Work) -> Peaks:
 
 
 def _rounding(work: Work, one: SetShape) -> int:
-    grams = 10 * one.inputs**2 + 4 * one.inputs * min(one.inputs, one.rows)
-    return grams + 16 * one.matrix + 16 * min(one.matrix, WEIGHTS_IN_A_SWEEP)
+    hessians = 10 * one.inputs**2 + 4 * one.inputs * min(one.inputs, one.rows)
+    return hessians + 16 * one.matrix + 16 * min(one.matrix, WEIGHTS_IN_A_SWEEP)

@@ -27,50 +27,24 @@ from distq.settings import Precision, QuantizeSettings, Recipe
 from distq.sources.folder import ModelFolder, hub_cache
 from distq.tracing import window
 from distq.tracing.model import TracedModel
-from distq.tracing.network import Network, Part
+from distq.tracing.network import Network
 from distq.tracing.spill import Budget
 from distq.tracing.streams import Stream
 from distq.tracing.window import Peaks
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """train, held_out: window numbers. batch: the windows of a gradient step."""
+class Plan:
+    """train, held_out: window numbers. batch_size: the windows of a gradient step.
+
+    target: the most bytes to store, if the user set that. kinds: of each window's text.
+    """
 
     recipe: Recipe
     train: range
     held_out: range
-    length: int
-    batch: int
+    batch_size: int
     seed: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class PartPlan(Schedule):
-    """What is to become of one part. layers: by path, those to quantize.
-
-    precise: parameters that stay in float32. kept: layers that the source has packed already.
-    experts_*: how many are handled at a time.
-    """
-
-    layers: dict[str, Precision]
-    shapes: dict[str, tuple[int, ...]]
-    dtype: mx.Dtype
-    precise: frozenset[str]
-    kept: frozenset[str]
-    experts_measured: int
-    experts_tuned: int
-
-    def split_precise(self, weights: Weights) -> tuple[Weights, Weights]:
-        """The weights that take the checkpoint's dtype, and those that stay as they are."""
-        precise = {name: weights[name] for name in weights if name in self.precise}
-        return {name: w for name, w in weights.items() if name not in precise}, precise
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan(Schedule):
-    """target: the most bytes to store, if the user set that. kinds: of each window's text."""
-
     precisions: Precisions
     target: int | None
     work: Work
@@ -78,19 +52,6 @@ class Plan(Schedule):
     sharing: Sharing
     forecast: Forecast
     kinds: tuple[str, ...] = ()
-
-    def of(self, part: Part, network: Network) -> PartPlan:
-        layers = self.precisions.layers.items()
-        return PartPlan(
-            **{name: getattr(self, name) for name in Schedule.__annotations__},
-            layers={path: p for path, p in layers if network.layers[path].part == part},
-            shapes=network.shapes,
-            dtype=device.dtype_named(self.precisions.dtype),
-            precise=self.precisions.precise,
-            kept=self.precisions.kept,
-            experts_measured=self.sharing.experts_measured,
-            experts_tuned=self.sharing.experts_tuned,
-        )
 
     def stream(
         self,
@@ -119,31 +80,31 @@ class Plan(Schedule):
 def make_plan(
     settings: QuantizeSettings,
     source: TracedModel,
-    cluster: Cluster,
     report: Listener,
-    begun: Begun | None = None,
-    sizes: int = 1,
+    begun: Begun | None,
+    outputs: int,
 ) -> Plan:
-    """From the config alone. sizes: how many the job makes."""
+    """From the config alone. outputs: how many the job makes."""
     settings = swift.with_defaults(settings, source.folder)
-    precisions = precisions_of(settings, source, cluster)
-    measured = machines.measure(settings, cluster, source.supply.is_local)
-    plan = _laid_out(settings, source, precisions, measured, None, begun, sizes, cluster)
+    precisions = precisions_of(settings, source)
+    measured = machines.measure(settings, source.cluster, source.is_local)
+    plan = _laid_out(settings, source, precisions, measured, None, begun, outputs)
     announce(settings, source, plan.precisions, plan.work, plan.sharing, plan.forecast, report)
     return plan
 
 
-def precisions_of(settings: QuantizeSettings, source: TracedModel, cluster: Cluster) -> Precisions:
+def precisions_of(settings: QuantizeSettings, source: TracedModel) -> Precisions:
     target = settings.target_bytes(source.network.weight_count)
-    precisions = choose_precisions(source.network, settings, source.folder)
-    return _with_carried(precisions, source, target, cluster)
+    return _with_carried(choose_precisions(source.network, settings, source.folder), source, target)
 
 
-def work_of(settings: QuantizeSettings, source: TracedModel, guess: Precisions, sizes: int) -> Work:
+def work_of(
+    settings: QuantizeSettings, source: TracedModel, guess: Precisions, outputs: int
+) -> Work:
     folder = source.folder
     length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
     float_bytes = layer_bytes(1, None, folder.declared_dtype)
-    return replace(describe(source.network, guess, settings, length, float_bytes), sizes=sizes)
+    return replace(describe(source.network, guess, settings, length, float_bytes), outputs=outputs)
 
 
 def fitted(
@@ -153,14 +114,14 @@ def fitted(
     corpus: Corpus,
     begun: Begun | None,
     others: list[Work],
-    cluster: Cluster,
     report: Listener,
 ) -> Plan:
     """Revise the plan by the windows drawn, by what one really takes, and by the weights.
 
-    others: the work of other sizes, whose window need not be measured again.
+    others: the work of other outputs, whose window need not be measured again.
     """
     gradients, (count, length) = plan.work.takes_gradients, corpus.windows.shape
+    cluster = source.cluster
     mx.clear_cache()
     residents = zip(plan.machines, cluster.all_gather(device.resident_bytes()), strict=True)
     known = (w.window for w in others if (w.takes_gradients, w.length) == (gradients, length))
@@ -168,8 +129,8 @@ def fitted(
         lambda: window.measure(source.network, length, gradients)
     )
     now = [replace(machine, resident=resident) for machine, resident in residents]
-    sizes = plan.work.sizes
-    _laid_out(settings, source, plan.precisions, now, peaks, begun, sizes, cluster)  # may refuse
+    outputs = plan.work.outputs
+    _laid_out(settings, source, plan.precisions, now, peaks, begun, outputs)  # may refuse
 
     dtypes = source.fetch()
     report_new_remarks(source.folder, report)
@@ -178,10 +139,13 @@ def fitted(
     if wide := sorted(precisions.precise - plan.precisions.precise):
         more = f" and {len(wide) - 1} more" * (len(wide) > 1)
         report(Info(f"Kept in float32, as in the source: {wide[0]}{more}."))
-    precisions = _with_carried(precisions, source, plan.target, cluster)
-    copies = zip(now, cluster.all_gather(source.supply.is_local), strict=True)
+    precisions = _with_carried(precisions, source, plan.target)
+    if begun and begun.layers and begun.dtype:  # whatever this release would choose
+        precise = precisions.precise - {f"{path}.weight" for path in begun.layers}
+        precisions = replace(precisions, layers=begun.layers, dtype=begun.dtype, precise=precise)
+    copies = zip(now, cluster.all_gather(source.is_local), strict=True)
     now = [replace(machine, has_source=has_source) for machine, has_source in copies]
-    new = _laid_out(settings, source, precisions, now, peaks, begun, sizes, cluster)
+    new = _laid_out(settings, source, precisions, now, peaks, begun, outputs)
     if len({(one.sharing.layout, one.sharing.distilling) for one in (plan, new)}) > 1:
         report(Info("With the weights at hand and a window's memory measured, the plan changes:"))
         for event in in_words(new.forecast, new.sharing, new.work):
@@ -190,7 +154,7 @@ def fitted(
 
 
 def require_disk_space(plans: list[Forecast]) -> None:
-    """For all sizes together. They share the download and what is spilled."""
+    """For all outputs together. They share the download and what is spilled."""
     first, *others = plans
     more = 2 * sum(other.size_bytes for other in others)
     disks = [
@@ -206,13 +170,15 @@ def _laid_out(
     measured: list[Machine],
     peaks: Peaks | None,
     begun: Begun | None,
-    sizes: int,
-    cluster: Cluster,
+    outputs: int,
 ) -> Plan:
-    folder, network, recipe = source.folder, source.network, settings.recipe
+    folder = source.folder
+    network = source.network
+    cluster = source.cluster
+    recipe = settings.recipe
     target = settings.target_bytes(network.weight_count)
     guess = precisions.guessed(target, network)
-    describing = functools.partial(work_of, source=source, guess=guess, sizes=sizes)
+    describing = functools.partial(work_of, source=source, guess=guess, outputs=outputs)
     work = replace(describing(settings), window=peaks)
     cluster.lead(lambda: refusal.require_room(work, measured[0], settings, describing))
     shared = cluster.lead(lambda: sharing.choose(work, measured, settings, begun))
@@ -222,8 +188,7 @@ def _laid_out(
         recipe=recipe if shared.distilling else replace(recipe, distill_steps=0),
         train=range(work.train),
         held_out=range(work.train, work.windows),
-        length=work.length,
-        batch=settings.batch_size,
+        batch_size=settings.batch_size,
         seed=settings.seed,
         precisions=precisions,
         target=target,
@@ -231,23 +196,15 @@ def _laid_out(
         machines=measured,
         sharing=shared,
         forecast=forecast.forecast(
-            work,
-            shared,
-            measured,
-            guess.layers,
-            written,
-            cache,
-            settings.context,
+            work, shared, measured, guess.layers, written, cache, settings.context
         ),
     )
 
 
-def _with_carried(
-    precisions: Precisions, source: TracedModel, target: int | None, cluster: Cluster
-) -> Precisions:
+def _with_carried(precisions: Precisions, source: TracedModel, target: int | None) -> Precisions:
     """Count what is carried over, as far as that is known, and check the size target."""
     files = source.files
-    carried, twice = cluster.lead(
+    carried, twice = source.cluster.lead(
         lambda: (files.carried_bytes(precisions.dtype), frozenset(files.copies.values()))
     )
     precisions = replace(precisions, carried_bytes=carried, twice=twice)

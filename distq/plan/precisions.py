@@ -18,6 +18,7 @@ from distq.tracing.network import Layer, Network
 
 _SIDE_LAYER_BITS = 8  # position tables, routers and the like: small, and much depends on them
 _SLIGHT_SHARE = 0.005
+Costs = dict[str, dict[Precision, float]]  # by path, the expected KL at each precision
 
 
 @dataclass(frozen=True)
@@ -127,10 +128,8 @@ class Precisions:
                 f"--target-bits {bits}, or --target-size {math.ceil(least / 1e3) / 1e3}MB."
             )
 
-    def choose(
-        self, target: int, costs: dict[str, dict[Precision, float]], network: Network
-    ) -> dict[str, Precision]:
-        """Make every choice. costs: by path, the expected KL at each precision."""
+    def choose(self, target: int, costs: Costs, network: Network) -> dict[str, Precision]:
+        """Make every choice that a size target leaves open."""
         counted = self._counted
 
         def size(path: str, precision: Precision) -> int:

@@ -10,7 +10,7 @@ from distq.plan import layouts, memory
 from distq.plan.layouts import Layout
 from distq.plan.machines import Machine, slowest_link
 from distq.plan.work import Work
-from distq.settings import QuantizeSettings
+from distq.settings import Precision, QuantizeSettings
 from distq.tracing.network import Splits
 
 _FINEST_SHARE = 6
@@ -46,12 +46,17 @@ class Sharing:
 
 @dataclass(frozen=True)
 class Begun:
-    """What an earlier run of the job chose. launched: how many ranks it had."""
+    """What an earlier run of the job chose. launched: how many ranks it had.
+
+    layers, dtype: its precisions, unless it kept none.
+    """
 
     layout: Layout
     launched: int
     experts_measured: int
     experts_tuned: int
+    layers: dict[str, Precision]
+    dtype: str | None
 
 
 def overhead(machine: Machine) -> int:
@@ -88,10 +93,10 @@ def choose(
     holds_experts = 0 < 2 * memory.held_experts(work) < min(spare) - for_experts
     for_experts += holds_experts * memory.held_experts(work)
 
-    able = (machines[rank] for rank in layout.ranks[: layout.scouts])
+    able = (machines[rank] for rank in layout.ranks[: layout.leaders])
     fits = [i for i, m in enumerate(able) if overhead(m) + needs.distilling <= m.memory]
     distilling = tuple(fits) if work.recipe.distill_steps and 0 in fits else ()
-    line, for_distilling = layout.ranks[: min(layout.scouts, work.depth)], needs.distilling
+    line, for_distilling = layout.ranks[: work.depth], needs.distilling
     if spreads := bool(work.recipe.distill_steps) and not distilling:
         for_distilling = memory.spread_distilling(work, len(line))
         spreads = all(overhead(machines[r]) + for_distilling <= machines[r].memory for r in line)
@@ -134,7 +139,7 @@ def _layout(
     if begun and mode == "data" and begun.layout.cuts:
         begun = None  # only the first run's blocks were made the exact way, and only they are kept
     if begun and begun.launched == len(machines) and {*begun.layout.ranks} <= {*fitting}:
-        return begun.layout, "as this job began"
+        return begun.layout.without_idle_ranks(), "as this job began"
 
     def seconds(layout: Layout) -> float:
         return sum(layouts.seconds(work, machines, layout).values())
@@ -143,13 +148,19 @@ def _layout(
         together = Layout(ranks, _shares(machines, ranks, pinned), (), len(ranks))
         if begun:
             together = replace(together, cuts=begun.layout.cuts)
-            yield replace(together, scouts=1) if together.by_blocks else together
+            yield (
+                replace(together, leaders=1).without_idle_ranks()
+                if together.by_blocks
+                else together
+            )
         elif mode != "blocks" or min(len(ranks), work.depth) == 1:
             yield together
         if not begun and mode != "data" and min(len(ranks), work.depth) > 1:
-            # Two ranks gain nothing from scouting together.
-            scouts = {1, len(ranks) if len(ranks) > 2 else 1}
-            yield min((layouts.by_blocks(work, machines, together, n) for n in scouts), key=seconds)
+            # Two ranks gain nothing from leading together.
+            leaders = {1, len(ranks) if len(ranks) > 2 else 1}
+            yield min(
+                (layouts.by_blocks(work, machines, together, n) for n in leaders), key=seconds
+            )
 
     def best_on(ranks: tuple[int, ...]) -> Layout:
         first, *others = ways(ranks)

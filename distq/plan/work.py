@@ -4,14 +4,14 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from distq.methods import mending
+from distq.methods import block_finetuning
 from distq.plan.precisions import Precisions
 from distq.settings import QuantizeSettings, Recipe
 from distq.tracing.network import Network
 from distq.tracing.window import Peaks
 
 _SURVEYED_TOKENS, _LEAST_SURVEYED_WINDOWS = 8192, 8
-_TOKENS_IN_A_BUNDLE = 2048
+_TOKENS_IN_A_BATCH = 2048
 _COARSE_BITS = 5.2  # 4-bit codes, with their scales and biases
 
 
@@ -51,8 +51,8 @@ class Work:
     head: its rows and inputs, if it is a layer. calibrates_head: whether it gets statistics.
     outer_*: of what lies outside the blocks. float_bytes: of a source weight.
     largest_array: in bytes, of those that must be whole. window: its peaks, once measured.
-    together: the windows in a bundle. experts_in_a_run: see `Network`.
-    sizes: how many checkpoints are made at once.
+    together: the windows in a batch. experts_in_a_run: see `Network`.
+    outputs: how many checkpoints are made at once.
     may_rotate: its head is untied, and it loses enough for that to be worth the source's adapters.
     """
 
@@ -79,7 +79,7 @@ class Work:
     may_rotate: bool
     largest_array: int
     window: Peaks | None = None
-    sizes: int = 1
+    outputs: int = 1
 
     @property
     def depth(self) -> int:
@@ -99,10 +99,10 @@ class Work:
     def takes_gradients(self) -> bool:
         return bool(self.surveyed or self.recipe.tesseraq_steps or self.recipe.distill_steps)
 
-    def mending_steps(self, block: BlockShape) -> int:
-        inputs, has_experts = [one.inputs for one in block], any(one.experts for one in block)
+    def finetuning_steps(self, block: BlockShape) -> int:
+        inputs = [] if any(one.experts for one in block) else [one.inputs for one in block]
         tokens = self.batch * self.length, self.train * self.length
-        return mending.steps_of(self.recipe, inputs, has_experts, *tokens)
+        return block_finetuning.steps_of(self.recipe, inputs, *tokens)
 
     @property
     def window_bytes(self) -> int:
@@ -119,7 +119,7 @@ class Work:
         return max(sum(one.weights for one in block if one.experts) for block in self.blocks)
 
     @property
-    def output_gram_bytes(self) -> int:
+    def output_fisher_bytes(self) -> int:
         rows = sum(
             n * one.rows for block, n in self.blocks.items() for one in block if not one.experts
         )
@@ -155,7 +155,7 @@ def describe(
     is_untied = precisions.head is not None and network.layers[precisions.head].kind == "linear"
     head = (1, 1) if precisions.head is None else network.layers[precisions.head].shape
     train = settings.num_samples if settings.needs_calibration else 0
-    together = min(_TOKENS_IN_A_BUNDLE // length, max(train, settings.held_out_samples))
+    together = min(_TOKENS_IN_A_BATCH // length, max(train, settings.held_out_samples))
     return Work(
         blocks=Counter(map(tuple, blocks)),
         state=network.dataflow.state_floats,

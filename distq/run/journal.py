@@ -1,201 +1,179 @@
-"""The journal as all ranks see it: the steps that are done, and what the job began with."""
+"""The finished steps of a job on disk, so that the same command can carry on after a crash.
 
-import copy
+`journal.json` says which job this is. Each step is one safetensors file, whose metadata holds its
+facts, its checksum, and a digest of the job and of the steps that it was built on. So a step that
+is redone differently makes those after it void.
+"""
+
 import functools
 import hashlib
-import sys
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, astuple, replace
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from distq.cluster import Cluster
+import mlx.core as mx
+
+from distq.backend.device import dtype_name
+from distq.checkpoint import writer
+from distq.cluster.wire import octets
 from distq.errors import DistqError
 from distq.events import Listener, Notice
-from distq.plan.layouts import Layout
-from distq.plan.planning import Plan
-from distq.plan.sharing import Begun
-from distq.run.entries import Damaged, Entries, Entry, Header, unresumable
-from distq.run.fingerprint import Fingerprint
+from distq.methods.weights import Weights
+from distq.run.destination import flush
+from distq.run.fingerprint import Fingerprint, digest, upgraded
 from distq.run.workspace import Workspace
-from distq.settings import Precision
+
+FORMAT_VERSION = 2
+_HEADER = "journal.json"
+_BEFORE_BLOCKS = ("text", "basis", "plan", "embeddings")
+_BUILT_ON_THE_JOB_ALONE = ("layout", "source-", "survey-")
 
 
+@dataclass(frozen=True)
+class Entry:
+    """The result of one step. facts: whatever is not an array, as JSON values."""
+
+    arrays: Weights = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        return checksum([self.arrays], json.dumps(self.facts, sort_keys=True))
+
+
+def checksum(groups: Iterable[Weights], text: str = "") -> str:
+    found = hashlib.sha256(text.encode())
+    for name, array in (item for arrays in groups for item in sorted(arrays.items())):
+        found.update(f"{name} {array.shape} {dtype_name(array.dtype)}".encode())
+        found.update(octets(array).data)
+    return found.hexdigest()
+
+
+@dataclass(frozen=True)
 class Journal:
-    """Steps form a chain, so one that is redone differently takes its successors with it.
+    """Only the first rank of a cluster uses its methods: `resume` has them for all ranks.
 
-    root, tip: digests of the job, and of it with all steps so far. A note hangs on either, and
-    nothing is built on it.
-    reads_exactly: all ranks must get the same bits from the source. Merging an adapter need not.
+    root: the job's digest. runs: of blocks, none of which builds on another.
+    done: the checksums of the entries that this run has read or written, by name.
     """
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        root: str,
-        reads_exactly: bool,
-        cluster: Cluster,
-        report: Listener,
-    ) -> None:
-        self.workspace, self._entries = workspace, Entries(workspace)
-        self._cluster, self._report = cluster, report
-        self.root = self.tip = root
-        self._built_on: dict[str, str] = {}
-        self._sources: dict[str, str] = {}
-        self._reads_exactly = reads_exactly
-
-    def on(self, cluster: Cluster) -> "Journal":
-        """For some of the ranks, with the same rank 0."""
-        moved = copy.copy(self)
-        moved._cluster = cluster
-        return moved
-
-    def begun(self) -> Begun | None:
-        """How an earlier run shared the job out, which shapes the result."""
-        if (note := self.read_note("layout", self.root)) is None:
-            return None
-        facts, tuned = note.facts, note.facts["experts_tuned"]
-        if "cuts" not in facts:  # earlier releases had none
-            return Begun(Layout((), (), (), 0), 0, sys.maxsize, tuned)
-        ranks, shares, cuts = (tuple(facts[key]) for key in ("ranks", "shares", "cuts"))
-        layout = Layout(ranks, shares, cuts, facts["scouts"])
-        return Begun(layout, facts["launched"], facts["experts_measured"], tuned)
-
-    def begin(self, job: Fingerprint, plan: Plan, restart: bool) -> tuple[Plan, Fingerprint]:
-        """Note the plan's choices that shape the result. An earlier run's precisions hold."""
-        if restart:
-            self._cluster.lead(self.workspace.clear)
-        sharing, precisions = plan.sharing, plan.precisions
-        earlier = self.read_note("layout", self.root)
-        if earlier and (layers := earlier.facts.get("layers")):
-            layers = {path: Precision(*fields) for path, fields in layers.items()}
-            precise = precisions.precise - {f"{path}.weight" for path in layers}
-            dtype = earlier.facts["dtype"]
-            precisions = replace(precisions, layers=layers, dtype=dtype, precise=precise)
-        job = job | {"parallel": "blocks" if sharing.layout.cuts else "data"}
-        self._cluster.lead(lambda: self._entries.write_header(Header(job, self.root)))
-        facts = asdict(sharing.layout) | {
-            "launched": len(plan.machines),
-            "experts_measured": sharing.experts_measured,
-            "experts_tuned": sharing.experts_tuned,
-            "layers": {path: astuple(precision) for path, precision in precisions.layers.items()},
-            "dtype": precisions.dtype,
-        }
-        self.write_note("layout", Entry(facts=facts), self.root)
-        return replace(plan, precisions=precisions), job
-
-    def branches(self, cuts: Iterable[int]) -> dict[int, "Journal"]:
-        """By its first block, a chain for each run. Runs do not build on one another."""
-        chains = {0: copy.copy(self)}
-        for cut in cuts:
-            chains[cut] = copy.copy(self)
-            chains[cut].tip = _digest(self.tip, f"from block {cut}")
-        return chains
-
-    def merge(self, branches: Iterable["Journal"]) -> None:
-        self.tip = functools.reduce(_digest, (branch.tip for branch in branches))
-
-    def check_source(self, part: str, found: str) -> None:
-        """Note the checksum of a part's source, or refuse to go on from a source that has changed.
-
-        The fingerprint only samples the source's files, since reading them all takes minutes.
-        """
-        now, *others = self._cluster.all_gather(found)
-        name = f"source-{part}"
-        if (earlier := self.read_note(name, self.root)) is None:
-            self.write_note(name, Entry(facts={"checksum": now}), self.root)
-        elif earlier.facts["checksum"] != now:
-            raise unresumable(self.workspace, f"the source's weights have changed, in {part}")
-        self._sources[part] = now
-        for rank, theirs in enumerate(others, 1):
-            self.check_copy(part, theirs, self._cluster.name_of(rank))
-
-    def check_copy(self, part: str, theirs: str, who: str) -> None:
-        if theirs != self._sources[part] and self._reads_exactly:
-            raise DistqError(
-                f"In {part}, {who} read other weights than rank 0. Remove that host's own copy of "
-                "the source, and repeat the command."
-            )
+    workspace: Workspace
+    root: str
+    report: Listener
+    runs: tuple[range, ...] = ()
+    done: dict[str, str] = field(default_factory=dict)
 
     def file_of(self, name: str) -> Path:
-        return self._entries.file_of(name)
+        return self.workspace.folder / f"{name}.safetensors"
 
-    def resume(self, name: str) -> Entry | None:
-        """The next step's result, if an earlier run recorded it."""
-        entry = self.read_note(name, self.tip)
-        return entry and self._passed(entry)
-
-    def record(self, name: str, entry: Entry) -> Entry:
-        """Keep the next step's result. Returns it, or rank 0's if that differs."""
-        entry = self._agreed(name, entry)
-        self.write_note(name, entry, self.tip)
-        return self._passed(entry)
-
-    def read_note(self, name: str, after: str) -> Entry | None:
-        self._built_on[name] = after
-        return self._shared(lambda: self._read(name, after))
-
-    def has_note(self, name: str, after: str) -> bool:
-        self._built_on[name] = after
-        return self._cluster.lead(lambda: self._read(name, after) is not None)
-
-    def write_note(self, name: str, entry: Entry, after: str) -> None:
-        self._built_on[name] = after
-        self._cluster.lead(lambda: self._entries.write(name, entry, after))
-
-    def _passed(self, entry: Entry) -> Entry:
-        self.tip = _digest(self.tip, entry.checksum)
+    def read(self, name: str) -> Entry | None:
+        """The entry, if it is there, is whole, and was built on the steps of this run."""
+        if not self.file_of(name).exists():
+            return None
+        try:
+            entry, metadata = self._open(name)
+            mx.eval(entry.arrays)
+            if entry.checksum != metadata["checksum"]:
+                raise ValueError
+            if metadata["after"] != self._built_on(name):
+                return None
+        except (RuntimeError, ValueError, KeyError, IndexError, MemoryError):
+            self.report(Notice(f"The journal's entry for {name} is damaged, and is discarded."))
+            return None
+        self.done[name] = entry.checksum
         return entry
 
     def load(self, name: str) -> Entry:
-        """A step of this run, on every rank."""
-        entry = self._shared(lambda: self.load_here(name))
-        assert entry is not None
-        return entry
-
-    def load_here(self, name: str) -> Entry:
-        """A step of this run, on rank 0 alone."""
-        entry = self._read(name, self._built_on[name])
-        if entry is None:
+        """An entry that this run has read or written before."""
+        if (entry := self.read(name)) is None:
             raise DistqError(
                 f"The journal lost its entry for {name} during this run. "
                 "Check the disk, then repeat the command to redo it."
             )
         return entry
 
-    def _read(self, name: str, after: str) -> Entry | None:
-        try:
-            return self._entries.read(name, after)
-        except Damaged:
-            self._report(Notice(f"The journal's entry for {name} is damaged, and is discarded."))
-            return None
+    def peek(self, name: str) -> Entry:
+        """As `load`, but unchecked, and with lazy arrays."""
+        return self._open(name)[0]
 
-    def _shared(self, produce: Callable[[], Entry | None]) -> Entry | None:
-        """Rank 0's entry on every rank."""
-        held: list[Entry] = []
-
-        def facts() -> dict[str, object] | None:
-            held.extend(filter(None, [produce()]))
-            return held[0].facts if held else None
-
-        shared = self._cluster.lead(facts)
-        if shared is None:
-            return None
-        return Entry(self._cluster.lead_arrays(lambda: held[0].arrays), shared)
-
-    def _agreed(self, name: str, entry: Entry) -> Entry:
-        """Unlike chips may round differently. Carrying on from two results would mix them."""
-        checksums = self._cluster.all_gather(entry.checksum)
-        strays = [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]
-        if not strays:
-            return entry
-        who = ", ".join(self._cluster.name_of(rank) for rank in strays)
-        self._report(
-            Notice(
-                f"{who} got another result for {name} than rank 0, whose result all now use. "
-                "If the hosts are alike, suspect that one's hardware."
+    def write(self, name: str, entry: Entry) -> None:
+        metadata = {"facts": json.dumps(entry.facts), "checksum": entry.checksum}
+        with self.workspace.writing():
+            writer.save_arrays(
+                self._partial, entry.arrays, metadata | {"after": self._built_on(name)}
             )
-        )
-        return self._shared(lambda: entry) or entry
+            self._commit(self.file_of(name))
+        self.done[name] = entry.checksum
+
+    def write_header(self, job: Fingerprint) -> None:
+        document = {"format_version": FORMAT_VERSION, "job": job, "root": self.root}
+        with self.workspace.writing():
+            self._partial.write_text(json.dumps(document, indent=2) + "\n")
+            self._commit(self.workspace.folder / _HEADER)
+
+    def _open(self, name: str) -> tuple[Entry, dict[str, str]]:
+        loaded: Any = mx.load(str(self.file_of(name)), return_metadata=True)
+        return Entry(loaded[0], json.loads(loaded[1]["facts"])), loaded[1]
+
+    def _built_on(self, name: str) -> str:
+        """The digest of the job, and of the steps that come before this one."""
+
+        def after(start: str, steps: Iterable[str]) -> str:
+            earlier = itertools.takewhile(name.__ne__, steps)
+            return functools.reduce(
+                _digest, (self.done[s] for s in earlier if s in self.done), start
+            )
+
+        if name.startswith(_BUILT_ON_THE_JOB_ALONE):
+            return self.root
+        start, ends = after(self.root, _BEFORE_BLOCKS), []
+        if name in _BEFORE_BLOCKS:
+            return start
+        for run in self.runs:
+            blocks = [f"block-{index}" for index in run]
+            ends.append(
+                after(_digest(start, f"from block {run.start}") if run.start else start, blocks)
+            )
+            if name in blocks:
+                return ends[-1]
+        return after(functools.reduce(_digest, ends), ["head"])
+
+    @property
+    def _partial(self) -> Path:
+        return self.workspace.folder / "partial" / "entry.safetensors"
+
+    def _commit(self, file: Path) -> None:
+        flush(self._partial)
+        self._partial.replace(file)
+        flush(file.parent)
+
+
+def read_header(workspace: Workspace) -> tuple[Fingerprint, str] | None:
+    """The fingerprint and the root of the job whose work is on disk, if they can be read."""
+    try:
+        header = json.loads((workspace.folder / _HEADER).read_bytes())
+        if header["format_version"] > FORMAT_VERSION:
+            raise unresumable(workspace, "it was written by a newer distq")
+        job = header["job"]
+        if not workspace.holds_work():
+            return None
+        if header["format_version"] > 1:
+            return job, header["root"]
+        # The first release wrote no layout, and gave embeddings at least 6 bits.
+        later, bits = (workspace.folder / "layout.safetensors").exists(), job["bits"]
+        return upgraded(job, max(bits, min(max(bits + 1, 4), 6) if later else 6)), digest(job)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None  # each entry still proves which job it belongs to
+
+
+def unresumable(workspace: Workspace, reason: str) -> DistqError:
+    return DistqError(
+        f"An unfinished job for {workspace.output} cannot be resumed: {reason}. "
+        "Repeat its command to carry on, or pass --restart to discard it."
+    )
 
 
 def _digest(before: str, step: str) -> str:

@@ -49,7 +49,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
 
     def end(self, made: QuantizeReport, cluster: Cluster) -> None:
         sent, peaks = zip(
-            *cluster.all_gather((cluster.sent_bytes + cluster.posted_bytes, peak_bytes())),
+            *cluster.all_gather((cluster.sent_bytes + cluster.transferred_bytes, peak_bytes())),
             strict=True,
         )
         self._write("usage", seconds=timing.take(), sent_bytes=sent, peak_bytes=peaks)

@@ -1,134 +1,144 @@
 """From a job's settings to what it needs to start: its final settings, its plan and its text."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from distq.calibration.corpus import Corpus
+import mlx.core as mx
+import numpy as np
+
+from distq.calibration.corpus import Corpus, Reader, window_length
 from distq.calibration.drawing import TooLittleText
-from distq.cluster import Cluster
 from distq.events import Info, Listener
 from distq.plan import budget, fit, planning
 from distq.plan.planning import Plan
 from distq.plan.sharing import Begun
-from distq.run import fingerprint, timing, windows
-from distq.run.entries import Entry
-from distq.run.journal import Journal
-from distq.run.log import RunLog
-from distq.run.size import Size
-from distq.run.start import Start
-from distq.run.workspace import Workspace
+from distq.run import fingerprint, resume, timing
+from distq.run.fingerprint import Fingerprint
+from distq.run.journal import Entry, Journal
+from distq.run.output import Output
+from distq.run.start import Claimed
 from distq.settings import QuantizeSettings
+from distq.sources.folder import ModelFolder
 from distq.tracing.model import TracedModel
 
 
 @dataclass(frozen=True)
-class Claimed:
-    """One size's output, which is this job's until it ends."""
+class Prepared:
+    """settings: as they hold in the end. text: the journal's entry for the corpus."""
 
+    claim: Claimed
     settings: QuantizeSettings
-    workspace: Workspace
-    log: RunLog
-    begun: Start
-
-
-@dataclass(frozen=True)
-class Prepared(Claimed):
-    """text: the journal's entry for the corpus, unless it has that already."""
-
-    journal: Journal
-    plan: Plan
+    output: Output
     corpus: Corpus
-    text: Entry | None
+    text: Entry
 
     @property
     def common(self) -> Hashable:
-        """Sizes that agree in this can be made in one pass over the source."""
-        plan, layout = self.plan, self.plan.sharing.layout
-        probed = (
-            plan.recipe.awq,
-            plan.recipe.needs_statistics,
-            plan.recipe.rotation and plan.work.may_rotate,
-        )
-        alone = self.workspace.output if layout.by_blocks else None
-        return layout, alone, probed, plan.train, self.corpus.identity().sha256
+        """Outputs that agree in this can be made in one pass over the source."""
+        plan, recipe = self.output.plan, self.output.plan.recipe
+        probed = recipe.awq, recipe.needs_statistics, recipe.rotation and plan.work.may_rotate
+        return plan.sharing.layout, probed, plan.train, self.corpus.identity().sha256
 
-    def begin(self, cluster: Cluster) -> Size:
-        journal = self.journal.on(cluster)
-        plan, job = journal.begin(self.begun.job, self.plan, self.settings.restart)
-        if self.text:
-            journal.record("text", self.text)
-        self.log.start(self.settings, plan.forecast, cluster)
-        return Size(job, plan, journal, journal, self.log)
+    @property
+    def fingerprint(self) -> Fingerprint:
+        cuts = self.output.plan.sharing.layout.cuts
+        return self.claim.start.job | {"parallel": "blocks" if cuts else "data"}
+
+    def begin(self) -> None:
+        """On rank 0. Only now that the job is known to start does it touch an earlier journal."""
+        journal = self.output.journal
+        if self.settings.restart:
+            journal.workspace.clear()
+        journal.write_header(self.fingerprint)
+        journal.write("layout", resume.choices_of(self.output.plan))
+        journal.write("text", self.text)
 
 
-def prepare(
-    jobs: list[Claimed], source: TracedModel, cluster: Cluster, report: Listener
-) -> list[Prepared]:
-    """Every size is planned before any text is read or any weight downloaded."""
-    found = [_Found.of(job, source, cluster) for job in jobs]
-    asked, texts = [one.asked for one in found], [one.text for one in found if one.text]
-    kept = (text.facts["recipe"] for text in texts if "recipe" in text.facts)
-    recipe: dict[str, Any] = next(kept, {})
+def prepare(jobs: list[Claimed], source: TracedModel, report: Listener) -> list[Prepared]:
+    """Every output is planned before any text is read or any weight downloaded."""
+    cluster, journals = source.cluster, [Journal(j.workspace, j.start.root, j.log) for j in jobs]
+
+    def earlier(name: str) -> list[Entry | None]:
+        return [
+            None if jobs[0].settings.restart else resume.recall(j, name, cluster) for j in journals
+        ]
+
+    begun = [resume.begun_with(one) if one else None for one in earlier("layout")]
+    texts = earlier("text")
+    asked = [fingerprint.as_begun(j.settings, j.start.job, source.folder, j.log) for j in jobs]
+    asked = [fit.resolved(one, source, job.log) for one, job in zip(asked, jobs, strict=True)]
+    reports: list[Listener] = [job.log for job in jobs]
+    recipes = (text.facts["recipe"] for text in texts if text and "recipe" in text.facts)
+    recipe: dict[str, Any] = next(recipes, {})
     if chooses := asked[0].time is not None and not recipe:
-        recipe = budget.spend(asked, source, None, cluster)
-    planned = _planned(found, recipe, source, cluster)
+        recipe = budget.spend(asked, source, None)
+    plans = planned(asked, recipe, source, reports, begun)
+    planning.require_disk_space([plan.forecast for _, plan in plans])
+    timing.take()  # the log's times begin here
 
-    timing.take()
-    by_shape = {corpus.windows.shape: corpus for corpus in map(windows.recalled, texts)}
+    by_shape = {text.arrays["windows"].shape: text for text in texts if text}
     if chooses:
         try:
-            corpus = windows.draw(planned[0][0], source, cluster, report)
+            text = _draw(plans[0][0], recipe, source, report)
+            by_shape[text.arrays["windows"].shape] = text
         except TooLittleText as error:
             report(Info(f"The text has only {error.tokens:,} tokens, so the time is spent anew."))
-            recipe = budget.spend(asked, source, error.tokens, cluster)
-            planned = _planned(found, recipe, source, cluster)
-        else:
-            by_shape[corpus.windows.shape] = corpus
-
+            recipe = budget.spend(asked, source, error.tokens)
+            plans = planned(asked, recipe, source, reports, begun)
     prepared: list[Prepared] = []
-    for one, (settings, plan) in zip(found, planned, strict=True):
-        job, shape = one.job, (plan.work.windows, plan.length)
-        if not (one.text or shape in by_shape):
-            by_shape[shape] = windows.draw(settings, source, cluster, report)
-        corpus = windows.recalled(one.text) if one.text else by_shape[shape]
-        others = [other.plan.work for other in prepared]
-        plan = planning.fitted(plan, settings, source, corpus, one.shared, others, cluster, job.log)
-        windows.announce(corpus, plan, job.log)
-        text = None if one.text else windows.entry(corpus, recipe)
-        claimed = settings, job.workspace, job.log, job.begun
-        prepared.append(Prepared(*claimed, one.journal, plan, corpus, text))
+    for job, journal, own, before, (settings, plan) in zip(
+        jobs, journals, texts, begun, plans, strict=True
+    ):
+        if not own and (shape := (plan.work.windows, plan.work.length)) not in by_shape:
+            by_shape[shape] = _draw(settings, recipe, source, report)
+        text = own or by_shape[shape]
+        marks, kinds = (tuple(text.facts.get(key, ())) for key in ("records", "kinds"))
+        corpus = Corpus(text.facts["name"], np.array(text.arrays["windows"]), marks, kinds)
+        others = [other.output.plan.work for other in prepared]
+        plan = planning.fitted(plan, settings, source, corpus, before, others, job.log)
+        counts = f"{len(plan.train)} calibration and {len(plan.held_out)} held-out windows"
+        job.log(Info(f"Text: {corpus.name}, {counts} of {corpus.windows.shape[1]} tokens."))
+        job.log(Info("If this run stops, the same command carries on where it was."))
+        journal = replace(journal, runs=tuple(plan.sharing.layout.runs(plan.work.depth).values()))
+        prepared.append(Prepared(job, settings, Output(plan, journal, job.log), corpus, text))
     return prepared
 
 
-@dataclass(frozen=True)
-class _Found:
-    """What an earlier run has left of one size. asked: the settings as it began, with no --fit."""
-
-    job: Claimed
-    asked: QuantizeSettings
-    journal: Journal
-    shared: Begun | None
-    text: Entry | None
-
-    @staticmethod
-    def of(job: Claimed, source: TracedModel, cluster: Cluster) -> "_Found":
-        asked = fingerprint.as_begun(job.settings, job.begun.job, source.folder, job.log)
-        asked = fit.resolved(asked, source, cluster, job.log)
-        reads_exactly = source.folder.adapter is None
-        journal = Journal(job.workspace, job.begun.root, reads_exactly, cluster, job.log)
-        if asked.restart:
-            return _Found(job, asked, journal, None, None)
-        return _Found(job, asked, journal, journal.begun(), journal.resume("text"))
-
-
-def _planned(
-    found: list[_Found], recipe: dict[str, Any], source: TracedModel, cluster: Cluster
+def planned(
+    asked: list[QuantizeSettings],
+    recipe: dict[str, Any],
+    source: TracedModel,
+    reports: list[Listener],
+    begun: list[Begun | None],
 ) -> list[tuple[QuantizeSettings, Plan]]:
-    planned = []
-    for one in found:
-        settings, log = budget.followed(one.asked, recipe, one.job.log), one.job.log
-        plan = planning.make_plan(settings, source, cluster, log, one.shared, len(found))
-        planned.append((settings, plan))
-    planning.require_disk_space([plan.forecast for _, plan in planned])
-    return planned
+    """Each output's settings and first plan. recipe: the settings that --time has chosen."""
+    plans = []
+    for one, report, before in zip(asked, reports, begun, strict=True):
+        settings = budget.followed(one, recipe, report)
+        plans.append((settings, planning.make_plan(settings, source, report, before, len(asked))))
+    return plans
+
+
+def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listener) -> Corpus:
+    """The windows that a job calibrates on, followed by those that it holds out."""
+    length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
+    reader = Reader(folder, settings.trust_remote_code, report)
+    if not settings.needs_calibration and settings.data is None:
+        return reader.built_in(length)
+    count = settings.num_samples * settings.needs_calibration + settings.held_out_samples
+    return reader.for_calibration(settings, count, length, settings.seed)
+
+
+@timing.timed("files")
+def _draw(
+    settings: QuantizeSettings, recipe: dict[str, Any], source: TracedModel, report: Listener
+) -> Entry:
+    """The journal's entry for the text. It keeps the recipe too, since the windows depend on it."""
+    if settings.samples_the_model:
+        source.fetch()  # its messages about damaged weights are clearer than the sampler's
+    corpus = source.cluster.lead(lambda: read_corpus(settings, source.folder, report))
+    facts = {"name": corpus.name, "records": list(corpus.record_marks), "kinds": list(corpus.kinds)}
+    return Entry(
+        {"windows": mx.array(corpus.windows)}, facts | ({"recipe": recipe} if recipe else {})
+    )

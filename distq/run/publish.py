@@ -11,47 +11,57 @@ from distq.checkpoint import card, contract, shards, swift, writer
 from distq.checkpoint.provenance import Provenance
 from distq.errors import DistqError
 from distq.evaluate.quality import verdict_to_publish
-from distq.evaluate.report import Findings
-from distq.evaluate.storage import stored_layers
-from distq.methods.affine import LEAVES
+from distq.events import BlockDone
+from distq.methods.affine import leaves_of
 from distq.methods.weights import Weights, is_float
 from distq.plan import macs
-from distq.plan.planning import Plan
-from distq.plan.precisions import Precisions
 from distq.run import command, inputs, log
 from distq.run.journal import Journal
+from distq.run.output import Finished
 from distq.run.preparation import Prepared
 from distq.run.report import QuantizeReport
-from distq.run.size import Size
 from distq.run.timing import timed
-from distq.settings import Precision, QuantizeSettings
+from distq.settings import Precision
 from distq.sources import companions, misreadings
-from distq.sources.folder import Config, locate
+from distq.sources.folder import Config
 from distq.tracing.model import TracedModel
 
 
 @timed("files")
-def publish(job: Prepared, size: Size, source: TracedModel) -> QuantizeReport:
-    folder, files, language = source.folder, source.files, list[int]()
-    settings, plan, journal = job.settings, size.plan, size.journal
+def publish(job: Prepared, finished: Finished, source: TracedModel) -> QuantizeReport:
+    folder = source.folder
+    network = source.network
+    settings = job.settings
+    journal = job.output.journal
+    plan, precisions = finished.plan, finished.plan.precisions
+    # As they are stored, which an earlier release may have chosen.
+    lazy = {name: a for part in finished.parts for name, a in journal.peek(part).arrays.items()}
+    layers, shares = network.precisions_in(lazy), defaultdict[Precision, float](float)
+    for path, precision in layers.items():
+        shares[precision] += math.prod(network.layers[path].shape) / network.weight_count
     with journal.workspace.publishing(settings.overwrite) as staged:
-        layers: dict[str, Precision] = {}
-        arrays = _arrays(journal, size.parts, source, plan.precisions.dtype, language, layers)
-        stored = shards.write_weights(staged, arrays)
+        stored = shards.write_weights(staged, _arrays(journal, finished, source))
         copies = companions.read(folder, settings.trust_remote_code)
-        writer.write_small_files(staged, copies, _config(source, plan.precisions, layers))
-        cache = macs.CacheSize.of(source, plan.precisions)
-        made = dataclasses.replace(
-            QuantizeReport.of(settings, size, job.corpus),
-            precision=_commonest(layers, source),
+        writer.write_small_files(staged, copies, _config(source, finished, layers))
+        made = QuantizeReport(
+            preset=settings.preset,
+            recipe=plan.recipe,
+            precision=max(shares, key=shares.__getitem__),
+            dtype=precisions.dtype,
+            seed=settings.seed,
             size_bytes=stored,
-            bits_per_weight=8 * sum(language) / source.network.weight_count,
-            fits=macs.fitting(stored, cache),
+            bits_per_weight=8 * sum(a.nbytes for a in lazy.values()) / network.weight_count,
+            layer_notes=precisions.notes,
+            calibration=job.corpus.identity(plan.train) if plan.train else None,
+            held_out=job.corpus.identity(plan.held_out),
+            quality=finished.quality,
+            blocks=[BlockDone(i, **journal.peek(f"block-{i}").facts) for i in range(network.depth)],
+            fits=macs.fitting(stored, macs.CacheSize.of(source, precisions)),
         )
         provenance = Provenance(
             source=folder.name,
             revision=folder.revision,
-            job=size.job,
+            job=job.fingerprint,
             shards={},
             report=dataclasses.asdict(made),
             # Held-out windows chose between stages, so they count as calibration text too.
@@ -61,10 +71,22 @@ def publish(job: Prepared, size: Size, source: TracedModel) -> QuantizeReport:
             else None,
             basis=source.rotation.as_json() if source.rotation else None,
             inputs=inputs.digests(folder, copies),
-            has_draft=bool(files.draft_names()),
+            has_draft=bool(source.files.draft_names()),
         ).describing(staged)
         provenance.write(staged)
-        card.write(staged, folder, provenance, _about(job, plan, made, source, layers))
+        caveats = [
+            swift.obstacle(folder, layers),
+            *misreadings.check(folder.name, folder.config, True),
+        ]
+        about = card.About(
+            command=command.of(settings, folder, plan, job.corpus),
+            is_mixed=plan.target is not None,
+            shares=shares,
+            vision=bool(source.files.tower),
+            caveats=list(filter(None, caveats)),
+            verdict=verdict_to_publish(made.quality),
+        )
+        card.write(staged, folder, provenance, about)
         if broken := contract.violations(staged):
             raise DistqError(
                 f"The new checkpoint was not put in place, as loaders would refuse it: {broken[0]} "
@@ -74,86 +96,23 @@ def publish(job: Prepared, size: Size, source: TracedModel) -> QuantizeReport:
     return made
 
 
-def _commonest(layers: dict[str, Precision], source: TracedModel) -> Precision:
-    return max(shares := _shares(layers, source), key=shares.__getitem__)
-
-
-def _shares(layers: dict[str, Precision], source: TracedModel) -> dict[Precision, float]:
-    """Of the language model's weights."""
-    network, shares = source.network, defaultdict[Precision, float](float)
-    for path, precision in layers.items():
-        shares[precision] += math.prod(network.layers[path].shape) / network.weight_count
-    return shares
-
-
-def _about(
-    job: Prepared,
-    plan: Plan,
-    made: QuantizeReport,
-    source: TracedModel,
-    layers: dict[str, Precision],
-) -> card.About:
-    folder = source.folder
-    caveats = [swift.obstacle(folder, layers), *misreadings.check(folder.name, folder.config, True)]
-    return card.About(
-        command=command.of(job.settings, folder, plan, job.corpus),
-        is_mixed=plan.target is not None,
-        shares=_shares(layers, source),
-        vision=bool(source.files.tower),
-        caveats=list(filter(None, caveats)),
-        verdict=verdict_to_publish(made.quality),
-    )
-
-
-def findings_of(made: QuantizeReport, settings: QuantizeSettings) -> Findings:
-    """A job's own figures, for its review. Only a page needs the layers."""
-    trusted = settings.trust_remote_code
-    return Findings(
-        checkpoint=settings.mlx_path,
-        source=settings.model,
-        size_bytes=made.size_bytes,
-        bits_per_weight=made.bits_per_weight,
-        dtype=made.dtype,
-        text=made.held_out,
-        why_this_text="It was held out: no weight was fitted to it.",
-        quality=made.quality,
-        blocks=made.blocks,
-        layers=stored_layers(locate(settings.mlx_path), trusted) if settings.report else [],
-    )
-
-
-def _arrays(
-    journal: Journal,
-    parts: list[str],
-    source: TracedModel,
-    dtype: str,
-    sizes: list[int],
-    layers: dict[str, Precision],
-) -> Iterator[Weights]:
-    """All that is stored. `sizes` gains each language part's bytes, and `layers` its precisions."""
-    files = source.files
-    for part in parts:
-        arrays = journal.load_here(part).arrays
-        sizes.append(sum(array.nbytes for array in arrays.values()))
-        layers |= source.network.precisions_in(arrays)
-        arrays = swift.joined(source.folder.config, arrays) | {
-            f"{copy}.{leaf}": arrays[f"{path}.{leaf}"]
-            for copy, path in files.copies.items()
-            for leaf in LEAVES
-            if f"{path}.{leaf}" in arrays
-        }
+def _arrays(journal: Journal, finished: Finished, source: TracedModel) -> Iterator[Weights]:
+    """All that is stored, a part at a time."""
+    for part in finished.parts:
+        arrays = swift.joined(source.folder.config, journal.load(part).arrays)
+        for copy, path in source.files.copies.items():
+            arrays |= {f"{copy}.{leaf}": array for leaf, array in leaves_of(arrays, path).items()}
         yield arrays
     with mx.stream(mx.cpu):  # no GPU work may wait on the disk
-        carried = files.carried(dtype)
+        carried = source.files.carried(dtype := finished.plan.precisions.dtype)
         for name, array in carried.items() if dtype == "float16" else ():
             if is_float(array) and not mx.isfinite(array).all():
                 raise DistqError(f"{name} overflows float16. Pass --dtype bfloat16 --restart.")
     yield carried
 
 
-def _config(source: TracedModel, precisions: Precisions, layers: dict[str, Precision]) -> Config:
-    """layers: as they are stored, which an earlier release may have chosen."""
-    config, tower = source.folder.config, source.files.tower
+def _config(source: TracedModel, finished: Finished, layers: dict[str, Precision]) -> Config:
+    config, tower, precisions = source.folder.config, source.files.tower, finished.plan.precisions
     layers = {path: layers[path] for path in source.network.layers if path in layers}
     layers |= {a: layers[p] for a, p in (tower.aliases if tower else {}).items() if p in layers}
     layers |= {alias: layers[path] for alias, path in swift.aliases(config, list(layers))}

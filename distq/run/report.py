@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from distq.calibration.corpus import Corpus, TextIdentity
+from distq.calibration.corpus import TextIdentity
 from distq.evaluate.quality import Quality
+from distq.evaluate.report import Findings
+from distq.evaluate.storage import stored_layers
 from distq.events import BlockDone
 from distq.plan.macs import Fit
-from distq.run.size import Size
 from distq.settings import Precision, QuantizeSettings, Recipe
+from distq.sources.folder import locate
 
 
 @dataclass(frozen=True)
@@ -30,27 +32,6 @@ class QuantizeReport:
     fits: list[Fit]
 
     @staticmethod
-    def of(settings: QuantizeSettings, size: Size, corpus: Corpus) -> "QuantizeReport":
-        """What is stored is filled in as the checkpoint is written."""
-        plan, quality, blocks = size.plan, size.scores, size.blocks
-        assert quality is not None
-        return QuantizeReport(
-            preset=settings.preset,
-            recipe=plan.recipe,
-            precision=plan.precisions.commonest,
-            dtype=plan.precisions.dtype,
-            seed=settings.seed,
-            size_bytes=0,
-            bits_per_weight=0,
-            layer_notes=plan.precisions.notes,
-            calibration=corpus.identity(plan.train) if plan.train else None,
-            held_out=corpus.identity(plan.held_out),
-            quality=quality,
-            blocks=blocks,
-            fits=[],
-        )
-
-    @staticmethod
     def from_json(stored: dict[str, Any]) -> "QuantizeReport":
         nested: dict[str, Any] = {
             "recipe": Recipe(**stored["recipe"]),
@@ -62,3 +43,19 @@ class QuantizeReport:
             "fits": [Fit(**fit) for fit in stored.get("fits", ())],
         }
         return QuantizeReport(**stored | nested)
+
+    def findings(self, settings: QuantizeSettings) -> Findings:
+        """For its review. Only a page needs the layers."""
+        folder, trusted = settings.mlx_path, settings.trust_remote_code
+        return Findings(
+            checkpoint=folder,
+            source=settings.model,
+            size_bytes=self.size_bytes,
+            bits_per_weight=self.bits_per_weight,
+            dtype=self.dtype,
+            text=self.held_out,
+            why_this_text="It was held out: no weight was fitted to it.",
+            quality=self.quality,
+            blocks=self.blocks,
+            layers=stored_layers(locate(folder), trusted) if settings.report else [],
+        )

@@ -1,5 +1,6 @@
 """Score a family's sizes on one text, where their own jobs held out different ones."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -7,7 +8,6 @@ from distq.backend import kernels
 from distq.calibration.corpus import Corpus, Reader, window_length
 from distq.checkpoint import card
 from distq.checkpoint.provenance import read_provenance
-from distq.cluster import Cluster
 from distq.evaluate import marks, room
 from distq.evaluate.quality import summarize, verdict_to_publish
 from distq.evaluate.walk import Walk
@@ -15,7 +15,7 @@ from distq.events import Info, Listener
 from distq.run.report import QuantizeReport
 from distq.settings import QuantizeSettings
 from distq.settings.data import SCORING_LENGTH
-from distq.sources.folder import ModelFolder, locate
+from distq.sources.folder import ModelFolder
 from distq.tracing.model import TracedModel
 
 
@@ -23,16 +23,13 @@ from distq.tracing.model import TracedModel
 def on_one_text(
     made: dict[Path, QuantizeReport],
     settings: QuantizeSettings,
-    folder: ModelFolder,
-    cluster: Cluster,
+    models: Sequence[TracedModel],
     report: Listener,
 ) -> list[QuantizeReport]:
-    """made: by output. Each size's record and card get the new figures too."""
+    """made: by output. models: the source, and then each output. Records and cards are updated."""
     report(Info("The sizes held out different text, so all are scored again on one."))
-    trusted = settings.trust_remote_code
-    corpus = cluster.lead(lambda: _unseen(list(made), settings, folder, report))
-    folders = [folder, *cluster.lead(lambda: [locate(str(output)) for output in made])]
-    source, *checkpoints = models = [TracedModel(one, trusted, cluster) for one in folders]
+    (source, *checkpoints), cluster = models, models[0].cluster
+    corpus = cluster.lead(lambda: _unseen(list(made), settings, source.folder, report))
     for model in models:
         model.fetch()
     budget = room.fit(models, corpus.windows.shape[1], cluster)

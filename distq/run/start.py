@@ -1,6 +1,6 @@
 """The start of a job: check the paths, take the output, and see how far an earlier run came."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from distq.calibration.locating import find_files
@@ -10,7 +10,6 @@ from distq.errors import DistqError
 from distq.events import Info, Notice
 from distq.plan.planning import Plan
 from distq.run import destination, inputs
-from distq.run.entries import Entries, unresumable
 from distq.run.fingerprint import (
     Fingerprint,
     difference,
@@ -19,6 +18,7 @@ from distq.run.fingerprint import (
     upgraded,
     with_data_by_contents,
 )
+from distq.run.journal import read_header, unresumable
 from distq.run.log import RunLog
 from distq.run.report import QuantizeReport
 from distq.run.workspace import Workspace
@@ -41,6 +41,16 @@ class Start:
     finished: QuantizeReport | None
 
 
+@dataclass(frozen=True)
+class Claimed:
+    """One output folder, which is this job's until it ends."""
+
+    settings: QuantizeSettings
+    workspace: Workspace
+    log: RunLog
+    start: Start
+
+
 def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Start:
     """On rank 0."""
     check_paths(settings, [workspace.output, workspace.folder, log.path])
@@ -53,9 +63,9 @@ def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Star
     if finished is None:
         destination.check_replaceable(workspace.output, settings.overwrite)
     workspace.open()
-    earlier = None if settings.restart else Entries(workspace).header()
-    earlier = earlier and replace(earlier, job=with_data_by_contents(earlier.job, settings))
-    conflict = earlier and difference(earlier.job, job)
+    earlier = None if settings.restart else read_header(workspace)
+    begun, root = earlier or (job, digest(job | {"derived": None, "parallel": None}))
+    conflict = difference(begun := with_data_by_contents(begun, settings), job)
     if finished is not None:
         log(Info(f"{settings.mlx_path} already holds the result of this job."))
         if finished.recipe.awq and not settings.recipe.awq:
@@ -67,12 +77,10 @@ def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Star
     # A job that has begun is finished, whatever a later release has learnt about its source.
     allowed = settings.allow_misreading or bool(earlier or finished)
     folder.remarks.extend(misreadings.check(settings.model, folder.config, allowed))
-    if earlier:
-        return Start(folder, earlier.job, earlier.root, finished)
-    return Start(folder, job, digest(job | {"derived": None, "parallel": None}), finished)
+    return Start(folder, begun, root, finished)
 
 
-def take_up(
+def set_up(
     plan: Plan, settings: QuantizeSettings, network: Network, cluster: Cluster
 ) -> tuple[Budget, Budget]:
     """Set this rank up for its share. Returns its memory for streams, and for caches."""

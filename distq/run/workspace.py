@@ -21,10 +21,14 @@ class Workspace:
         self.folder = places.work_folder(output)
         self._lock: int | None = None
 
-    def open(self) -> None:
-        """Claim the output. The lock dies with this process."""
+    def make_folders(self) -> None:
         with self.writing():
             (self.folder / "partial").mkdir(parents=True, exist_ok=True)
+
+    def open(self) -> None:
+        """Claim the output. The lock dies with this process."""
+        self.make_folders()
+        with self.writing():
             lock = os.open(self.folder, os.O_RDONLY)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

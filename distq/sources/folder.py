@@ -16,7 +16,7 @@ from mlx_lm.utils import MODEL_REMAPPING
 from distq.errors import DistqError
 from distq.settings import QuantizeSettings
 from distq.settings.quantize import DTYPES
-from distq.sources import hub, shards
+from distq.sources import hub, weight_files
 from distq.sources.adapter import PEFT_FILE, Adapter, read_adapter
 from distq.sources.config import Config as Config
 from distq.sources.config import as_transformers_reads, translated, untied
@@ -112,10 +112,10 @@ class ModelFolder:
         return [self.config.get("text_config") or {}, self.config]
 
     def weight_files(self) -> list[Path]:
-        present = shards.files_in(self.path, self.config)
+        present = weight_files.files_in(self.path, self.config)
         # The cache may hold other weights of the same commit than those that transformers loads.
         known = hub.known_files(self.name, self.revision) if self.revision else None
-        names = shards.choose(self.name, self.path, known or present, self.config)
+        names = weight_files.choose(self.name, self.path, known or present, self.config)
         if absent := set(names) - present:
             raise DistqError(f"{min(absent)} of {self.name} is not downloaded. Repeat the command.")
         return [self.path / name for name in names]
@@ -183,7 +183,7 @@ class ModelFolder:
             if cached:
                 return {}
             raise self._not_cached() from error
-        wanted = shards.choose(self.name, self.path, sizes, self.config)
+        wanted = weight_files.choose(self.name, self.path, sizes, self.config)
         absent = {name: sizes[name] for name in wanted if not (self.path / name).exists()}
         if absent and huggingface_hub.is_offline_mode():
             raise self._not_cached()
@@ -317,7 +317,7 @@ def _stores_head(folder: ModelFolder) -> bool | None:
             names = [name for file in folder.weight_files() for name in read_header(file).tensors]
         else:
             files = hub.known_files(folder.name, folder.revision) or ()
-            names = list(shards.index_in_use(folder.path, files, folder.config) or ())
+            names = list(weight_files.index_in_use(folder.path, files, folder.config) or ())
             if not names:
                 return None
     except DistqError:
@@ -330,9 +330,9 @@ def _read_config(folder: Path, name: str, commit: str | None) -> Config:
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except FileNotFoundError as error:
-        files = hub.file_sizes(name, commit) if commit else shards.files_in(folder, {})
+        files = hub.file_sizes(name, commit) if commit else weight_files.files_in(folder, {})
         absent = DistqError(f"{name} has no config.json. {remedy}")
-        raise shards.refusal(name, files) or absent from error
+        raise weight_files.refusal(name, files) or absent from error
     except (OSError, ValueError) as error:
         raise DistqError(f"{name}: config.json is unreadable: {error}. {remedy}") from error
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):

@@ -1,1 +1,1 @@
-"""A file for each step of `job.py` that does maths on a model, and what those steps share."""
+"""The steps of `job.py` that run a model: they feed `methods/`, and divide that work over ranks."""

@@ -1,132 +1,142 @@
-"""Take a block's linears through the gradient-free stages, one input at a time."""
+"""Take a block's linears through the methods that need no gradients, one shared input at a time."""
 
-import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 
-from distq.cluster import Cluster
-from distq.events import Listener
-from distq.methods import statistics
+from distq.methods import awq
+from distq.methods.cholesky import Factors
 from distq.methods.grid import Rounded
-from distq.methods.owners import Deal, Linear
-from distq.methods.rounding import Absorber
-from distq.methods.statistics import Observation, Statistics
+from distq.methods.hessians import Observation, Statistics
+from distq.methods.rounding import Linear, spans
 from distq.methods.weights import Unpacked, Weights
-from distq.plan.planning import PartPlan
 from distq.run.timing import timed
+from distq.stages import rows, sums_over_ranks
+from distq.stages.context import Context
 from distq.stages.observer import BlockObserver
-from distq.stages.rounding import falling_back, rounder_for
-from distq.tracing.anatomy import InputSet
 from distq.tracing.experts import Loaded
+from distq.tracing.wiring import InputSet
 
 
+@dataclass(frozen=True)
 class Calibration:
-    """Sets are rounded in forward order, so that each sees the errors of those before it.
+    """A block whose sets are being rounded, in forward order, so that each sees earlier errors.
 
-    source: makes the part's float32 weights anew, so that none is held between its uses.
-    sensitivity: by path, the output Grams of the linears that have one.
-    aims: by name, float weights that stand in for the source's.
+    source: makes the block's float32 weights anew, so that none is held between its uses.
+    fishers: by path. scales: AWQ's. aims: float weights to be rounded in place of the source's.
+    statistics: of the sets whose inputs are final, and whose aims are already corrected.
     """
 
-    def __init__(
-        self,
-        source: Callable[[], Weights],
-        sensitivity: Weights,
-        plan: PartPlan,
-        cluster: Cluster,
-        report: Listener,
-    ) -> None:
-        self._source, self._sensitivity = source, sensitivity
-        self._plan, self._cluster, self._report = plan, cluster, report
-        self._rounded: dict[str, Rounded] = {}
-        self._scales: dict[InputSet, mx.array] = {}
-        self._statistics: dict[InputSet, Statistics | None] = {}
-        self.aims: Weights = {}
+    source: Callable[[], Weights]
+    fishers: Weights
+    observer: BlockObserver
+    context: Context
+    rounded: dict[str, Rounded] = field(default_factory=dict)
+    scales: dict[InputSet, mx.array] = field(default_factory=dict)
+    aims: Weights = field(default_factory=dict)
+    statistics: dict[InputSet, Statistics | None] = field(default_factory=dict)
 
-    def weights(self) -> Weights:
-        """The weights so far, as they will be stored."""
-        return self.finish().through(self._plan.dtype).expand()
-
-    def aim_set(self, one: InputSet, observer: BlockObserver, frozen: Loaded, keeps: bool) -> None:
-        """Correct a set, and leave it float. keeps: its inputs are final, and so its statistics."""
-        linears, train, seen = self._observed(one, observer, frozen, keeps)
-        self._statistics |= {one: train} if keeps else {}
-        with falling_back(one.linears[0], self._report), timed("rounding"):
-            rounder = rounder_for(one.linears[0], self._plan, self._cluster, self._report)
-            aims = rounder.aims(list(linears.values()), train, seen(self._plan.held_out))
-            self.aims |= {f"{path}.weight": aim for path, aim in zip(linears, aims, strict=True)}
-
-    def _observed(
-        self, one: InputSet, observer: BlockObserver, frozen: Loaded, remembers: bool
-    ) -> tuple[dict[str, Linear], Statistics | None, Callable[[range], Iterator[Observation]]]:
-        plan, source = self._plan, self._floats()
-        seen = functools.partial(
-            observer.watch, one, lambda: {**frozen, **self.weights()}, remembers
-        )
-        linears = {
-            path: Linear(source[f"{path}.weight"], plan.layers[path], self._sensitivity.get(path))
-            for path in one.linears
-            if path in plan.layers
-        }
-        if one in self._statistics:
-            return linears, self._statistics[one], seen
-        owners = Deal.of(list(linears.values()), self._cluster.shares).owners
-        inputs = plan.shapes[f"{one.linears[0]}.weight"][1]
-        with timed("statistics"):
-            return (
-                linears,
-                statistics.collect(seen(plan.train), inputs, self._cluster, owners),
-                seen,
-            )
-
-    def _floats(self) -> Weights:
-        return self._source() | self.aims
-
-    def round_set(self, one: InputSet, observer: BlockObserver, frozen: Loaded) -> None:
-        """frozen: the part's other weights."""
-        plan, source = self._plan, self._floats()
-        if not (paths := [path for path in one.linears if path in plan.layers]):
-            return
-        linears, train, seen = self._observed(one, observer, frozen, True)
-        # A set that was aimed at these very inputs has had its correction.
-        held_out = None if one in self._statistics else seen(plan.held_out)
-        self._statistics.pop(one, None)
-        absorber = None
-        if (
-            one.fold
-            and _can_absorb(one.fold.producer, plan)
-            and all(f"{p}.weight" in source for p in (one.fold.producer, *one.linears))
-        ):
-            realise = functools.partial(one.fold.realise, source, plan.dtype)
-            producer = self._rounded.get(one.fold.producer)
-            grid = producer.grid if producer else None
-            absorber = Absorber(mx.array(one.fold.channels), realise, grid)
-        with falling_back(paths[0], self._report), timed("rounding"):
-            rounder = rounder_for(paths[0], plan, self._cluster, self._report)
-            results, scales = rounder.round_linears(
-                list(linears.values()), train, held_out, absorber
-            )
-            self._rounded |= zip(paths, results, strict=True)
-            if mx.any(scales != 1):
-                self._scales[one] = scales
-                observer.forget_input(one)
-
-    def finish(self) -> Unpacked:
-        """A layer that could not be rounded is still plain."""
-        plain = self._floats()
-        for one, scales in self._scales.items():
+    def unpacked(self) -> Unpacked:
+        """With AWQ's scales folded in. A layer that is not rounded yet is plain."""
+        plain = self.source() | self.aims
+        for one, scales in self.scales.items():
             plain |= {f"{path}.weight": plain[f"{path}.weight"] * scales for path in one.linears}
-        for path in self._rounded:
+        for path in self.rounded:
             del plain[f"{path}.weight"]
-        unpacked = Unpacked(dict(self._rounded), plain)
-        for one, scales in self._scales.items():
+        unpacked = Unpacked(dict(self.rounded), plain)
+        for one, scales in self.scales.items():
             assert one.fold is not None
             unpacked = one.fold.apply(unpacked, scales)
         return unpacked
 
+    def weights(self) -> Weights:
+        """The weights so far, as they will be stored."""
+        return self.unpacked().through(self.context.dtype).expand()
 
-def _can_absorb(producer: str, plan: PartPlan) -> bool:
-    """The scales of small floats are too coarse for that, and a float32 bias is never changed."""
-    is_affine = producer not in plan.layers or plan.layers[producer].mode == "affine"
-    return is_affine and f"{producer}.bias" not in plan.precise
+    def with_corrected(self, one: InputSet, frozen: Loaded, is_final: bool) -> "Calibration":
+        """Give a set its asymmetric calibration, and leave it float. is_final: its inputs are."""
+        context, linears, aims = self.context, self._linears(one), {}
+        train = self._statistics(one, frozen, is_final)
+        with context.falling_back(one.linears[0]), timed("rounding"):
+            factors = context.factorised(one.linears[0], train.hessian if train else None)
+            held_out = self._seen(one, frozen, is_final, context.plan.held_out)
+            mine = rows.corrected(list(linears.values()), train, factors, held_out, context)
+            whole = context.cluster.gather_rows({"aims": mine})["aims"]
+            places = zip(linears, spans([x.weight for x in linears.values()]), strict=True)
+            aims = {f"{path}.weight": whole[span] for path, span in places}
+        statistics = self.statistics | ({one: train} if is_final else {})
+        return replace(self, aims=self.aims | aims, statistics=statistics)
+
+    def with_rounded(self, one: InputSet, frozen: Loaded) -> "Calibration":
+        """frozen: the block's weights that are not the calibration's."""
+        context, by_path = self.context, self._linears(one)
+        if not by_path:
+            return self
+        linears, path, is_corrected = list(by_path.values()), min(by_path), one in self.statistics
+        train = self.statistics[one] if is_corrected else self._statistics(one, frozen, True)
+        after = replace(self, statistics={})
+        with context.falling_back(path), timed("rounding"):
+            factors, aims = context.factorised(path, train.hessian if train else None), None
+            if context.recipe.correction and not is_corrected:
+                held_out = self._seen(one, frozen, True, context.plan.held_out)
+                aims = rows.corrected(linears, train, factors, held_out, context)
+            share = rows.share_of(linears, context, aims)
+            del aims  # the share has all that is needed of them
+            if (scales := self._awq_scales(one, linears, factors)) is not None:
+                scaled = factors.hessian / scales / scales[:, None] if factors else None
+                factors = context.factorised(path, scaled)
+                share = {i: replace(x, weight=x.weight * scales) for i, x in share.items()}
+                after = replace(after, scales=self.scales | {one: scales})
+                self.observer.forget_input(one)
+            rounded = zip(by_path, rows.calibrated(share, linears, factors, context), strict=True)
+            after = replace(after, rounded=self.rounded | dict(rounded))
+        return after
+
+    def _linears(self, one: InputSet) -> dict[str, Linear]:
+        floats, layers = self.source() | self.aims, self.context.layers
+        paths = [path for path in one.linears if path in layers]
+        return {p: Linear(floats[f"{p}.weight"], layers[p], self.fishers.get(p)) for p in paths}
+
+    def _seen(
+        self, one: InputSet, frozen: Loaded, is_final: bool, windows: range
+    ) -> Iterator[Observation]:
+        return self.observer.watch(one, lambda: {**frozen, **self.weights()}, is_final, windows)
+
+    @timed("statistics")
+    def _statistics(self, one: InputSet, frozen: Loaded, is_final: bool) -> Statistics | None:
+        context, linears = self.context, list(self._linears(one).values())
+        seen = self._seen(one, frozen, is_final, context.plan.train)
+        inputs = linears[0].weight.shape[1]
+        return sums_over_ranks.statistics(
+            seen, inputs, context.cluster, rows.owners(linears, context)
+        )
+
+    def _awq_scales(
+        self, one: InputSet, linears: list[Linear], factors: Factors | None
+    ) -> mx.array | None:
+        """(inputs,). None if they would all be 1, or if the layer before cannot absorb them."""
+        context, fold, floats = self.context, one.fold, self.source() | self.aims
+        if fold is None or any(f"{p}.weight" not in floats for p in (fold.producer, *one.linears)):
+            return None
+        # The scales of small floats are too coarse to absorb any, and a float32 bias never changes.
+        is_affine = (
+            fold.producer not in context.layers or context.layers[fold.producer].mode == "affine"
+        )
+        if not is_affine or f"{fold.producer}.bias" in context.plan.precisions.precise:
+            return None
+        rounder, producer = context.rounder, self.rounded.get(fold.producer)
+        importance = context.cluster.lead_arrays(
+            lambda: {"": rounder.importance(factors)} if factors else {}
+        )
+        scales = awq.search_scales(
+            [(linear.weight, linear.precision) for linear in linears],
+            importance[""],
+            mx.array(fold.channels),
+            rounder.grid,
+            awq.MARGIN_WITH_GPTQ * context.recipe.compensation,
+            context.cluster.spread,
+            producer is not None and awq.needs_powers_of_two(producer.grid, context.dtype),
+        )
+        scales = fold.realise(floats, context.dtype, scales) if mx.any(scales != 1) else scales
+        return scales if mx.any(scales != 1) else None

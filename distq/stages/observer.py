@@ -6,77 +6,75 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from distq.methods.routed import Gating, Routed
-from distq.methods.statistics import Observation
+from distq.methods.expert_hessians import Gating, Routed
+from distq.methods.hessians import Observation
 from distq.methods.weights import Weights
 from distq.settings import Recipe
 from distq.stages.targets import Targets, by_token, residual, token_weights
-from distq.tracing.anatomy import InputSet
 from distq.tracing.call import Steer, Trace
 from distq.tracing.experts import Loaded, by_expert
 from distq.tracing.mixtures import gates_of, slots_by_expert
 from distq.tracing.spill import SpillMap
-from distq.tracing.streams import Bundle, Stream
+from distq.tracing.streams import Batch, Stream
 from distq.tracing.trees import hidden
+from distq.tracing.wiring import InputSet
 
 _FIRST_TOKEN_WEIGHT = 32
 
 
 class BlockObserver:
-    """Each pass takes up where the last one stopped, so together they cost one forward pass."""
+    """Caches each set's input, so that watching all the sets costs one forward pass."""
 
     def __init__(self, targets: Targets, quantized: Stream, recipe: Recipe) -> None:
         self._targets, self._quantized = targets, quantized
         self._corrects, self._follows_source = recipe.correction, recipe.follows_source
-        self._cache = SpillMap(targets.landmarks.budget)
-        self._misses = SpillMap(targets.landmarks.budget)
+        self._cache = SpillMap(targets.saved.budget)
+        self._misses = SpillMap(targets.saved.budget)
 
-    def cached(self, bundle: Bundle) -> Steer:
-        """What holds for as long as the sets seen so far keep their weights."""
-        inputs, outputs = self._cache.get(bundle[0], ({}, {}))
+    def cached(self, batch: Batch) -> Steer:
+        """The cached activations, which are valid while the sets seen so far keep their weights."""
+        inputs, outputs = self._cache.get(batch[0], ({}, {}))
         return Steer(inputs=inputs, outputs=outputs)
 
     def forget_input(self, one: InputSet) -> None:
-        """Its producer has absorbed a scale."""
+        """Drop a set's cached input, as the layer that makes it has absorbed AWQ's scales."""
         assert one.fold is not None
         for first, (_, outputs) in list(self._cache.items()):
             kept = {path: output for path, output in outputs.items() if path != one.fold.producer}
             self._cache.offer(first, ({}, kept))
 
     def watch(
-        self, one: InputSet, load: Callable[[], Loaded], remembers: bool, windows: range
+        self, one: InputSet, load: Callable[[], Loaded], is_final: bool, windows: range
     ) -> Iterator[Observation]:
-        """load: the block's weights. remembers: those of the sets before this one are final."""
+        """load: the block's weights. is_final: those of the sets before this one are final."""
         targets, path = self._targets, one.linears[0]
         source = targets.block.load()
         weights = {} if self._follows_source else load()
         earlier = targets.sets[: targets.sets.index(one)]
-        for bundle in self._quantized.only(windows).bundles:
-            after = targets.after.hidden(bundle)
+        for batch in self._quantized.only(windows).batches:
+            after = targets.after.hidden(batch)
             if self._follows_source:
-                inputs = by_token(targets.inputs(source, bundle, path))
-                yield Observation(
-                    inputs, None, _token_weights(one, after, len(bundle), len(inputs))
-                )
+                inputs = by_token(targets.inputs(source, batch, path))
+                yield Observation(inputs, None, _token_weights(one, after, len(batch), len(inputs)))
                 continue
-            trace = self._trace(weights, bundle, path)
-            inputs, wanted = trace.inputs[path], None
+            trace = self._trace(weights, batch, path)
+            inputs, target = trace.inputs[path], None
             kept = _branch_ends(trace, earlier, after.shape[-1])
             if self._corrects:
-                wanted = targets.landmark(source, bundle, one)
+                target = targets.target_of(source, batch, one)
                 if one.gain is not None:
                     # It should also make up for what the residual has lost so far.
                     lost = residual(trace, [s for s in earlier if s.writes_residual])
                     bias = weights.get(f"{path}.bias")
-                    wanted = wanted - lost if one.gain == 1 else (wanted - lost) / one.gain
-                    wanted = wanted - bias if isinstance(bias, mx.array) else wanted
-                wanted = by_token(wanted)
+                    target = target - lost if one.gain == 1 else (target - lost) / one.gain
+                    target = target - bias if isinstance(bias, mx.array) else target
+                target = by_token(target)
             del trace  # or all that the block computes would stay in memory
-            if remembers:
-                self._remember(bundle, dict.fromkeys(one.linears, inputs), kept)
+            if is_final:
+                self._remember(batch, dict.fromkeys(one.linears, inputs), kept)
             inputs = by_token(inputs)
-            counts = _token_weights(one, after, len(bundle), len(inputs))
-            yield Observation(inputs, wanted, counts, one.writes_residual)
+            counts = _token_weights(one, after, len(batch), len(inputs))
+            yield Observation(inputs, target, counts, one.writes_residual)
 
     def watch_mixture(
         self, one: InputSet, weights: Loaded, windows: range
@@ -84,29 +82,29 @@ class BlockObserver:
         """What all of a mixture's experts read, as if they were one linear."""
         assert one.place is not None
         targets, path, source = self._targets, one.place.mixture, self._targets.block.load()
-        for bundle in self._quantized.only(windows).bundles:
-            inputs = by_token(self._before_experts(weights, bundle, path).mixtures[path].inputs)
-            wanted = by_token(targets.landmark(source, bundle, one)) if self._corrects else None
-            counts = _token_weights(one, targets.after.hidden(bundle), len(bundle), len(inputs))
-            yield Observation(inputs, wanted, counts)
+        for batch in self._quantized.only(windows).batches:
+            inputs = by_token(self._before_experts(weights, batch, path).mixtures[path].inputs)
+            target = by_token(targets.target_of(source, batch, one)) if self._corrects else None
+            counts = _token_weights(one, targets.after.hidden(batch), len(batch), len(inputs))
+            yield Observation(inputs, target, counts)
 
     def watch_experts(
         self, one: InputSet, weights: Loaded, windows: range, experts: range
     ) -> Iterator[Routed]:
-        """Only the rows of `experts` hold."""
+        """The inputs of a layer of experts. Only those that go to `experts` are computed."""
         path, place = one.linears[0], one.place
         count = self._quantized.network.layers[path].shape[0]
-        for bundle in self._quantized.only(windows).bundles:
-            after, misses = self._targets.after.hidden(bundle), None
+        for batch in self._quantized.only(windows).batches:
+            after, misses = self._targets.after.hidden(batch), None
             if (
                 not (place and place.last and self._corrects)
-                or (misses := self._misses.get(bundle[0])) is not None
+                or (misses := self._misses.get(batch[0])) is not None
             ):
-                trace = self._before_experts(weights, bundle, path, experts)
+                trace = self._before_experts(weights, batch, path, experts)
             else:
-                trace = self._before_experts(weights, bundle, None)
+                trace = self._before_experts(weights, batch, None)
                 misses = by_token(after - hidden(trace.result))
-                if len(experts) < count and self._misses.offer(bundle[0], misses):
+                if len(experts) < count and self._misses.offer(batch[0], misses):
                     mx.eval(misses)
             rows, edges, _ = by_expert(trace.inputs[path], trace.routes[path], count)
             mixed = trace.mixtures[place.mixture] if place else None
@@ -114,29 +112,29 @@ class BlockObserver:
             if not (place and place.gated and mixed):
                 yield Routed(rows, edges)
                 continue
-            run = functools.partial(self._quantized.trace, weights, bundle)
-            gates = gates_of(place.mixture, mixed, run, self.cached(bundle))
-            counts = _token_weights(one, after, len(bundle), len(gates))
+            run = functools.partial(self._quantized.trace, weights, batch)
+            gates = gates_of(place.mixture, mixed, run, self.cached(batch))
+            counts = _token_weights(one, after, len(batch), len(gates))
             yield Routed(rows, edges, Gating(slots_by_expert(mixed), gates, counts, misses))
 
     def _before_experts(
-        self, weights: Loaded, bundle: Bundle, until: str | None, experts: range | None = None
+        self, weights: Loaded, batch: Batch, until: str | None, experts: range | None = None
     ) -> Trace:
-        """With some experts left out, only what comes before all experts is complete."""
-        trace, sets = self._trace(weights, bundle, until, experts), self._targets.sets
+        """Trace the block, and cache only what precedes its experts, as some may be skipped."""
+        trace, sets = self._trace(weights, batch, until, experts), self._targets.sets
         earlier = sets[: next(i for i, one in enumerate(sets) if one.routed)]
-        width = self._targets.after.hidden(bundle[:1]).shape[-1]
-        self._remember(bundle, {}, _branch_ends(trace, earlier, width))
+        width = self._targets.after.hidden(batch[:1]).shape[-1]
+        self._remember(batch, {}, _branch_ends(trace, earlier, width))
         return trace
 
     def _trace(
-        self, weights: Loaded, bundle: Bundle, until: str | None, experts: range | None = None
+        self, weights: Loaded, batch: Batch, until: str | None, experts: range | None = None
     ) -> Trace:
-        steer = replace(self.cached(bundle), until=until, experts=experts)
-        return self._quantized.trace(weights, bundle, steer)
+        steer = replace(self.cached(batch), until=until, experts=experts)
+        return self._quantized.trace(weights, batch, steer)
 
-    def _remember(self, bundle: Bundle, inputs: Weights, outputs: Weights) -> None:
-        if self._cache.offer(bundle[0], (inputs, outputs)):
+    def _remember(self, batch: Batch, inputs: Weights, outputs: Weights) -> None:
+        if self._cache.offer(batch[0], (inputs, outputs)):
             mx.eval(inputs, outputs)
 
 

@@ -5,61 +5,50 @@ from functools import partial, reduce
 
 import mlx.core as mx
 
-from distq.cluster import Cluster
-from distq.methods import descent
-from distq.methods.weights import Unpacked, Weights, cast_floats
-from distq.plan.planning import PartPlan
-from distq.stages.rounding import pack, unpack
+from distq.methods import affine, descent
+from distq.methods.weights import Unpacked, Weights, cast_floats, to_float32
+from distq.parallel.pipeline import ByWindow
+from distq.stages.context import Context
+from distq.stages.sums_over_ranks import average
 from distq.tracing.backward import pull_through
-from distq.tracing.network import Network
 from distq.tracing.streams import Stream
-
-Pulls = dict[int, list[mx.array]]  # by window, the gradients of its state
 
 
 @dataclass(frozen=True)
 class Student:
     """parts: by index, the packed blocks, and at the network's depth the norms that follow them.
 
-    It may hold only a run of them. variables: the changes made so far. names: each part's own.
+    It may hold only a run of them. Its variables are changes to their grids and norms.
     """
 
-    network: Network
-    plan: PartPlan
+    context: Context
     parts: dict[int, Weights]
-    names: dict[int, list[str]]
-    variables: Weights
 
-    @staticmethod
-    def begin(network: Network, plan: PartPlan, parts: dict[int, Weights]) -> "Student":
-        student = Student(network, plan, parts, {}, {})
-        for index in parts:
-            variables = descent.grid_variables(student._unpacked(index))
-            student.names[index] = list(variables)
-            student.variables.update(variables)
-        return student
+    def variables(self) -> Weights:
+        """Of no change."""
+        each = (descent.grid_variables(self._unpacked(index)) for index in self.parts)
+        return {name: zeros for variables in each for name, zeros in variables.items()}
 
-    def packed(self, index: int) -> Weights:
-        return self.parts[index] | pack(self._stored(index), self.plan)
+    def packed(self, index: int, variables: Weights) -> Weights:
+        return self.parts[index] | self.context.pack(self._stored(index, variables))
 
-    def run(self, stream: Stream) -> Stream:
+    def run(self, stream: Stream, variables: Weights) -> Stream:
         """Through its parts as they would be stored."""
         for index in self.parts:
-            if index < self.network.depth:
-                stream = stream.advanced(self._precise(index) | self._stored(index).expand())
+            stored = self._stored(index, variables)
+            if index < stream.network.depth:
+                stream = stream.advanced(self._precise(index) | stored.expand())
             else:
-                norms = self._stored(index).plain.items()
-                stream = stream.with_outer(
-                    stream.outer | {n: cast_floats(a, self.plan.dtype) for n, a in norms}
-                )
+                norms = {n: cast_floats(a, self.context.dtype) for n, a in stored.plain.items()}
+                stream = stream.with_outer(stream.outer | norms)
         return stream
 
-    def forward(self, start: Stream) -> tuple[list[Stream], Stream]:
+    def forward(self, start: Stream, variables: Weights) -> tuple[list[Stream], Stream]:
         """The stream before each of its parts, and after its blocks."""
         before, stream = [], start
         for index in self.parts:
-            moved = descent.moved(self._unpacked(index), self._own(index))
-            if index < self.network.depth:
+            moved = descent.moved(self._unpacked(index), variables)
+            if index < stream.network.depth:
                 before.append(stream)
                 stream = stream.advanced(self._precise(index) | moved.expand())
             else:  # sharing the start's tables means that they are expanded only once
@@ -67,49 +56,46 @@ class Student:
         return before, stream
 
     def backward(
-        self, before: list[Stream], teacher: Stream, pulls: Pulls, cluster: Cluster
-    ) -> Weights:
-        """The gradients of the mean KL over all ranks' tokens. Moves `pulls` to its start."""
-        means: Weights = {}
-        while before:
-            means |= descent.average(self._pull_back(before.pop(), teacher, pulls), cluster)
-        return means
+        self, stream: Stream, variables: Weights, teacher: Stream, leaving: ByWindow
+    ) -> tuple[Weights, ByWindow]:
+        """One part's gradients of the mean KL over all ranks' tokens, and those of its input.
 
-    def _pull_back(
-        self, stream: Stream, teacher: Stream, pulls: Pulls
-    ) -> list[tuple[Weights, int]]:
-        """Each window's gradients for one part, and its tokens. Moves `pulls` one part back."""
-        start, variables = self._unpacked(stream.index), self._own(stream.index)
+        stream: before that part. leaving: the gradients of its output, or empty for the head.
+        """
+        start = self._unpacked(stream.index)
+        own = {name: variables[name] for name in descent.grid_variables(start)}
 
-        def expand(variables: Weights) -> Weights:
-            return descent.moved(start, variables).expand()
+        def expand(some: Weights) -> Weights:
+            return descent.moved(start, some).expand()
 
-        weights = expand(variables)
+        weights = expand(own)
         tuned = {name: weight for name, weight in weights.items() if weight.dtype == mx.float32}
-        loaded, terms = self._precise(stream.index) | weights, []
+        loaded, terms, entering = self._precise(stream.index) | weights, [], {}
         for window, ids in stream.tokens.items():
-            pull = partial(pull_through, stream, loaded, window, of_weights=tuned)
-            if window in pulls:
-                backs = [pull(pulls[window])]
-            else:
-                backs = []
-                for run in stream.position_runs(window):
-                    miss = stream.probabilities(window, run) - teacher.probabilities(window, run)
-                    backs.append(pull([mx.array(miss)[None]], positions=run))
+            through = partial(pull_through, stream, loaded, window, of_weights=tuned)
+            backs = [through(leaving[window])] if leaving else []
+            for run in () if leaving else stream.position_runs(window):
+                miss = stream.probabilities(window, run) - teacher.probabilities(window, run)
+                backs.append(through([mx.array(miss)[None]], positions=run))
             states = zip(*(back.state for back in backs), strict=True)
-            pulls[window] = [reduce(mx.add, parts) for parts in states]
+            entering[window] = [reduce(mx.add, parts) for parts in states]
             summed = {n: reduce(mx.add, (b.weights[n] for b in backs)) for n in backs[0].weights}
-            terms.append((descent.pull_back(expand, variables, summed), ids.size))
-        return terms
-
-    def _own(self, index: int) -> Weights:
-        return {name: self.variables[name] for name in self.names[index]}
+            terms.append((descent.pull_back(expand, own, summed), ids.size))
+        return average(terms, self.context.cluster), entering
 
     def _precise(self, index: int) -> Weights:
-        return self.plan.split_precise(self.parts[index])[1]
+        return self.context.split_precise(self.parts[index])[1]
 
     def _unpacked(self, index: int) -> Unpacked:
-        return unpack(self.plan.split_precise(self.parts[index])[0], self.network)
+        """The inverse of packing. Lazy."""
+        stored = self.context.split_precise(self.parts[index])[0]
+        rounded, plain = {}, {name: to_float32(array) for name, array in stored.items()}
+        for path, precision in self.context.network.precisions_in(stored).items():
+            leaves = {
+                k: plain.pop(f"{path}.{k}").flatten(0, -2) for k in affine.leaves_of(stored, path)
+            }
+            rounded[path] = affine.unpack_layer(leaves, precision)
+        return Unpacked(rounded, plain)
 
-    def _stored(self, index: int) -> Unpacked:
-        return descent.moved(self._unpacked(index), self._own(index)).through(self.plan.dtype)
+    def _stored(self, index: int, variables: Weights) -> Unpacked:
+        return descent.moved(self._unpacked(index), variables).through(self.context.dtype)

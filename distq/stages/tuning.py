@@ -1,109 +1,105 @@
-"""A block's gradient steps: before its last layers are rounded, and after."""
+"""A block's gradient steps: fine-tuning before its last layers are rounded, and TesseraQ after."""
 
 from dataclasses import replace
 
 import mlx.core as mx
 
-from distq.cluster import Cluster
-from distq.events import Listener, Notice, Progress
-from distq.methods import descent, mending, tesseraq
+from distq.events import Notice, Progress
+from distq.methods import block_finetuning, descent, tesseraq
 from distq.methods.affine import LEAVES, leaves_of, unpack_layer
 from distq.methods.grid import Rounded
-from distq.methods.weights import Unpacked, Weights
-from distq.plan.planning import PartPlan
+from distq.methods.weights import Unpacked, Weights, in_groups
 from distq.run.timing import timed
+from distq.stages.context import Context
 from distq.stages.experts import Stacks
 from distq.stages.linears import Calibration
-from distq.stages.observer import BlockObserver
-from distq.stages.result import BlockResult
-from distq.stages.rounding import pack
+from distq.stages.result import NO_WEIGHTS, BlockResult
+from distq.stages.sums_over_ranks import Loss, mean_gradients, mean_loss
 from distq.stages.targets import Objective
-from distq.tracing.anatomy import InputSet
 from distq.tracing.experts import Loaded, run_path
 from distq.tracing.network import Network
+from distq.tracing.wiring import InputSet
 
-_MENDING_DRAW = 1
+_FINETUNING_DRAW = 1  # so that its minibatches are not TesseraQ's
 
 
-def mending_steps(sets: list[InputSet], plan: PartPlan) -> int:
-    if any(path not in plan.layers for one in sets[-2:] for path in one.linears):
+def finetuning_steps(sets: list[InputSet], context: Context) -> int:
+    plan, last = context.plan, {path for one in sets[-2:] for path in one.linears}
+    if any(one.routed for one in sets) or not last <= context.layers.keys():
         return 0
-    inputs = [plan.shapes[f"{one.linears[0]}.weight"][-1] for one in sets]
-    tokens = plan.batch * plan.length, len(plan.train) * plan.length
-    return mending.steps_of(plan.recipe, inputs, any(one.routed for one in sets), *tokens)
+    inputs = [context.network.layers[one.linears[0]].shape[-1] for one in sets]
+    tokens = plan.batch_size * plan.work.length, len(plan.train) * plan.work.length
+    return block_finetuning.steps_of(context.recipe, inputs, *tokens)
 
 
-def mend(
-    calibration: Calibration,
-    sets: list[InputSet],
-    observer: BlockObserver,
-    frozen: Loaded,
-    objective: Objective,
-    steps: int,
-    plan: PartPlan,
-    cluster: Cluster,
-    report: Listener,
-) -> None:
+def finetune(
+    calibration: Calibration, sets: list[InputSet], frozen: Loaded, objective: Objective, steps: int
+) -> Calibration:
     """Correct the sets, and then tune them, if that helps on held-out windows. They stay float."""
     for one in sets:
-        calibration.aim_set(one, observer, frozen, keeps=one is sets[0])
-    entering, start = objective.entering, calibration.aims
+        calibration = calibration.with_corrected(one, frozen, is_final=one is sets[0])
+    context, entering, start = calibration.context, objective.entering, calibration.aims
     rest = {name: w for name, w in calibration.weights().items() if name not in start}
     mx.eval(rest)
-    loss, tuned = objective.loss({**frozen, **rest}), start
-    batches = descent.batches(
-        len(plan.train), plan.batch, (plan.seed, entering.index, _MENDING_DRAW)
+    gradients = _gradients(
+        objective.loss({**frozen, **rest}), context, entering.index, _FINETUNING_DRAW
     )
-    with timed("mending"), entering.network.differentiable():
-        for step, tuned in enumerate(mending.mend(start, loss, batches, steps, cluster)):  # noqa: B007
-            report(Progress("TesseraQ, before rounding", step + 1, steps))
+    with timed("fine-tuning"), context.network.differentiable():
+        for step, tuned in enumerate(block_finetuning.tune(start, gradients, steps)):  # noqa: B007
+            context.report(Progress("Fine-tuning", step + 1, steps))
     with timed("scoring"):
-        cached = objective.loss({**frozen, **rest}, observer.cached)
-        bundles = entering.only(plan.held_out).bundles
-        before, after = (descent.mean_loss(cached, one, bundles, cluster) for one in (start, tuned))
+        loss = objective.loss({**frozen, **rest}, calibration.observer.cached)
+        batches = entering.only(context.plan.held_out).batches
+        before, after = (mean_loss(loss, one, batches, context.cluster) for one in (start, tuned))
     if after < before:  # never true of NaN
-        calibration.aims = tuned
-    else:
-        report(Notice(f"Block {entering.index}: tuning before the rounding did not help; dropped."))
+        return replace(calibration, aims=tuned)
+    context.report(Notice(f"Block {entering.index}: fine-tuning did not help; dropped."))
+    return calibration
 
 
-def tune(best: BlockResult, plan: PartPlan, cluster: Cluster, report: Listener) -> BlockResult:
-    """Experts take turns in groups, and the other layers go with the first group."""
-    steps, entering, nothing = plan.recipe.tesseraq_steps, best.objective.entering, Unpacked({}, {})
-    soft = not (plan.recipe.compensation and best.kept == "calibrated")
-    steps -= best.mended
-    method = tesseraq.tune if soft else tesseraq.tune_grids
+def with_tesseraq(best: BlockResult) -> BlockResult:
+    """Experts take turns in groups that fit in memory, and the other layers go with the first."""
+    context, network = best.context, best.context.network
+    steps = context.recipe.tesseraq_steps - best.finetuned
+    tunes_codes = not (context.recipe.compensation and best.kept == "calibrated")
     count = max((stack.shape[0] for stack in best.stacks.values()), default=1)
-    for group in descent.in_groups(count, plan.experts_tuned) if steps else ():
-        stored, network = best.stored, entering.network
-        runs = _opened(network, stored, group, best.stacks if soft else None)
-        tuned, resting = (nothing, best.unpacked) if group.start else (best.unpacked, nothing)
-        start = Unpacked(tuned.rounded | runs, tuned.plain)
-        if not start.rounded:
+    for group in in_groups(count, context.plan.sharing.experts_tuned) if steps else ():
+        stored = best.stored
+        runs = _unpacked_runs(network, stored, group, best.stacks if tunes_codes else None)
+        dense, resting = (NO_WEIGHTS, best.unpacked) if group.start else (best.unpacked, NO_WEIGHTS)
+        if not (start := Unpacked(dense.rounded | runs, dense.plain)).rounded:
             break
         loss = best.objective.loss({**network.load(stored), **resting.expand()})
-        batches = descent.batches(len(plan.train), plan.batch, (plan.seed, entering.index))
+        gradients = _gradients(loss, context, best.objective.entering.index)
+        course = (
+            tesseraq.tune(start, gradients, steps, context.cluster.spread)
+            if tunes_codes
+            else tesseraq.tune_grids(start, gradients, steps)
+        )
         with timed("tesseraq"), network.differentiable():
-            for step, found in enumerate(method(start, loss, batches, steps, cluster)):
-                if found is not None:
-                    packed, rest = _closed(stored, found.through(plan.dtype), plan)
-                    rest = resting if group.start else rest
-                    best = best.or_better("tesseraq", rest, packed, plan, cluster, report)
-                report(Progress("TesseraQ", step + 1, steps))
+            for step, tuned in enumerate(course):
+                if tuned is not None:
+                    packed, rest = _repacked(stored, tuned.through(context.dtype), context)
+                    best = best.or_better("tesseraq", resting if group.start else rest, packed)
+                context.report(Progress("TesseraQ", step + 1, steps))
     return best
 
 
-def _opened(
+def _gradients(loss: Loss, context: Context, *draw: int) -> descent.Gradients:
+    plan = context.plan
+    minibatches = descent.minibatches(len(plan.train), plan.batch_size, (plan.seed, *draw))
+    return mean_gradients(loss, minibatches, context.cluster)
+
+
+def _unpacked_runs(
     network: Network, packed: Weights, experts: range, source: Stacks | None
 ) -> dict[str, Rounded]:
-    """Some runs of each layer, to be tuned. With a source, their rounding can be tuned too."""
+    """Some runs of each layer of experts. With the source's, their codes can be tuned too."""
     rounded = {}
     for path, precision in network.precisions_in(packed).items():
-        runs = descent.in_groups(network.layers[path].shape[0], network.experts_in_a_run)
+        runs = in_groups(network.layers[path].shape[0], network.experts_in_a_run)
         for run in (run for run in runs if run.start in experts and precision.mode == "affine"):
-            leaves = {
-                k: array[run.start : run.stop] for k, array in leaves_of(packed, path).items()
-            }
+            leaves = {k: a[run.start : run.stop] for k, a in leaves_of(packed, path).items()}
             one = unpack_layer(leaves, precision)
             if source is not None:
                 offsets = one.grid.positions(source[path].expand(run)) - one.codes
@@ -112,13 +108,13 @@ def _opened(
     return rounded
 
 
-def _closed(packed: Weights, tuned: Unpacked, plan: PartPlan) -> tuple[Weights, Unpacked]:
+def _repacked(packed: Weights, tuned: Unpacked, context: Context) -> tuple[Weights, Unpacked]:
     """The packed layers with tuned runs of experts put back, and the rest of what was tuned."""
     packed = {name: mx.array(array) for name, array in packed.items()}
-    rest = {p: r for p, r in tuned.rounded.items() if p in plan.layers}
+    rest = {path: one for path, one in tuned.rounded.items() if path in context.layers}
     for name in tuned.rounded.keys() - rest.keys():
         path, _, start = name.rpartition(".")
-        run = pack(Unpacked({name: tuned.rounded[name]}, {}), plan)
+        run = context.pack(Unpacked({name: tuned.rounded[name]}, {}))
         for key in LEAVES:
             array = run[f"{name}.{key}"]
             packed[f"{path}.{key}"][int(start) : int(start) + len(array)] = array

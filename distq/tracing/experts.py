@@ -12,8 +12,8 @@ import mlx.core as mx
 import numpy as np
 
 from distq.backend import kernels
-from distq.methods.descent import in_groups
-from distq.methods.factors import flipped
+from distq.methods.cholesky import flipped
+from distq.methods.weights import in_groups
 from distq.tracing.pieces import frozen
 
 _LEAST_TILE, _GREATEST_TILE = 8, 128

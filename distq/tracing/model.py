@@ -4,23 +4,20 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 
 from distq.cluster import Cluster
 from distq.errors import DistqError, first_line
 from distq.methods.affine import LEAVES, rows_of
-from distq.methods.descent import in_groups
 from distq.methods.rotation import Rotation
-from distq.methods.weights import Weights
+from distq.methods.weights import Weights, in_groups
 from distq.sources import reading
 from distq.sources.folder import ModelFolder
 from distq.sources.loading import build, custom_code
-from distq.sources.supply import Supply
 from distq.sources.weights import Dtypes, WeightFiles
 from distq.tracing.experts import Experts
 from distq.tracing.network import Network, Part
@@ -56,19 +53,13 @@ class StoredBlock:
 
 
 class TracedModel:
-    """A model whose files only rank 0 needs. rotation: the basis that its parts are read in."""
+    """A model that is read from this rank's disk. rotation: the basis that it is read in."""
 
     rotation: Rotation | None = None
+    is_local = True
 
-    def __init__(
-        self,
-        folder: ModelFolder,
-        trust_remote_code: bool,
-        cluster: Cluster,
-        work_dir: str | None = None,
-    ) -> None:
-        self.folder, self.supply = folder, Supply(folder, work_dir)
-        self._cluster = cluster
+    def __init__(self, folder: ModelFolder, trust_remote_code: bool, cluster: Cluster) -> None:
+        self.folder, self.cluster = folder, cluster
         code = cluster.lead(lambda: custom_code(folder, trust_remote_code))
         model = build(folder, code)
         if not getattr(model, "layers", None):
@@ -83,27 +74,18 @@ class TracedModel:
                 f"block at a time: {first_line(error)}. Use mlx_lm.convert for this model."
             ) from error
 
-    def on(self, cluster: Cluster) -> "TracedModel":
-        """The same model for some of the ranks."""
-        moved = copy.copy(self)
-        moved._cluster, moved.supply = cluster, self.supply.on(cluster)
-        return moved
-
-    def turned(self, rotation: Rotation | None) -> "TracedModel":
+    def turned(self, rotation: Rotation | None) -> Self:
         moved = copy.copy(self)
         moved.rotation = rotation
         return moved
 
     def fetch(self) -> Dtypes:
         """Download the weights, and check their names and shapes."""
-        dtypes = self._cluster.lead(self.files.fetch)
-        self.supply.connect(self._tensors_by_part, self._cluster)
-        return dtypes
+        return self.cluster.lead(self.files.fetch)
 
     def read(self, part: Part, check: Check | None = None) -> Weights:
         """One part's arrays in their stored types."""
-        release = self.supply.take(part)
-        self._expect(0 if part is None else part + 1)
+        release = self._release(part, 0 if part is None else part + 1)
         arrays = self._open(part, release)[0]
         mx.eval(arrays)
         if check:
@@ -117,8 +99,7 @@ class TracedModel:
 
         then: the block that will be read next, if that is not the one after. -1 for none.
         """
-        release = self.supply.take(index)
-        self._expect(index + 1 if then is None else then)
+        release = self._release(index, index + 1 if then is None else then)
         (arrays, parts), experts, held = self._open(index, release), {}, []
         for path, layer in self.network.layers.items():
             if (layer.part, layer.kind) == (index, "experts"):
@@ -133,16 +114,9 @@ class TracedModel:
             check(block.stored())
         return block.turned(self.rotation) if self.rotation else block
 
-    def _expect(self, index: int) -> None:
-        if index in range(self.network.depth):
-            self.supply.expect(index)
-
-    def _tensors_by_part(self) -> dict[Hashable, list[str]]:
-        release, made = reading.released(self.folder), defaultdict(list)
-        for name, array in self.files.open(release).items():
-            made[self.network.part_of(name)].append(array)
-        parts = (None, *range(self.network.depth))
-        return {part: reading.behind(release, made[part]) if made[part] else [] for part in parts}
+    def _release(self, part: Part, then: int) -> Callable[[], reading.Release]:
+        """A function that opens the files that hold a part. then: the block to be read next."""
+        return lambda: reading.released(self.folder)
 
     def _take_experts(
         self,

@@ -48,7 +48,7 @@ class Splits:
     """How work is cut up to fit in memory. None: it is not.
 
     piece_bytes: see `pieces`. head_rows: of the head, to expand at a time.
-    holds_experts: they stay expanded from one bundle of windows to the next.
+    holds_experts: they stay expanded from one batch of windows to the next.
     """
 
     piece_bytes: int | None = None

@@ -18,8 +18,8 @@ from distq.tracing.spill import Budget, SpillMap
 from distq.tracing.trees import State, arrays_of, hidden, with_arrays
 
 LOGITS_AT_ONCE = 2**24
-Bundle = tuple[int, ...]  # windows of one length, which run as one batch
-Cached = Callable[[Bundle], Steer]  # results inside a block that need no computing again
+Batch = tuple[int, ...]  # windows of one length, which run as one batch
+Cached = Callable[[Batch], Steer]  # results inside a block that need no computing again
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Stream:
 
     outer: the stored arrays outside the blocks, such as embeddings.
     tokens, states: by window number. `tokens` lists the windows that this rank has.
-    bundles: the same windows, as they run together. float16_but: see `Steer`.
+    batches: the same windows, as they run together. float16_but: see `Steer`.
     """
 
     network: Network
@@ -39,7 +39,7 @@ class Stream:
     expanded_outer: Weights
     budget: Budget
     length: int
-    bundles: list[Bundle]
+    batches: list[Batch]
     float16_but: frozenset[str] | None = None
 
     @staticmethod
@@ -54,7 +54,7 @@ class Stream:
     ) -> "Stream":
         """windows: (count, length). A shorter one is padded with -1, which is never run.
 
-        together: the most windows in a bundle. Those `held_out` have bundles of their own.
+        together: the most windows in a batch. Those `held_out` have batches of their own.
         """
         tokens = {i: mx.array(ids[ids >= 0]) for i, ids in enumerate(windows) if cluster.owns(i)}
         budget = budget or Budget(device.memory_per_rank() // 4)
@@ -63,39 +63,37 @@ class Stream:
             tuple(g)
             for _, g in itertools.groupby(tokens, lambda w: (w in held_out, len(tokens[w])))
         )
-        bundles = [some[i : i + together] for some in alike for i in range(0, len(some), together)]
+        batches = [some[i : i + together] for some in alike for i in range(0, len(some), together)]
         return Stream(
-            network, outer, tokens, states, 0, expanded, budget, windows.shape[1], bundles
+            network, outer, tokens, states, 0, expanded, budget, windows.shape[1], batches
         )
 
     def trace(
-        self, weights: Loaded, windows: int | Bundle, steer: Steer = PLAINLY, state: State = None
+        self, weights: Loaded, windows: int | Batch, steer: Steer = PLAINLY, state: State = None
     ) -> Trace:
-        bundle = (windows,) if isinstance(windows, int) else windows
-        weights, state = {**self.expanded_outer, **weights}, state or self._joined(bundle)
-        tokens = mx.stack([self.tokens[window] for window in bundle])
+        batch = (windows,) if isinstance(windows, int) else windows
+        weights, state = {**self.expanded_outer, **weights}, state or self._joined(batch)
+        tokens = mx.stack([self.tokens[window] for window in batch])
         steer = replace(steer, float16_but=self.float16_but)
         return self.network.trace(self.index, weights, self.outer, tokens, state, steer)
 
-    def hidden(self, bundle: Bundle) -> mx.array:
-        return hidden(self._joined(bundle))
+    def hidden(self, batch: Batch) -> mx.array:
+        return hidden(self._joined(batch))
 
-    def keep(self, state: State, bundle: Bundle, states: SpillMap, *also: object) -> None:
-        """Evaluate what became of a bundle, and put it away by window."""
+    def keep(self, state: State, batch: Batch, states: SpillMap, *also: object) -> None:
+        """Evaluate what became of a batch, and put it away by window."""
         mx.eval(arrays_of(state), also)
         arrays = arrays_of(state)
         apart = [
-            mx.split(array, len(bundle), axis)
-            if array.ndim and bundle[1:]
-            else [array] * len(bundle)
+            mx.split(array, len(batch), axis) if array.ndim and batch[1:] else [array] * len(batch)
             for array, axis in zip(arrays, self._axes(), strict=False)
         ]
         mx.eval(apart)
-        for window, own in zip(bundle, zip(*apart, strict=True), strict=True):
+        for window, own in zip(batch, zip(*apart, strict=True), strict=True):
             states.put(window, with_arrays(state, own))
 
-    def _joined(self, bundle: Bundle) -> State:
-        states = [self.states[window] for window in bundle]
+    def _joined(self, batch: Batch) -> State:
+        states = [self.states[window] for window in batch]
         if len(states) == 1:
             return states[0]
         alike = zip(*map(arrays_of, states), self._axes(), strict=False) if states[0] else ()
@@ -131,9 +129,9 @@ class Stream:
     def advanced(self, weights: Loaded, cached: Cached | None = None) -> "Stream":
         """The stream after its block."""
         states = SpillMap(self.budget)
-        for bundle in self.bundles:
-            steer = cached(bundle) if cached else PLAINLY
-            self.keep(self.trace(weights, bundle, steer).result, bundle, states)
+        for batch in self.batches:
+            steer = cached(batch) if cached else PLAINLY
+            self.keep(self.trace(weights, batch, steer).result, batch, states)
         return self.arrived(states)
 
     def arrived(self, states: Mapping[int, State]) -> "Stream":
@@ -148,24 +146,12 @@ class Stream:
         return replace(self, float16_but=dtypes.wide if dtypes.main == "float16" else None)
 
     def only(self, windows: range) -> "Stream":
-        bundles = [tuple(w for w in bundle if w in windows) for bundle in self.bundles]
+        batches = [tuple(w for w in batch if w in windows) for batch in self.batches]
         tokens = {w: ids for w, ids in self.tokens.items() if w in windows}
-        return replace(self, tokens=tokens, bundles=list(filter(None, bundles)))
+        return replace(self, tokens=tokens, batches=list(filter(None, batches)))
 
     def on_disk(self) -> "Stream":
         states = SpillMap(self.budget)
         for window in self.tokens:
             states.spill(window, self.states[window])
         return replace(self, states=states)
-
-    def moved(self, destinations: Mapping[int, int], cluster: Cluster) -> "Stream":
-        """Only these windows, each on the rank named for it, and in a bundle of its own."""
-        tokens, states, held = {}, SpillMap(self.budget), cluster.all_gather(list(self.tokens))
-        holders = {window: rank for rank, windows in enumerate(held) for window in windows}
-        for window, destination in destinations.items():
-            mine = (self.tokens[window], self.states[window]) if window in self.tokens else None
-            arrived = cluster.carry(mine, holders[window], destination)
-            if destination == cluster.rank:
-                tokens[window] = arrived[0]
-                states.put(window, arrived[1])
-        return replace(self, tokens=tokens, states=states, bundles=[(w,) for w in tokens])

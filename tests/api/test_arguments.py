@@ -32,7 +32,7 @@ def calls(make_model, text_file, tmp_path, monkeypatch):
     # A job that is accepted stops here: what it makes of its model and data has its own tests.
     monkeypatch.setattr("distq.commands.quantize", stop)
     monkeypatch.setattr("distq.commands.dry_run", stop)
-    monkeypatch.setattr("distq.evaluate.verify.compare", stop)
+    monkeypatch.setattr("distq.verification.compare", stop)
     return {
         model.generate: {"prompt": "dame", "max_tokens": 2},
         model.prompt_ids: {"prompt": "dame"},

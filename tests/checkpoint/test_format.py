@@ -7,7 +7,7 @@ from safetensors import safe_open
 
 from distq.methods.affine import LEAVES, pack_codes, rows_of
 from distq.settings import BITS, GROUP_SIZES
-from distq.stages import rounding
+from distq.stages.context import Context
 from tests import stock
 
 
@@ -35,12 +35,11 @@ def test_expanding_equals_mlx_and_takes_little_more_memory_than_its_result(bits)
 def test_stock_mlx_lm_loads_the_tuned_weights(quantize, make_model, monkeypatch, bits, group_size):
     tuned = {}
 
-    def watched(unpacked, plan):
-        tuned.update(unpacked.through(plan.dtype).expand())
-        return rounding.pack(unpacked, plan)
+    def watched(context, unpacked, pack=Context.pack):
+        tuned.update(unpacked.through(context.dtype).expand())
+        return pack(context, unpacked)
 
-    for stage in ("result", "head", "embeddings"):
-        monkeypatch.setattr(f"distq.stages.{stage}.pack", watched)
+    monkeypatch.setattr(Context, "pack", watched)
     flags = ["--bits", bits, "--embed-bits", bits, "--group-size", group_size, "--num-samples", 6]
     out, _ = quantize(make_model(num_hidden_layers=1), *flags, "--tesseraq-steps", 2)
 

@@ -11,20 +11,21 @@ from distq import backend
 backend.prepare()
 
 from distq.cli import main  # noqa: E402
-from distq.cluster import post  # noqa: E402
-from distq.run.entries import Entries  # noqa: E402
-from distq.sources import reading, supply  # noqa: E402
+from distq.cluster import transfers  # noqa: E402
+from distq.parallel import weights  # noqa: E402
+from distq.run.journal import Journal  # noqa: E402
+from distq.sources import reading  # noqa: E402
 
-post._CHUNK = 50_000
+transfers._CHUNK = 50_000
 if os.environ["OMPI_COMM_WORLD_RANK"] != "0":
-    supply._places, reading.released = lambda _: [], None
+    weights._places, reading.released = lambda _: [], None
 
 
-def failing(entries, name, *rest, write=Entries.write):
-    write(entries, name, *rest)
-    if name == sys.argv[1]:
+def failing(journal, name, *rest, write=Journal.write):
+    write(journal, name, *rest)
+    if name == sys.argv[1] and os.environ["OMPI_COMM_WORLD_RANK"] == "0":
         raise ZeroDivisionError("injected")
 
 
-Entries.write = failing
+Journal.write = failing
 sys.exit(main(sys.argv[2:]))

@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import pty
@@ -12,31 +11,43 @@ import pytest
 from tests import ranks, tiny
 
 
-def observe(count, folder, model, data, *flags):
-    """What each rank computed, and the report."""
-    job = tiny.job(model, folder / f"out{count}", data)
-    prefix = folder / f"seen{count}"
-    result = ranks.run(count, "-m", "tests.cluster.observed_job", prefix, *job, "--json", *flags)
-    assert result.returncode == 0, result.stderr
-    return [mx.load(f"{prefix}-{r}.safetensors") for r in range(count)], json.loads(result.stdout)
-
-
-def test_two_ranks_on_a_ring_and_three_unequal_ones_match_one(llama, text_file, tmp_path):
+def test_every_sum_of_two_ranks_on_a_ring_and_of_three_unequal_ones_is_that_of_one(
+    llama, text_file, tmp_path
+):
     """Neither count divides the windows, and a rank may have no window of a batch."""
     flags = ["--preset", "best", "--tesseraq-steps", 2, "--distill-steps", 1, "--batch-size", 3]
-    flags += ["--awq"]
-    flags += ["--target-bits", 3.5, "--anneal-steps", 2, "--parallel", "data"]
-    (alone,), expected = observe(1, tmp_path, llama, text_file, *flags)
-    assert {name.split()[0] for name in alone} == {"collect", "mean_loss", "mean_gradients"}
-    for count, others in ((2, ["--backend", "ring"]), (3, ["--shares", "1,3,2"])):
-        everyone, report = observe(count, tmp_path, llama, text_file, *flags, *others)
-        assert report["ranks"] == count
-        # Later figures follow roundings, which a sum's last bit can flip.
-        for name in ("collect gram128", "mean_loss first"):
-            assert mx.abs(everyone[0][name] - alone[name]).max() <= 1e-4 * mx.abs(alone[name]).max()
-        for seen, name in itertools.product(everyone, alone):
-            assert name.startswith("collect") or mx.array_equal(seen[name], everyone[0][name])
-        assert report["quality"]["kl"] == pytest.approx(expected["quality"]["kl"], rel=0.2)
+    flags += ["--awq", "--target-bits", 3.5, "--anneal-steps", 2, "--parallel", "data", "--json"]
+    sums, shards = tmp_path / "sums.safetensors", set()
+    for count, others in ((1, []), (2, ["--backend", "ring"]), (3, ["--shares", "1,3,2"])):
+        job = tiny.job(llama, tmp_path / str(count), text_file)
+        result = ranks.run(count, "-m", "tests.cluster.observed_job", sums, *job, *flags, *others)
+        assert result.returncode == 0, result.stderr
+        assert json.loads(result.stdout)["ranks"] == count
+        shards.add((tmp_path / str(count) / "model.safetensors").read_bytes())
+    assert len(shards) == 1
+    kinds = {key.split()[2].partition(":")[0] for key in mx.load(str(sums))}
+    assert kinds >= {"hessian0", "input_drift", "output_cross", "slope", "loss", "stretch", "gain"}
+
+
+def test_a_coarse_sum_keeps_16_bits_of_each_array_and_never_overflows_or_hides_nan():
+    code = """
+import numpy as np, distq.backend, distq.cli; distq.backend.prepare()
+import mlx.core as mx
+cluster = distq.cli._join(60)
+random = np.random.default_rng(0).normal(size=(3, 999)).astype(np.float32)
+terms = {"small": 1e-20 * random, "large": 1e20 * random, "nil": 0 * random}
+terms["even"] = np.ones((3, 4), np.float32)
+mine = {name: mx.array(rows[cluster.rank]) for name, rows in terms.items()}
+mine |= {"one rank's": mx.array([2.0]), "bad": mx.array([1, mx.nan])} if cluster.rank == 1 else {}
+sums = cluster.all_sum_coarsely([mine])
+for name, rows in terms.items():
+    assert np.abs(np.array(sums[name]) - rows.sum(0)).max() <= 2e-4 * np.abs(rows).max(), name
+assert abs(sums["one rank's"].item() - 2) < 1e-3 and mx.isnan(sums["bad"][1])
+assert len(set(cluster.all_gather(np.array(sums["large"]).tobytes()))) == 1
+print("checked"); cluster.leave()
+"""
+    result = ranks.run(3, "-c", code)
+    assert (result.returncode, result.stdout.count("checked")) == (0, 3), result.stderr
 
 
 def test_more_ranks_than_windows(llama, text_file, tmp_path):
@@ -112,25 +123,26 @@ def test_small_ranks_sit_out_the_job_or_its_distillation(quantize, llama, text_f
     assert kl == pytest.approx(quantize(llama, *flags)[1]["quality"]["kl"], rel=0.1)
 
 
+@pytest.mark.parametrize("parallel", ["data", "blocks"])
 def test_a_student_that_fits_no_rank_is_spread_over_them_and_resumed(
-    quantize, make_model, text_file, tmp_path
+    quantize, make_model, text_file, tmp_path, parallel
 ):
     source = make_model(num_hidden_layers=4)
     flags = ["--distill-steps", 6, "--bits", 2, "--preset", "nearest"]
     code = (
         "import sys, dataclasses, functools, distq.backend, distq.cli; distq.backend.prepare()\n"
-        "from distq.plan import memory; from distq.stages import distill\n"
-        "needs, save = memory.needs, distill._save\n"
+        "from distq.plan import memory; from distq.stages.distillation import _Trainer\n"
+        "needs, save = memory.needs, _Trainer._save\n"
         "large = {'distilling': 4 * 10**9, 'student': 4 * 10**9}\n"
         "memory.needs = lambda work: dataclasses.replace(needs(work), **large)\n"
         "def then_stop(*given): save(*given); raise KeyboardInterrupt\n"
-        "distill._save = then_stop; distq.cli._join = functools.cache(distq.cli._join)\n"
+        "_Trainer._save = then_stop; distq.cli._join = functools.cache(distq.cli._join)\n"
         "from distq.cluster.mpi import MpiCluster as C; leave, C.leave = C.leave, lambda _: None\n"
         "assert distq.cli.main(sys.argv[1:]) == 130\n"
-        "distill._save, C.leave = save, leave; sys.exit(distq.cli.main(sys.argv[1:]))"
+        "_Trainer._save, C.leave = save, leave; sys.exit(distq.cli.main(sys.argv[1:]))"
     )
     job = [*tiny.job(source, tmp_path / "spread", text_file), *flags, "--max-memory", "3.5GB"]
-    result = ranks.run(2, "-c", code, *job, "--parallel", "data", "--json")
+    result = ranks.run(2, "-c", code, *job, "--parallel", parallel, "--json")
     assert result.returncode == 0, result.stderr
     assert "blocks are spread" in result.stderr and "carries on after step 3" in result.stderr
     assert "did not lower" not in result.stderr

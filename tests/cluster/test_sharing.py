@@ -7,7 +7,7 @@ import pytest
 
 from distq.checkpoint import places
 from distq.events import ignore
-from distq.run.windows import read_corpus
+from distq.run.preparation import read_corpus
 from distq.settings import QuantizeSettings
 from distq.sources.folder import locate
 from tests import ranks, stock, tiny
@@ -45,7 +45,7 @@ def test_runs_of_blocks_give_the_same_bytes_when_resumed_on_any_ranks(
         assert tiny.contents(tmp_path / name) == tiny.contents(tmp_path / "whole")
 
 
-def test_ranks_that_scout_together_pass_the_source_on_and_score_what_is_stored(
+def test_ranks_that_lead_together_pass_the_source_on_and_score_what_is_stored(
     make_model, distq, text_file, tmp_path
 ):
     model, output = make_model(num_hidden_layers=8, tie_word_embeddings=True), tmp_path / "out"
@@ -81,10 +81,22 @@ def test_a_copy_that_differs_where_no_sample_looks_is_refused(llama, text_file, 
     edit_weights(other, lambda w: w["model.layers.0.mlp.up_proj.weight"].__imul__(2))
     code = (
         "import os, sys, pathlib, distq.backend, distq.cli; distq.backend.prepare()\n"
-        "from distq.sources import supply; supply.folder_digest = lambda _: 'alike'\n"
-        "supply._places = lambda _, path=sys.argv.pop(1): [pathlib.Path(path)]\n"
+        "from distq.parallel import weights; weights.folder_digest = lambda _: 'alike'\n"
+        "weights._places = lambda _, path=sys.argv.pop(1): [pathlib.Path(path)]\n"
         "sys.exit(distq.cli.main())"
     )
     job = tiny.job(llama, tmp_path / "out", text_file)
     done = ranks.run(2, "-c", code, other, *job, "--parallel", mode)
     assert done.returncode == 1 and "In block-0, rank 1 on" in done.stderr, done.stderr
+
+
+def test_sizes_share_a_pass_by_blocks_and_each_has_the_bytes_that_it_has_alone(
+    make_model, text_file, tmp_path
+):
+    model, flags = make_model(num_hidden_layers=3), ["--parallel", "blocks", "--shares", "1,1"]
+    both = far(2, tiny.job(model, tmp_path / "both", text_file), *flags, "--bits", "2,3")
+    assert both.returncode == 0 and "passes over the source" not in both.stderr, both.stderr
+    assert both.stderr.count("blocks, 2 runs at once") == 2
+    assert far(2, tiny.job(model, tmp_path / "one", text_file), *flags, "--bits", 3).returncode == 0
+    (shard,) = (tmp_path / "both").glob("*3bit/model.safetensors")
+    assert shard.read_bytes() == (tmp_path / "one/model.safetensors").read_bytes()

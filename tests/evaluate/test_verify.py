@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from mlx_lm import convert
 
+from distq import verification as library
 from distq.calibration.corpus import Reader
 from distq.checkpoint.provenance import read_provenance
 from distq.cluster import Cluster
-from distq.evaluate import verify as library
 from distq.evaluate.subjects import find_subjects
 from distq.events import ignore
-from distq.run.windows import read_corpus
+from distq.run.preparation import read_corpus
 from distq.settings import QuantizeSettings, VerifySettings
 from distq.sources.folder import locate
 from tests import ranks, stock, tiny

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from distq.methods import affine, grid
+from distq.methods import affine, clipping, grid
 from distq.settings.quantize import FLOAT_MODES
 from tests import stock
 
@@ -14,7 +14,7 @@ def test_what_is_packed_is_what_mlx_expands_and_no_worse_than_its_own_rounding(m
     random, precision = np.random.default_rng(0), FLOAT_MODES[mode]
     weight = mx.array(random.standard_t(4, (64, 128)) * np.logspace(-3, 1, 64)[:, None], mx.float32)
     weight[0] = 0
-    found = grid.search_range(weight, mx.ones(128), precision)
+    found = clipping.search_range(weight, mx.ones(128), precision)
     rounded = grid.round_positions(found, found.positions(weight))
     leaves = affine.pack_layer(rounded, mx.bfloat16)
     theirs = mx.dequantize(leaves["weight"], leaves["scales"], mode=mode, dtype=mx.float32)

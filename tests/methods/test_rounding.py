@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 from distq.cluster import Cluster
-from distq.methods import annealing, awq, compensation, factors, grid, routed, statistics
-from distq.methods.correction import corrected
-from distq.methods.owners import Deal, Linear
-from distq.methods.rounding import Absorber, Rounder
-from distq.methods.statistics import Observation
+from distq.methods import admm, asymmetric, awq, cholesky, clipping, expert_hessians, gptq, grid
+from distq.methods.cholesky import factorise
+from distq.methods.hessians import Observation
+from distq.methods.rounding import Linear, Rounder
 from distq.methods.weights import Unpacked
-from distq.settings import BITS, PRESETS, Precision, Recipe
+from distq.settings import BITS, PRESETS, Precision
+from distq.stages import rows as dealing
+from distq.stages.sums_over_ranks import statistics
 from distq.tracing.folds import Fold
 
 THREE_BITS = Precision(3, 32)
@@ -34,21 +35,35 @@ def observed(x, wanted=None, of_outputs=False, pieces=3):
 
 
 def collect(x, *rest):
-    return statistics.collect(observed(x, *rest), x.shape[1], Cluster())
+    return statistics(observed(x, *rest), x.shape[1], Cluster())
 
 
-def factorised(gram):
-    return factors.factorise(gram)
+def rounded_by(linear, train, admm_steps=0, dtype=mx.bfloat16):
+    rounder = Rounder(dataclasses.replace(PRESETS["fast"], anneal_steps=admm_steps), dtype)
+    rounded = rounder.calibrated({0: linear}, factorise(train.hessian))[0]
+    if not admm_steps:
+        return rounded
+    by_band = [admm.Basis.of(train.hessian[b, b]) for b in admm.bands_of(len(train.hessian))]
+    bases = by_band, admm.row_bases(linear.output_fisher)
+    return admm.revise(linear.weight, rounded, train.hessian, *bases, admm_steps, dtype)
+
+
+def awq_scales(weight, importance, margin=0, powers_of_two=False):
+    def grid_for(scaled, _, precision):
+        return clipping.full_range(scaled, precision)
+
+    searched = [(weight, THREE_BITS)], importance, mx.arange(96), grid_for
+    return awq.search_scales(*searched, margin, Cluster().spread, powers_of_two)
 
 
 @pytest.fixture(autouse=True)
 def several_panels(monkeypatch, fused):
-    monkeypatch.setattr(factors, "WIDEST_PANEL", 40)
-    monkeypatch.setattr(compensation, "_TILE", 16)
+    monkeypatch.setattr(cholesky, "WIDEST_PANEL", 40)
+    monkeypatch.setattr(gptq, "_TILE", 16)
 
 
 def round_to_nearest(weight, precision, dtype):
-    layout = grid.full_range(weight, precision).through(dtype)
+    layout = clipping.full_range(weight, precision).through(dtype)
     return grid.round_positions(layout, layout.positions(weight))
 
 
@@ -56,28 +71,31 @@ def output_error(candidate, weight, x):
     return float(mx.square(x @ (candidate - weight).T).mean())
 
 
-def test_statistics_equal_the_plain_products():
+@pytest.mark.parametrize("of_outputs", [False, True])
+def test_statistics_and_the_step_that_they_give_equal_the_plain_products(of_outputs):
     weight, x = problem(0, inputs=928, tokens=100)  # wide enough for several tiles
     source = x + mx.random.normal(x.shape, key=mx.random.key(0))
-    tempered = x * mx.rsqrt(mx.square(x).mean(1, keepdims=True))
-    for found, weighted in (
-        (collect(x, source), x),
-        (collect(x, source @ weight.T, True), tempered),
-    ):
-        drift = np.array(((source - x) @ weight.T).T @ weighted / len(x))
-        np.testing.assert_allclose(
-            found.gram - mx.diag(found.damping), x.T @ weighted / len(x), rtol=1e-3, atol=1e-2
-        )
-        # So few tokens get much damping, which float32 takes out again only roughly.
-        np.testing.assert_allclose(
-            found.drift(weight, slice(None)).T, drift, rtol=3e-2, atol=3e-2 * drift.std()
-        )
+    found = collect(x, source @ weight.T if of_outputs else source, of_outputs)
+    w, x, source, damping = (np.array(a, np.float64) for a in (weight, x, source, found.damping))
+    weighted = x / np.sqrt(np.square(x).mean(1, keepdims=True)) if of_outputs else x
+    hessian = x.T @ weighted / len(x) + np.diag(damping)
+    cross = (source @ w.T if of_outputs else source - x).T @ weighted / len(x)
+    np.testing.assert_allclose(found.hessian, hessian, rtol=1e-5, atol=1e-5 * hessian.std())
+    ours = found.output_cross if of_outputs else found.input_drift
+    np.testing.assert_allclose(ours, cross, rtol=1e-5, atol=1e-5 * cross.std())
+
+    # D alone is a small difference of terms that grow with the damping, so float32 blurs it.
+    # The step divides by that damping again, and is as exact as the weight itself.
+    step = np.linalg.solve(hessian, weighted.T @ (source - x) @ w.T / len(x)).T
+    ours = asymmetric.whole_step(weight, slice(0, 24), found, factorise(found.hessian))
+    np.testing.assert_allclose(ours, step, rtol=0, atol=2e-6 * np.abs(w).max())
+    assert np.abs(step).max() > 1e-2
 
 
 def test_a_great_direction_in_every_channel_adds_little_damping():
     random = np.random.default_rng(0)
     x = mx.array(random.normal(size=(2000, 256)) + 10 * random.normal(size=(2000, 1)), mx.float32)
-    assert 0.8 < factors.bulk_diagonal(x.T @ x / len(x)).mean() < 1.5  # of 101 in all
+    assert 0.8 < cholesky.bulk_diagonal(x.T @ x / len(x)).mean() < 1.5  # of 101 in all
 
 
 def test_damping_falls_with_more_text_but_only_to_a_floor():
@@ -90,17 +108,19 @@ def test_damping_falls_with_more_text_but_only_to_a_floor():
 def test_tokens_without_weight_add_nothing_to_the_sums():
     _, x = problem(0)
     counts = (mx.arange(len(x)) < 100)[:, None].astype(mx.float32)
-    found = statistics.collect([Observation(x, x, counts)], x.shape[1], Cluster())
-    gram = found.gram - mx.diag(found.damping)
-    np.testing.assert_allclose(gram * len(x), x[:100].T @ x[:100], rtol=1e-3, atol=1e-1)
+    found = statistics([Observation(x, x, counts)], x.shape[1], Cluster())
+    hessian = found.hessian - mx.diag(found.damping)
+    np.testing.assert_allclose(hessian * len(x), x[:100].T @ x[:100], rtol=1e-3, atol=1e-1)
 
 
 @pytest.mark.parametrize("bits", BITS)
-def test_range_search_never_loses_to_the_full_range(bits):
+def test_clipping_never_loses_to_the_full_range(bits):
     weight, x = problem(bits)
     importance, precision = mx.square(x).mean(0), Precision(bits, 32)
-    full = grid.group_errors(weight, importance, grid.full_range(weight, precision))
-    found = grid.group_errors(weight, importance, grid.search_range(weight, importance, precision))
+    full = clipping.group_errors(weight, importance, clipping.full_range(weight, precision))
+    found = clipping.group_errors(
+        weight, importance, clipping.search_range(weight, importance, precision)
+    )
     assert mx.all(found <= full)
     assert found.sum() < 0.95 * full.sum()
 
@@ -108,60 +128,44 @@ def test_range_search_never_loses_to_the_full_range(bits):
 @pytest.mark.parametrize("preset", ["nearest", "fast"])
 def test_a_constant_group_is_stored_exactly(preset):
     weight = mx.concatenate([mx.zeros((2, 32)), mx.full((2, 32), -0.75)])
-    rounder = Rounder(PRESETS[preset], mx.float16, Cluster(), pytest.fail)
-    assert mx.array_equal(rounder.round_blind(weight, THREE_BITS).expand(), weight)
+    rounder = Rounder(PRESETS[preset], mx.float16)
+    assert mx.array_equal(rounder.nearest(Linear(weight, THREE_BITS)).expand(), weight)
 
 
 @pytest.mark.parametrize("bits", BITS)
 def test_nearest_is_the_baseline_that_mlx_gives(bits):
     weight, _ = problem(bits)
-    rounder = Rounder(PRESETS["nearest"], mx.float32, Cluster(), pytest.fail)
+    rounder = Rounder(PRESETS["nearest"], mx.float32)
     stock = mx.dequantize(*mx.quantize(weight, 32, bits), 32, bits)
     np.testing.assert_allclose(
-        rounder.round_blind(weight, Precision(bits, 32)).expand(), stock, atol=1e-5
+        rounder.nearest(Linear(weight, Precision(bits, 32))).expand(), stock, atol=1e-5
     )
 
 
 def test_awq_can_choose_the_identity():
-    weight, _ = problem(0)
-    scales = awq.search_scales(
-        [(weight, THREE_BITS)],
-        mx.ones(96),
-        mx.arange(96),
-        lambda w, _, p: grid.full_range(w, p),
-        0.1,
-        Cluster(),
-    )
-    assert mx.all(scales == 1)
+    assert mx.all(awq_scales(problem(0)[0], mx.ones(96), margin=0.1) == 1)
 
 
 def test_awq_lowers_the_output_error():
     weight, x = problem(0)
-    scales = awq.search_scales(
-        [(weight, THREE_BITS)],
-        mx.square(x).mean(0),
-        mx.arange(96),
-        lambda w, _, p: grid.full_range(w, p),
-        0,
-        Cluster(),
-    )
+    scales = awq_scales(weight, mx.square(x).mean(0))
     plain = round_to_nearest(weight, THREE_BITS, mx.float32).expand()
     scaled = round_to_nearest(weight * scales, THREE_BITS, mx.float32).expand() / scales
     assert output_error(scaled, weight, x) < 0.8 * output_error(plain, weight, x)
 
 
 @pytest.mark.parametrize("step", [1, 4, 16])
-def test_compensation_matches_the_slow_textbook_form(step, monkeypatch):
-    monkeypatch.setattr(compensation, "columns_in_a_step", lambda _: step)
+def test_gptq_matches_the_slow_textbook_form(step, monkeypatch):
+    monkeypatch.setattr(gptq, "columns_in_a_step", lambda _: step)
     weight, x = problem(step)
-    gram = collect(x).gram
-    layout = grid.full_range(weight, THREE_BITS)
-    found = compensation.round_with_compensation(weight, factorised(gram), layout)
+    hessian = collect(x).hessian
+    layout = clipping.full_range(weight, THREE_BITS)
+    found = gptq.round_columns(weight, factorise(hessian), layout)
 
-    w, inverse = np.array(weight, np.float64), np.linalg.inv(np.array(gram, np.float64))
+    w, inverse = np.array(weight, np.float64), np.linalg.inv(np.array(hessian, np.float64))
     scales, biases = (np.repeat(np.array(a)[..., 0], 32, 1) for a in (layout.scales, layout.biases))
     codes = np.zeros_like(w)
-    for j in np.argsort(-np.diag(gram)).reshape(-1, step):
+    for j in np.argsort(-np.diag(hessian)).reshape(-1, step):
         codes[:, j] = np.clip(np.round((w[:, j] - biases[:, j]) / scales[:, j]), 0, 7)
         miss = w[:, j] - (codes[:, j] * scales[:, j] + biases[:, j])
         spread = np.linalg.solve(inverse[np.ix_(j, j)], inverse[j])
@@ -175,7 +179,7 @@ def test_revising_settles_on_the_least_squares_grid_for_its_codes():
     start = round_to_nearest(weight, THREE_BITS, mx.float32)
     found = start
     for _ in range(40):
-        found = compensation.revise(weight, x.T @ x, found, mx.float32)
+        found = gptq.revise(weight, x.T @ x, found, mx.float32)
     member = np.repeat(np.eye(3), 32, 0)
     for row in range(3):
         basis = np.hstack([member * np.array(found.codes[row])[:, None], member])
@@ -185,43 +189,42 @@ def test_revising_settles_on_the_least_squares_grid_for_its_codes():
 
 @pytest.mark.parametrize("step", [1, 16])
 def test_revising_lowers_every_row_s_error(step, monkeypatch):
-    monkeypatch.setattr(compensation, "columns_in_a_step", lambda _: step)
+    monkeypatch.setattr(gptq, "columns_in_a_step", lambda _: step)
     weight, x = problem(0)
     start = round_to_nearest(weight, THREE_BITS, mx.float32)
-    found = compensation.revise(weight, x.T @ x, start, mx.float32)
+    found = gptq.revise(weight, x.T @ x, start, mx.float32)
     before, after = (mx.square(x @ (r.expand() - weight).T).sum(0) for r in (start, found))
     assert mx.all(after < before)
 
 
 def test_panels_solve_as_numpy_does():
     weight, x = problem(0)
-    gram = collect(x).gram
-    expected = np.linalg.solve(np.array(gram, np.float64), np.array(weight).T).T
+    hessian = collect(x).hessian
+    expected = np.linalg.solve(np.array(hessian, np.float64), np.array(weight).T).T
     np.testing.assert_allclose(
-        factorised(gram).solve(weight.T).T, expected, atol=1e-4 * expected.std()
+        factorise(hessian).solve(weight.T).T, expected, atol=1e-4 * expected.std()
     )
 
 
 def test_an_indefinite_matrix_is_damped_until_it_factorises():
-    found = factorised(mx.array([[1.0, 1.2], [1.2, 1.0]]))
-    np.testing.assert_allclose(found.lower @ found.lower.T, found.gram, rtol=1e-4)
+    found = factorise(mx.array([[1.0, 1.2], [1.2, 1.0]]))
+    np.testing.assert_allclose(found.lower @ found.lower.T, found.hessian, rtol=1e-4)
     with pytest.raises(FloatingPointError):
-        factorised(mx.full((2, 2), float("nan")))
+        factorise(mx.full((2, 2), float("nan")))
 
 
 @pytest.mark.parametrize("widest_band", [128, 2048])
-def test_annealing_beats_compensation(monkeypatch, widest_band):
-    monkeypatch.setattr(annealing, "_WIDEST_BAND", widest_band)
+def test_admm_beats_gptq(monkeypatch, widest_band):
+    monkeypatch.setattr(admm, "_WIDEST_BAND", widest_band)
     weight, x = problem(0, rows=96, inputs=256, tokens=4000)
     pulls = problem(1)[1]
-    output_gram = factors.damp(pulls.T @ pulls, 2000)
-    linear = Linear(weight, THREE_BITS, output_gram[None])
+    output_fisher = pulls.T @ pulls
+    output_fisher += mx.diag(cholesky.damping(mx.diag(output_fisher), 2000))
+    linear = Linear(weight, THREE_BITS, output_fisher[None])
 
     def error(steps):
-        recipe = dataclasses.replace(PRESETS["fast"], anneal_steps=steps)
-        rounder = Rounder(recipe, mx.float32, Cluster(), pytest.fail)
-        miss = rounder.round_linears([linear], collect(x), None, None)[0][0].expand() - weight
-        return ((output_gram @ miss) * (miss @ collect(x).gram)).sum()
+        miss = rounded_by(linear, collect(x), steps, mx.float32).expand() - weight
+        return ((output_fisher @ miss) * (miss @ collect(x).hessian)).sum()
 
     assert error(24) < error(12) < 0.95 * error(0)
 
@@ -235,16 +238,14 @@ def test_no_stage_does_harm_once_its_grid_is_stored(bits, dtype):
 
     def stored_error(rounded):
         miss = rounded.grid.through(dtype).expand(rounded.codes) - weight
-        return float((miss * (miss @ train.gram)).sum())
+        return float((miss * (miss @ train.hessian)).sum())
 
     def after(steps):
-        recipe = dataclasses.replace(PRESETS["fast"], anneal_steps=steps)
-        rounder = Rounder(recipe, dtype, Cluster(), pytest.fail)
-        return rounder.round_linears([Linear(weight, precision)], train, None, None)[0][0]
+        return rounded_by(Linear(weight, precision), train, steps, dtype)
 
-    layout = grid.full_range(weight, precision).through(dtype)
-    compensated = compensation.round_with_compensation(weight, factorised(train.gram), layout)
-    refitted = compensation.revise(weight, train.gram, compensated, dtype)
+    layout = clipping.full_range(weight, precision).through(dtype)
+    compensated = gptq.round_columns(weight, factorise(train.hessian), layout)
+    refitted = gptq.revise(weight, train.hessian, compensated, dtype)
     assert stored_error(refitted) <= stored_error(compensated)
     assert stored_error(after(24)) <= stored_error(after(0))
 
@@ -253,9 +254,8 @@ def test_no_stage_does_harm_once_its_grid_is_stored(bits, dtype):
 def test_awq_leaves_a_fine_grid_that_absorbs_its_scales_exact(bits):
     weight, x = problem(0)
     producer = round_to_nearest(problem(1, rows=96)[0], Precision(bits, 32), mx.bfloat16)
-    rounder = Rounder(Recipe(awq=True), mx.bfloat16, Cluster(), pytest.fail)
-    absorber = Absorber(mx.arange(96), lambda scales: scales, producer.grid)
-    _, scales = rounder.round_linears([Linear(weight, THREE_BITS)], collect(x), None, absorber)
+    delicate = awq.needs_powers_of_two(producer.grid, mx.bfloat16)
+    scales = awq_scales(weight, mx.square(x).mean(0), powers_of_two=delicate)
     folded = Fold("p", np.arange(96)).apply(Unpacked({"p": producer}, {}), scales)
     stored = folded.through(mx.bfloat16).expand()["p.weight"]
     assert mx.any(scales != 1)
@@ -274,12 +274,14 @@ def test_storing_a_tuned_grid_loses_less_than_rounding_each_number(dtype):
     assert mx.array_equal(stored.through(dtype).expand(), stored.expand())
 
 
-def test_correction_undoes_a_real_upstream_error_and_ignores_noise():
+def test_asymmetric_calibration_undoes_a_real_upstream_error_and_ignores_noise():
     weight, source = problem(0, tokens=4000)
 
     def step(x):
         train, held_out = collect(x[:3000], source[:3000]), observed(x[3000:], source[3000:])
-        return corrected(weight, slice(0, 24), train, held_out, factorised(train.gram), Cluster())
+        whole = asymmetric.whole_step(weight, slice(0, 24), train, factorise(train.hessian))
+        share = asymmetric.best_share(whole, weight, slice(None), held_out, Cluster().all_sum)
+        return weight + share * whole
 
     damaged = 0.8 * source
     before, after = (
@@ -294,38 +296,36 @@ def test_correction_undoes_a_real_upstream_error_and_ignores_noise():
 def test_inputs_that_no_token_reached_give_finite_weights(reached):
     weight, x = problem(0)
     found = collect(x * (mx.arange(96) < reached))
-    rounder = Rounder(PRESETS["fast"], mx.bfloat16, Cluster(), pytest.fail)
-    absorber = Absorber(mx.arange(96), lambda scales: scales)
-    (rounded,), scales = rounder.round_linears(
-        [Linear(weight, THREE_BITS)], found, observed(x), absorber
-    )
-    assert mx.square(rounded.expand() / scales - weight).mean() < 0.5
+    factors = factorise(found.hessian)
+    aims = weight + asymmetric.whole_step(weight, slice(0, 24), found, factors)
+    assert mx.square(rounded_by(Linear(aims, THREE_BITS), found).expand() - weight).mean() < 0.5
+    assert mx.all(mx.isfinite(awq_scales(weight, factors.importance)))
 
 
 @pytest.mark.parametrize("steps", [0, 2])
 def test_experts_in_one_batch_are_rounded_as_each_is_alone(steps, monkeypatch):
-    monkeypatch.setattr(routed, "MOST_GREAT_DIRECTIONS", 0)  # as a dense layer is damped
+    monkeypatch.setattr(cholesky, "MOST_GREAT_DIRECTIONS", 0)  # so that both are damped alike
     counts, problems = [600, 0, 37], [problem(seed) for seed in range(3)]
     tokens = [x[:count] for (_, x), count in zip(problems, counts, strict=True)]
-    sums = routed.products(routed.Routed(mx.concatenate(tokens), [0, 600, 600, 637]), range(3))
-    grams, _ = routed.from_sums(sums, 3, 96, None)
+    sums = expert_hessians.products(
+        expert_hessians.Routed(mx.concatenate(tokens), [0, 600, 600, 637]), range(3)
+    )
+    hessians, _ = expert_hessians.from_sums(sums, 3, 96, None)
     recipe = dataclasses.replace(PRESETS["fast"], anneal_steps=steps)
-    rounder = Rounder(recipe, mx.bfloat16, Cluster(), pytest.fail)
+    rounder = Rounder(recipe, mx.bfloat16)
     stack = Linear(mx.stack([weight for weight, _ in problems]), THREE_BITS)
-    (together,) = rounder.round_stacks([stack], factorised(grams))
+    (together,) = rounder.experts([stack], factorise(hessians))
     for expert, x in enumerate(tokens):
         seen = [Observation(x, None, mx.rsqrt(mx.square(x).mean(1, keepdims=True)))] * bool(len(x))
-        own = statistics.collect(seen, 96, Cluster())
-        (alone,), _ = rounder.round_linears(
-            [Linear(problems[expert][0], THREE_BITS)], own, None, None
-        )
+        own = statistics(seen, 96, Cluster())
+        alone = rounded_by(Linear(problems[expert][0], THREE_BITS), own, steps)
         assert (together.codes[expert] == alone.codes).mean() > 0.97  # a tie may fall either way
 
 
 def test_only_the_expert_that_needs_more_damping_gets_it():
-    grams = mx.array([[[1.0, 1.2], [1.2, 1.0]], [[1.0, 0.5], [0.5, 1.0]]])
-    found = factorised(grams).gram
-    assert found[0, 0, 0] > 1.2 and mx.array_equal(found[1], grams[1])
+    hessians = mx.array([[[1.0, 1.2], [1.2, 1.0]], [[1.0, 0.5], [0.5, 1.0]]])
+    found = factorise(hessians).hessian
+    assert found[0, 0, 0] > 1.2 and mx.array_equal(found[1], hessians[1])
 
 
 @pytest.mark.parametrize(
@@ -339,9 +339,9 @@ def test_only_the_expert_that_needs_more_damping_gets_it():
     ],
 )
 def test_rows_are_dealt_by_shares_in_whole_tiles_and_only_where_it_pays(rows, tile, shares, edges):
-    grams = [tile and mx.zeros((count // tile, tile, tile)) for count in rows]
-    linears = [Linear(mx.zeros((n, 8)), THREE_BITS, g) for n, g in zip(rows, grams, strict=True)]
-    assert [span.stop for span in Deal.of(linears, shares).rows] == edges
+    hessians = [tile and mx.zeros((count // tile, tile, tile)) for count in rows]
+    linears = [Linear(mx.zeros((n, 8)), THREE_BITS, g) for n, g in zip(rows, hessians, strict=True)]
+    assert [span.stop for span in dealing.deal(linears, shares)] == edges
 
 
 def test_a_long_sum_keeps_its_small_terms():

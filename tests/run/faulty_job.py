@@ -22,7 +22,7 @@ from distq.checkpoint import writer  # noqa: E402
 from distq.cli import main  # noqa: E402
 from distq.cluster.mpi import MpiCluster  # noqa: E402
 from distq.methods import affine  # noqa: E402
-from distq.run import destination, entries  # noqa: E402
+from distq.run import destination, journal  # noqa: E402
 from distq.stages import block  # noqa: E402
 
 fault, victim, moment, *arguments = sys.argv[1:]
@@ -65,7 +65,7 @@ if os.environ["OMPI_COMM_WORLD_RANK"] == victim:
         (MpiCluster, "all_sum"),
         (MpiCluster, "lead"),
         (block, "calibrate"),
-        (entries.Entries, "_commit"),
+        (journal.Journal, "_commit"),
         (writer, "save_arrays"),
         (writer, "write_small_files"),
         (destination, "_swap"),

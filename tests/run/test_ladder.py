@@ -4,7 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from distq.stages import survey, targets
+from distq import job as quantization
+from distq.stages import survey
 from tests import ranks, tiny
 
 
@@ -27,7 +28,7 @@ def test_sizes_share_one_pass_survive_a_kill_and_equal_their_own_jobs(
 
     with tiny.interrupted_after("block-0"):  # of the first size alone
         assert distq(*job)[0] == 130
-    passes = counted(monkeypatch, targets, "run_source")
+    passes = counted(monkeypatch, quantization, "run_source")
     status, out, err = distq(*job)
     assert (status, len(passes), err.count("from the journal")) == (0, 2, 1), err
     made = json.loads(out)["checkpoints"]

@@ -45,7 +45,7 @@ def test_an_overflow_stops_the_job_at_its_block_and_the_remedy_works(
 def test_an_overflow_that_only_longer_text_shows_ruins_both_verdicts(
     distq, loud, text_file, tmp_path, monkeypatch, steps
 ):
-    monkeypatch.setattr("distq.tracing.anatomy._require_room", lambda *_: None)
+    monkeypatch.setattr("distq.tracing.wiring._require_room", lambda *_: None)
     out, small = tmp_path / "out", ["--data", text_file, "--num-samples", 2, "--max-tokens", 0]
     job = [*tiny.job(loud, out, text_file), "--dtype", "float16", "--distill-steps", steps]
     for command in (job, ["verify", out, *small]):

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from distq.cluster import Cluster
-from distq.methods import routed, statistics
-from distq.methods.factors import factorise
+from distq.methods import expert_hessians
+from distq.methods.cholesky import factorise
+from distq.stages import sums_over_ranks
 from distq.tracing.call import Steer
 from distq.tracing.mixtures import gates_of
 from tests.tracing.test_tracing import first_block
@@ -33,27 +34,31 @@ def routed_problem(seed, truth):
     x, gates = random.normal(size=(2000, 2, 8)), random.dirichlet([1, 1], 2000)
     misses = np.einsum("te,tei,eoi->to", gates, x, truth) + 0.1 * random.normal(size=(2000, 4))
     slots = np.argsort(np.tile([0, 1], 2000), kind="stable")
-    gating = routed.Gating(slots, mx.array(gates), mx.ones((2000, 1)), mx.array(misses))
-    return routed.Routed(mx.array(x.reshape(-1, 8)[slots]), [0, 2000, 4000], gating)
+    gating = expert_hessians.Gating(slots, mx.array(gates), mx.ones((2000, 1)), mx.array(misses))
+    return expert_hessians.Routed(mx.array(x.reshape(-1, 8)[slots]), [0, 2000, 4000], gating)
 
 
 @pytest.mark.parametrize("signal", [1, 0])
 def test_the_last_layer_makes_up_for_what_it_can_predict(signal):
     truth = signal * np.random.default_rng(0).normal(size=(2, 4, 8))
-    gram, pull = routed.from_sums(routed.products(routed_problem(1, truth), range(2)), 2, 8, None)
-    step = factorise(gram).solve(pull).swapaxes(1, 2)
-    share = routed.best_share(step, range(2), 2, [routed_problem(2, truth)], Cluster())
+    hessian, pull = expert_hessians.from_sums(
+        expert_hessians.products(routed_problem(1, truth), range(2)), 2, 8, None
+    )
+    step = factorise(hessian).solve(pull).swapaxes(1, 2)
+    share = expert_hessians.best_share(
+        step, range(2), 2, [routed_problem(2, truth)], Cluster().all_sum
+    )
     np.testing.assert_allclose(share * step, truth, atol=0.3 if signal else 0.004)
 
 
 def test_an_expert_without_tokens_takes_its_layers_statistics():
     x = mx.random.normal((500, 8), key=mx.random.key(0))
-    pooled = routed.Pooled(mx.eye(8) + 0.5, 10_000)
-    gram, _ = routed.from_sums(
-        routed.products(routed.Routed(x, [0, 0, 500]), range(2)), 2, 8, pooled
+    pooled = expert_hessians.Pooled(mx.eye(8) + 0.5, 10_000)
+    hessian, _ = expert_hessians.from_sums(
+        expert_hessians.products(expert_hessians.Routed(x, [0, 0, 500]), range(2)), 2, 8, pooled
     )
-    np.testing.assert_allclose(gram[0] / gram[0, 0, 1], pooled.gram / 0.5, atol=1e-3)
-    assert mx.abs(gram[1, 0, 1] / gram[1, 0, 0]) < 0.15
+    np.testing.assert_allclose(hessian[0] / hessian[0, 0, 1], pooled.hessian / 0.5, atol=1e-3)
+    assert mx.abs(hessian[1, 0, 1] / hessian[1, 0, 0]) < 0.15
 
 
 def test_a_direction_that_all_channels_share_does_not_raise_an_experts_damping():
@@ -61,9 +66,11 @@ def test_a_direction_that_all_channels_share_does_not_raise_an_experts_damping()
     huge = 3 * mx.random.normal((4000, 1), key=mx.random.key(1))
 
     def least_eigenvalues(x):
-        gating = routed.Gating(np.arange(4000), mx.ones((4000, 1)), mx.ones((4000, 1)), None)
-        sums = routed.products(routed.Routed(x, [0, 4, 4000], gating), range(2))
-        return np.linalg.eigvalsh(np.array(routed.from_sums(sums, 2, 64, None)[0]))[:, 0]
+        gating = expert_hessians.Gating(
+            np.arange(4000), mx.ones((4000, 1)), mx.ones((4000, 1)), None
+        )
+        sums = expert_hessians.products(expert_hessians.Routed(x, [0, 4, 4000], gating), range(2))
+        return np.linalg.eigvalsh(np.array(expert_hessians.from_sums(sums, 2, 64, None)[0]))[:, 0]
 
     (rare, common), (_, common_beside_huge) = least_eigenvalues(x), least_eigenvalues(x + huge)
     assert common_beside_huge < 1.2 * common
@@ -73,31 +80,31 @@ def test_a_direction_that_all_channels_share_does_not_raise_an_experts_damping()
 def test_the_first_token_counts_many_times_in_all_statistics_of_experts(
     quantize, make_model, monkeypatch
 ):
-    seen, products, collect = [], routed.products, statistics.collect
+    seen, products, collect = [], expert_hessians.products, sums_over_ranks.statistics
 
-    def in_an_expert(bundle, experts):
-        seen.append(bundle.gating.weights)
-        return products(bundle, experts)
+    def in_an_expert(batch, experts):
+        seen.append(batch.gating.weights)
+        return products(batch, experts)
 
     def in_a_layer(observations, *arguments):
         observations = list(observations)
         seen.extend(one.weights for one in observations if not one.of_outputs)
         return collect(observations, *arguments)
 
-    monkeypatch.setattr(routed, "products", in_an_expert)
-    monkeypatch.setattr(statistics, "collect", in_a_layer)
+    monkeypatch.setattr(expert_hessians, "products", in_an_expert)
+    monkeypatch.setattr(sums_over_ranks, "statistics", in_a_layer)
     quantize(make_model("mixtral", tie_word_embeddings=True), "--embed-bits", 8)
     by_place = [np.array(weights).reshape(-1, 48).mean(0) for weights in seen]
     assert by_place and all(places[0] > 8 * np.median(places) for places in by_place)
 
 
-def test_correction_helps_experts_and_routing_is_reported(
+def test_asymmetric_calibration_helps_experts_and_routing_is_reported(
     quantize, distq, make_model, text_file, monkeypatch
 ):
     source, flags = make_model("mixtral", intermediate_size=64), ["--bits", 3, "--num-samples", 24]
     corrected, report = quantize(source, *flags)
-    monkeypatch.setattr("distq.methods.routed.best_share", lambda *_: 0)
-    monkeypatch.setattr("distq.stages.experts.input_map", lambda *_: None)
+    monkeypatch.setattr("distq.methods.expert_hessians.best_share", lambda *_: 0)
+    monkeypatch.setattr("distq.methods.asymmetric.input_map", lambda s, _: 0 * s.hessian)
     _, plain = quantize(source, *flags, name="plain")
     assert (
         report["blocks"][0]["losses"]["calibrated"]

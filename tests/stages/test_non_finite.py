@@ -4,7 +4,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from distq.methods import descent, statistics
+from distq.stages import student, sums_over_ranks
 from tests import stock, tiny
 from tests.cli.test_quantize import edit_weights
 
@@ -16,22 +16,24 @@ def all_finite(checkpoint):
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
-        (lambda gram: gram * mx.nan, "not finite, so it is rounded without them"),
-        (lambda gram: 9 * gram - 8 * mx.diag(mx.diag(gram)), "needed more damping"),
+        (lambda hessian: hessian * mx.nan, "not finite, so it is rounded without them"),
+        (lambda hessian: 9 * hessian - 8 * mx.diag(mx.diag(hessian)), "needed more damping"),
     ],
 )
 def test_bad_statistics_are_survived_and_reported(
     distq, llama, text_file, tmp_path, monkeypatch, spoil, said
 ):
-    collect = statistics.collect
+    collect = sums_over_ranks.statistics
 
     def spoilt(*arguments):
         found = collect(*arguments)
         return (
-            dataclasses.replace(found, gram=spoil(found.gram)) if len(found.gram) == 256 else found
+            dataclasses.replace(found, hessian=spoil(found.hessian))
+            if len(found.hessian) == 256
+            else found
         )
 
-    monkeypatch.setattr(statistics, "collect", spoilt)
+    monkeypatch.setattr(sums_over_ranks, "statistics", spoilt)
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file))
     assert status == 0
     assert any("mlp.down_proj" in line and said in line for line in err.splitlines()), err
@@ -41,14 +43,14 @@ def test_bad_statistics_are_survived_and_reported(
 def test_a_head_in_several_runs_reports_bad_statistics_once(
     distq, make_model, text_file, tmp_path, monkeypatch
 ):
-    collect = statistics.collect
+    collect = sums_over_ranks.statistics
 
     def spoilt(*arguments):
         found = collect(*arguments)
-        return dataclasses.replace(found, gram=found.gram * mx.nan)
+        return dataclasses.replace(found, hessian=found.hessian * mx.nan)
 
-    monkeypatch.setattr(statistics, "collect", spoilt)
-    monkeypatch.setattr("distq.stages.head.WEIGHTS_AT_ONCE", 2**12)
+    monkeypatch.setattr(sums_over_ranks, "statistics", spoilt)
+    monkeypatch.setattr("distq.stages.tables.WEIGHTS_AT_ONCE", 2**12)
     status, _, err = distq(*tiny.job(make_model("gpt_neox"), tmp_path / "out", text_file))
     assert status == 0
     assert err.count("embed_out: its input statistics are not finite") == 1, err
@@ -58,12 +60,13 @@ def test_a_head_in_several_runs_reports_bad_statistics_once(
 def test_diverging_gradient_stages_are_dropped_and_reported(
     distq, llama, text_file, tmp_path, monkeypatch
 ):
-    average = descent.average
+    average = sums_over_ranks.average
 
     def diverged(terms, *rest):
         return average([({k: g * mx.nan for k, g in term.items()}, n) for term, n in terms], *rest)
 
-    monkeypatch.setattr(descent, "average", diverged)
+    for module in (sums_over_ranks, student):
+        monkeypatch.setattr(module, "average", diverged)
     flags = ["--tesseraq-steps", 1, "--distill-steps", 1]
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
     assert status == 0

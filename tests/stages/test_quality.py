@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from mlx_lm import load
 
+from distq.methods import tesseraq
 from distq.sources.folder import locate
 from tests import stock, tiny
 
@@ -52,7 +53,7 @@ def test_distillation_that_does_harm_stops_at_its_first_check(quantize, llama, m
         return dict.fromkeys(["stretch", "shift", "gain"], 5.0)
 
     fast, _ = quantize(llama, name="fast")
-    monkeypatch.setattr("distq.stages.distill._rates", wild)
+    monkeypatch.setattr("distq.stages.distillation._rates", wild)
     harmed, _ = quantize(llama, "--distill-steps", 5)
     assert steps == [0, 1, 2]
     assert (harmed / "model.safetensors").read_bytes() == (fast / "model.safetensors").read_bytes()
@@ -84,14 +85,16 @@ def test_tesseraq_alone_clearly_improves_a_real_block(distq, real_block, tmp_pat
     assert losses["tesseraq"] < 0.7 * losses["nearest"]
 
 
-def test_tuning_before_the_rounding_needs_enough_text_and_is_dropped_if_it_harms(
+def test_block_finetuning_needs_enough_text_and_is_dropped_if_it_harms(
     quantize, make_model, monkeypatch, tmp_path
 ):
     source, rates = make_model(num_hidden_layers=1, intermediate_size=128), []
     flags = ["--bits", 2, "--num-samples", 48, "--batch-size", 12, "--overwrite", "--restart"]
 
     def loss_at(rate, steps):
-        monkeypatch.setattr("distq.methods.mending._rate", lambda *_: rates.append(rate) or rate)
+        monkeypatch.setattr(
+            "distq.methods.block_finetuning._rate", lambda *_: rates.append(rate) or rate
+        )
         return quantize(source, *flags, "--tesseraq-steps", steps)[1]["blocks"][0]["losses"][
             "calibrated"
         ]
@@ -100,7 +103,7 @@ def test_tuning_before_the_rounding_needs_enough_text_and_is_dropped_if_it_harms
     assert not rates
     assert loss_at(0, 6) == loss_at(5, 6) == pytest.approx(plain, rel=0.05)
     assert len(rates) == 8
-    assert "before the rounding did not help" in (tmp_path / "out.distq.jsonl").read_text()
+    assert "fine-tuning did not help" in (tmp_path / "out.distq.jsonl").read_text()
 
 
 @pytest.mark.parametrize("preset", ["fast", "balanced", "best", "awq", "tesseraq"])
@@ -112,3 +115,15 @@ def test_only_the_papers_presets_change_the_basis_and_their_cards_say_so(quantiz
     moved = max(float(abs(ours[n] / theirs[n] - 1).max()) for n in theirs if "norm" in n)
     warns = "Adapters that were trained on the source" in (out / "README.md").read_text()
     assert (moved > 0.1, warns) == (preset in ("awq", "tesseraq"),) * 2
+
+
+def test_tesseraq_knows_where_each_weight_lay_when_plain_rounding_wins(
+    quantize, make_model, monkeypatch
+):
+    starts, begin = [], tesseraq.SoftRounding.begin
+    monkeypatch.setattr(tesseraq.SoftRounding, "begin", lambda s: starts.append(s) or begin(s))
+    monkeypatch.setattr("distq.methods.asymmetric.best_share", lambda *_: mx.array(1e3))
+    _, report = quantize(make_model(tie_word_embeddings=True), "--tesseraq-steps", 1)
+    losses = report["blocks"][-1]["losses"]
+    assert losses["nearest"] < losses["calibrated"]
+    assert all(mx.abs(one.offsets).mean() > 0.2 for one in starts[-1].rounded.values())

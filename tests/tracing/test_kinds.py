@@ -14,7 +14,7 @@ from benchmarks.sweep.table import END, START
 from benchmarks.sweep.trial import Status, try_type
 from distq.errors import DistqError
 from distq.events import BlockDone
-from distq.tracing.anatomy import Fold
+from distq.tracing.wiring import Fold
 from tests.ranks import ROOT
 
 KINDS = {
@@ -54,7 +54,7 @@ def test_a_wrong_fold_fails(tmp_path, monkeypatch):
 
     def with_a_wrong_offset(*arguments):
         # The probe is as wrong as the fold, so only stock mlx-lm can tell.
-        monkeypatch.setattr("distq.tracing.anatomy.close", lambda *_: True)
+        monkeypatch.setattr("distq.tracing.wiring.close", lambda *_: True)
         monkeypatch.setattr(
             Fold, "apply", lambda fold, *rest: apply(dataclasses.replace(fold, offset=1.0), *rest)
         )

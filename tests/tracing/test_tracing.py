@@ -9,14 +9,14 @@ from distq.backend import kernels
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.methods.weights import Unpacked
+from distq.parallel.tables import thinned
 from distq.settings import PRESETS, Precision
 from distq.sources.folder import locate
-from distq.tracing.anatomy import Anatomist
 from distq.tracing.experts import Experts, run_experts
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import Budget
 from distq.tracing.streams import Stream
-from distq.tracing.thinning import thinned
+from distq.tracing.wiring import Tracer
 from tests import stock, tiny
 from tests.methods.test_rounding import round_to_nearest
 
@@ -29,18 +29,22 @@ def opened(folder, together=1):
     return model, Stream.begin(model.network, outer, WINDOWS, Cluster(), Budget(0), together)
 
 
+def tracer_of(stream):
+    probe = Tracer.probe_of(stream.network, stream.outer, WINDOWS[0], Cluster())
+    return Tracer(probe, PRESETS["awq"], Cluster())
+
+
 def first_block(folder):
     model, stream = opened(folder)
     weights = model.network.expand(model.read(0))
-    anatomist = Anatomist(model.network, stream.outer, WINDOWS[0], PRESETS["awq"], Cluster())
-    return stream, weights, anatomist.next_block(weights)
+    return stream, weights, tracer_of(stream).next_block(weights)[0]
 
 
 @pytest.mark.parametrize("model_type", tiny.CONFIGS)
 def test_block_by_block_equals_the_whole_model(make_model, model_type, monkeypatch):
     monkeypatch.setattr("distq.tracing.streams.LOGITS_AT_ONCE", 10 * tiny.VOCABULARY)
     model, stream = opened(make_model(model_type), together=2)
-    assert stream.bundles == [(0, 1)]
+    assert stream.batches == [(0, 1)]
     for index in range(model.network.depth):
         stream = stream.advanced(model.read_block(index, Budget(0)).load())
     expected = stock.float32_model(make_model(model_type))(mx.array(WINDOWS))
@@ -111,9 +115,8 @@ def test_folding_leaves_the_output_unchanged_even_into_rounded_linears(make_mode
 
 def test_a_part_without_its_weights_is_refused_not_guessed(llama):
     model, stream = opened(llama)
-    anatomist = Anatomist(model.network, stream.outer, WINDOWS[0], PRESETS["awq"], Cluster())
     with pytest.raises(DistqError, match="not finite"):
-        anatomist.next_block(model.network.expand(model.read(1)))
+        tracer_of(stream).next_block(model.network.expand(model.read(1)))
 
 
 def test_windows_of_unequal_length_never_see_their_padding(llama):

@@ -31,10 +31,8 @@ CONFIGS = {"dense": _DENSE, "experts": _DENSE | _EXPERTS}
 def save(folder: Path, config: Config) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    model, random = (
-        build(ModelFolder(str(folder), None, folder, config), None),
-        np.random.default_rng(0),
-    )
+    model = build(ModelFolder(str(folder), None, folder, config), None)
+    random = np.random.default_rng(0)
     weights = {}
     for name, array in dict(tree_flatten(model.parameters())).items():
         noise = random.normal(size=array.shape)

@@ -17,9 +17,9 @@ from distq.cli.doctor import models
 from distq.cluster import Cluster
 from distq.cluster.transport import jaccl_obstacle
 from distq.errors import DistqError
-from distq.evaluate.verify import verify
 from distq.events import ignore
 from distq.settings import QuantizeSettings, VerifySettings
+from distq.verification import verify
 
 _TEXT = str(resources.files("distq.calibration") / "passage.txt")
 _EVERY_STAGE = QuantizeSettings(

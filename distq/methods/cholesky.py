@@ -1,4 +1,4 @@
-"""H = L Lᵀ, by halves. Only small panels on the diagonal need LAPACK; the rest is matmul.
+"""Damp a Hessian, and factorise it as H = L Lᵀ by halves: only small panels need LAPACK.
 
 A matrix here is (size, size), or (experts, size, size) for a stack that is handled as one.
 """
@@ -35,7 +35,7 @@ Triangle = mx.array | Split
 class Factors:
     """H[order][:, order] = L Lᵀ. order: by rising diag(H). inverse: L with its panels inverted."""
 
-    gram: mx.array
+    hessian: mx.array
     order: mx.array
     lower: Triangle
     inverse: Triangle
@@ -86,7 +86,7 @@ def halves(matrix: Triangle, multiple: int) -> Split:
 
 
 def damping_share(inputs: int, tokens: float | mx.array) -> float | mx.array:
-    """The more, the fewer tokens there were per channel."""
+    """Damping as a share of diag(H). It is the greater, the fewer tokens each input had."""
     return 8 * inputs / tokens + 0.01
 
 
@@ -98,21 +98,22 @@ def damping(diagonal: mx.array, tokens: float | mx.array) -> mx.array:
     return share * diagonal + flat
 
 
-def bulk_diagonal(gram: mx.array) -> mx.array:
+def bulk_diagonal(hessian: mx.array) -> mx.array:
     """diag(H) without its few greatest directions, which even a little text shows well.
 
     In a rotated basis they are in every channel, and damping by them would drown the rest.
     """
-    own = diagonal(gram)
+    own = diagonal(hessian)
     size = own.shape[-1]
     scales = mx.rsqrt(own + 1e-30)[..., None]
     count = max(1, min(size // 16, MOST_GREAT_DIRECTIONS))
     probes = scales * mx.random.normal((size, count), key=mx.random.key(0))
-    seen = gram @ probes
+    seen = hessian @ probes
     try:
-        core = factorise(damp(flipped(probes) @ seen, math.inf))
+        small = flipped(probes) @ seen
+        core = factorise(plus_diagonal(small, damping(diagonal(small), math.inf)))
     except FloatingPointError:
-        return own  # as will H itself, with a notice
+        return own  # H itself will fail too, and that is reported
     return mx.maximum(own - (seen * flipped(core.solve(flipped(seen)))).sum(-1), 0.01 * own)
 
 
@@ -121,36 +122,32 @@ def plus_diagonal(matrix: mx.array, added: mx.array) -> mx.array:
     return matrix + mx.eye(matrix.shape[-2], matrix.shape[-1]) * added[..., None]
 
 
-def damp(gram: mx.array, tokens: float) -> mx.array:
-    return plus_diagonal(gram, damping(diagonal(gram), tokens))
-
-
-def factorise(gram: mx.array) -> Factors:
+def factorise(hessian: mx.array) -> Factors:
     """Factorise a damped H, damping it further if it proves not to be positive definite."""
-    if not mx.isfinite(gram.sum()):
+    if not mx.isfinite(hessian.sum()):
         raise FloatingPointError("its input statistics are not finite")
-    order, failures = mx.argsort(diagonal(gram)), mx.zeros((*gram.shape[:-2], 1))
+    order, failures = mx.argsort(diagonal(hessian)), mx.zeros((*hessian.shape[:-2], 1))
     while failures.max() < _DAMPING_TRIES:
         try:
-            return Factors(gram, order, *_cholesky(_ordered(gram, order)))
+            return Factors(hessian, order, *_cholesky(_ordered(hessian, order)))
         except _Indefinite as error:
             which = error.which[..., None]
-            gram = plus_diagonal(gram, mx.abs(diagonal(gram)) * 0.01 * 4**failures * which)
+            hessian = plus_diagonal(hessian, mx.abs(diagonal(hessian)) * 0.01 * 4**failures * which)
             failures += which
     raise FloatingPointError("its input statistics cannot be factorised")
 
 
-def _ordered(gram: mx.array, order: mx.array) -> Triangle:
+def _ordered(hessian: mx.array, order: mx.array) -> Triangle:
     """In quarters, so that there is never a whole copy."""
     if order.shape[-1] <= WIDEST_PANEL:
-        return reorder(gram, order, order)
+        return reorder(hessian, order, order)
     half = -(-order.shape[-1] // 32) * 16
     first, second = order[..., :half], order[..., half:]
-    columns = mx.contiguous(flipped(rows_at(gram, first)))
+    columns = mx.contiguous(flipped(rows_at(hessian, first)))
     left = rows_at(columns, first), rows_at(columns, second)
     del columns
     mx.eval(left)
-    return Split(*left, reorder(gram, second, second))
+    return Split(*left, reorder(hessian, second, second))
 
 
 def _cholesky(matrix: Triangle) -> tuple[Triangle, Triangle]:

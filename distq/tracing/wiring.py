@@ -1,8 +1,7 @@
 """Learn how a block is wired by probing it, so that no table of architectures is needed."""
 
-import copy
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 import numpy as np
@@ -43,46 +42,41 @@ class InputSet:
         return self.gain is not None
 
 
-class Anatomist:
-    """Follows the source through the model with one short window, on rank 0.
+@dataclass(frozen=True)
+class Tracer:
+    """Follows the source through the model with one short window, the probe, on rank 0.
 
-    dtypes: the checkpoint's, if the window is to check that they hold the model's activations.
+    dtypes: the checkpoint's, if the probe is to check that they hold the model's activations.
+    last_folds: which of its possible folds a layer of each name last had, to be tried first.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        outer: Weights,
-        window: np.ndarray,
-        recipe: Recipe,
-        cluster: Cluster,
-        dtypes: Dtypes | None = None,
-    ) -> None:
-        probe = window[None, :_PROBE_TOKENS][: cluster.rank == 0]
-        self.probe = Stream.begin(network, outer, probe, Cluster())
-        self._recipe, self._cluster, self._dtypes = recipe, cluster, dtypes
-        self._found: dict[str, int] = {}  # which of its possible folds a like layer last had
+    probe: Stream
+    recipe: Recipe
+    cluster: Cluster
+    dtypes: Dtypes | None = None
+    last_folds: dict[str, int] = field(default_factory=dict)
 
-    def on(self, cluster: Cluster) -> "Anatomist":
-        """For some of the ranks, with the same rank 0."""
-        moved = copy.copy(self)
-        moved._cluster = cluster
-        return moved
+    @staticmethod
+    def probe_of(network: Network, outer: Weights, window: np.ndarray, cluster: Cluster) -> Stream:
+        tokens = window[None, :_PROBE_TOKENS][: cluster.rank == 0]
+        return Stream.begin(network, outer, tokens, Cluster())
 
-    def next_block(self, weights: Loaded) -> list[InputSet]:
-        """The sets of the next block's layers, in forward order. Steps past that block."""
-        before = self.probe
-        self.skip(weights)
-        wanted = self._recipe.needs_statistics
-        return self._cluster.lead(lambda: self._dissect(before, weights)) if wanted else []
+    def next_block(self, weights: Loaded) -> tuple[list[InputSet], "Tracer"]:
+        """The sets of the next block's layers, in forward order, and the tracer after it."""
+        after, is_wanted = self.advanced(weights), self.recipe.needs_statistics
+        return self.cluster.lead(
+            lambda: self._sets(self.probe, weights)
+        ) if is_wanted else [], after
 
-    def skip(self, weights: Loaded) -> None:
-        before, self.probe = self.probe, self.probe.advanced(weights)
-        self._cluster.lead(lambda: _require_finite(self.probe, weights))
-        if (dtypes := self._dtypes) and dtypes.main == "float16":
-            self._cluster.lead(lambda: _require_room(before.running_in(dtypes), weights))
+    def advanced(self, weights: Loaded) -> "Tracer":
+        """Refuses a block whose output is not finite."""
+        probe = self.probe.advanced(weights)
+        self.cluster.lead(lambda: _require_finite(probe, weights))
+        if (dtypes := self.dtypes) and dtypes.main == "float16":
+            self.cluster.lead(lambda: _require_room(self.probe.running_in(dtypes), weights))
+        return replace(self, probe=probe)
 
-    def _dissect(self, probe: Stream, weights: Loaded) -> list[InputSet]:
+    def _sets(self, probe: Stream, weights: Loaded) -> list[InputSet]:
         trace = probe.trace(weights, 0)
         sets: dict[tuple[int, bool], list[str]] = {}
         for path, x in trace.inputs.items():
@@ -93,7 +87,7 @@ class Anatomist:
         found: list[InputSet] = []
         run = functools.partial(probe.trace, weights, 0)
         for (_, routed), paths in sets.items():
-            folds = self._recipe.awq and not routed
+            folds = self.recipe.awq and not routed
             fold = self._fold(paths, probe, weights, trace) if folds else None
             experts = probe.network.layers[paths[0]].shape[0]
             place = place_of(paths, experts, trace, run) if routed else None
@@ -113,9 +107,9 @@ class Anatomist:
         dense = {name: w for name, w in weights.items() if isinstance(w, mx.array)}
         folds = list(possible_folds(dense, trace, linears[0]))
         kind = probe.network.local_name(linears[0])
-        for index in sorted(range(len(folds)), key=lambda i: i != self._found.get(kind)):
+        for index in sorted(range(len(folds)), key=lambda i: i != self.last_folds.get(kind)):
             if _holds(folds[index], linears, probe, weights, dense, trace):
-                self._found[kind] = index
+                self.last_folds[kind] = index
                 return folds[index]
         return None
 

@@ -14,9 +14,9 @@ from distq.evaluate.review import Reviewer, require_room_to_answer
 from distq.evaluate.subjects import find_subjects
 from distq.evaluate.walk import Walk
 from distq.events import Listener, Notice
+from distq.parallel.weights import SharedModel
 from distq.settings import VerifySettings
 from distq.sources.tokenizer import load_tokenizer
-from distq.tracing.model import TracedModel
 
 
 def verify(settings: VerifySettings, cluster: Cluster, report: Listener) -> VerifyReport:
@@ -42,8 +42,8 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
     reviewer = cluster.lead(lambda: Reviewer.prepare(settings, first, trusted, asks=True))
     if settings.needs_answers:
         cluster.lead(lambda: require_room_to_answer(reference))
-    models = [TracedModel(subject.folder, trusted, cluster) for subject in subjects.checkpoints]
-    source = None if subjects.source is None else TracedModel(subjects.source, trusted, cluster)
+    models = [SharedModel(subject.folder, trusted, cluster) for subject in subjects.checkpoints]
+    source = None if subjects.source is None else SharedModel(subjects.source, trusted, cluster)
     for model in models:
         model.fetch()
     corpus = cluster.lead(

@@ -4,35 +4,37 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from distq.methods import sensitivity
-from distq.methods.allocation import Option, allocate, compensated_importance
+from distq.methods import output_fisher
+from distq.methods.allocation import Option, allocate, importance_under_gptq
 from distq.settings import Precision
 from tests.methods.test_rounding import THREE_BITS, problem, round_to_nearest
 
 
-def gram_of(pulls):
-    return sensitivity.output_gram(*(sensitivity.tile_products(pulls[half::2]) for half in (0, 1)))
+def fisher_of(pulls):
+    return output_fisher.from_halves(
+        *(output_fisher.tile_products(pulls[half::2]) for half in (0, 1))
+    )
 
 
 def test_row_feedback_lowers_the_weighted_error_in_every_tile(monkeypatch):
-    monkeypatch.setattr(sensitivity, "_GREATEST_TILE", 48)
+    monkeypatch.setattr(output_fisher, "_GREATEST_TILE", 48)
     weight, pulls = problem(0, rows=96, tokens=4000)
-    gram = gram_of(pulls @ mx.random.normal((96, 8), key=mx.random.key(0)) @ weight[:8])
-    assert gram.shape == (2, 48, 48)
+    fisher = fisher_of(pulls @ mx.random.normal((96, 8), key=mx.random.key(0)) @ weight[:8])
+    assert fisher.shape == (2, 48, 48)
 
     def errors(feed):
         for _ in range(8):
             feed.settle(round_to_nearest(feed.next_aims(), THREE_BITS, mx.float32))
         miss = (feed.result().expand() - weight).T
-        return (miss * sensitivity.weigh(miss, gram)).reshape(96, 2, 48).sum((0, 2))
+        return (miss * output_fisher.weigh(miss, fisher)).reshape(96, 2, 48).sum((0, 2))
 
-    plain, fed = (errors(sensitivity.RowFeedback(weight, g, 8)) for g in (None, gram))
+    plain, fed = (errors(output_fisher.RowFeedback(weight, g, 8)) for g in (None, fisher))
     assert mx.all(fed < 0.7 * plain)
 
 
 def test_correlations_that_are_noise_are_dropped():
-    gram = gram_of(mx.random.normal((200, 64), key=mx.random.key(0)))[0]
-    assert mx.abs(gram - mx.diag(mx.diag(gram))).max() < 0.03
+    fisher = fisher_of(mx.random.normal((200, 64), key=mx.random.key(0)))[0]
+    assert mx.abs(fisher - mx.diag(mx.diag(fisher))).max() < 0.03
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -58,7 +60,7 @@ def test_a_column_is_priced_by_what_no_other_can_make_up_for_and_not_by_the_widt
     random = np.random.default_rng(0)
     own, shared = random.normal(size=(1024, inputs)), 10 * random.normal(size=(1024, 1))
     x = mx.array(own + shared, mx.float32)
-    assert np.median(compensated_importance(x.T @ x / 1024, 1024)) == pytest.approx(1, rel=0.2)
+    assert np.median(importance_under_gptq(x.T @ x / 1024, 1024)) == pytest.approx(1, rel=0.2)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -1,8 +1,8 @@
-"""Round columns in turn, and let the columns that are left absorb each error.
+"""GPTQ: round columns in turn, and let the columns that are left absorb each error.
 
-GPTQ (arXiv:2210.17323), in its LDL form: with H = L Lᵀ, columns are taken from the last to the
-first, column j is rounded from w_j + Σ_{k>j} (w_k − ŵ_k) L_kj / L_jj, and the output error is
-Σ_j L_jj² · miss_j². Groups stay fixed, so the checkpoint needs no permutation.
+This is arXiv:2210.17323 in its LDL form. With the Hessian H = L Lᵀ, columns are taken from the last
+to the first, column j is rounded from w_j + Σ_{k>j} (w_k − ŵ_k) L_kj / L_jj, and the output error
+is Σ_j L_jj² · miss_j². Groups stay fixed, so the checkpoint needs no permutation.
 
 A weight is (rows, inputs), or a stack of them. Inside, each is transposed, so that a column is
 contiguous. A step costs two kernels, however many rows and experts it has, and rounds a few
@@ -15,7 +15,7 @@ from collections.abc import Callable
 import mlx.core as mx
 import numpy as np
 
-from distq.methods.factors import Factors, Split, Triangle, diagonal, flipped, halves, rows_at
+from distq.methods.cholesky import Factors, Split, Triangle, diagonal, flipped, halves, rows_at
 from distq.methods.grid import Grid, Rounded, held_as, no_offsets, round_positions
 
 _TILE, _STEPS_AT_LEAST = 64, 64
@@ -31,7 +31,8 @@ def columns_in_a_step(inputs: int) -> int:
     )
 
 
-def round_with_compensation(weight: mx.array, factors: Factors, grid: Grid) -> Rounded:
+def round_columns(weight: mx.array, factors: Factors, grid: Grid) -> Rounded:
+    """weight: (rows, inputs). factors: of the Hessian, (inputs, inputs)."""
     step = columns_in_a_step(weight.shape[-1])
     columns = rows_at(flipped(weight), factors.order)
     groups = factors.order // (weight.shape[-1] // grid.scales.shape[-2])
@@ -48,7 +49,7 @@ def round_with_compensation(weight: mx.array, factors: Factors, grid: Grid) -> R
         found = grid.nearest(_tile(aims, heights, steps, grid, shares, step))
         codes.append(grid.codes_at(found))
         errors = heights - found * steps
-        _pause(span, errors, codes)
+        _evaluate_now_and_then(span, errors, codes)
         return errors
 
     links = _with_inverses(factors.lower, factors.inverse, step)
@@ -57,7 +58,7 @@ def round_with_compensation(weight: mx.array, factors: Factors, grid: Grid) -> R
     return Rounded(grid, mx.contiguous(found), no_offsets(found.shape))
 
 
-def revise(weight: mx.array, gram: mx.array, rounded: Rounded, dtype: mx.Dtype) -> Rounded:
+def revise(weight: mx.array, hessian: mx.array, rounded: Rounded, dtype: mx.Dtype) -> Rounded:
     """One pass of coordinate descent under H: each group's scale and bias, and then its codes."""
     grid, codes = rounded.grid, mx.contiguous(flipped(rounded.codes))
     size, by_group = weight.shape[-1] // grid.scales.shape[-2], _by_group(grid)
@@ -82,12 +83,12 @@ def revise(weight: mx.array, gram: mx.array, rounded: Rounded, dtype: mx.Dtype) 
         harms = mx.ones((1, size)) @ (change * mx.addmm(pull, links, change, 0.5)) > 0
         positions.append(mx.where(harms, old, found))
         errors = moved + change * ~harms
-        _pause(span, errors, positions, fitted)
+        _evaluate_now_and_then(span, errors, positions, fitted)
         return errors
 
-    pull = gram @ flipped(weight - rounded.expand())
+    pull = hessian @ flipped(weight - rounded.expand())
     mx.eval(pull)
-    _backwards(gram, pull, size, settle_group)
+    _backwards(hessian, pull, size, settle_group)
     scales, biases = (
         mx.contiguous(flipped(mx.concatenate(list(parts), axis=-2)))[..., None]
         for parts in zip(*fitted[::-1], strict=True)
@@ -152,7 +153,7 @@ def _miss(aim: mx.array, height: mx.array, step: mx.array, top: mx.array) -> mx.
 
 def _refit(
     pull: mx.array,
-    gram: mx.array,
+    hessian: mx.array,
     codes: mx.array,
     scale: mx.array,
     bias: mx.array,
@@ -160,12 +161,12 @@ def _refit(
 ) -> tuple[mx.array, mx.array]:
     """A group's least-squares scale and bias, where they gain once `dtype` has rounded them."""
     ones = mx.ones((1, codes.shape[-2]))  # on a CPU a matmul is several times quicker than `sum`
-    ones_gram = ones @ gram
-    mass = ones_gram.sum(-1, keepdims=True)
+    column_sums = ones @ hessian
+    mass = column_sums.sum(-1, keepdims=True)
     # Centring the codes under H makes the scale's and the bias's equations independent.
-    centre = ones_gram @ codes / mass
+    centre = column_sums @ codes / mass
     centred = codes - centre
-    spread = ones @ ((gram @ centred) * centred) + 1e-4 * mass
+    spread = ones @ ((hessian @ centred) * centred) + 1e-4 * mass
     tilt, lift = ones @ (pull * centred), ones @ pull
     new_scale = held_as(scale + tilt / spread, dtype)
     stretch = new_scale - scale
@@ -181,7 +182,7 @@ def _by_group(grid: Grid) -> tuple[mx.array, mx.array]:
     return mx.contiguous(flipped(grid.scales[..., 0])), mx.contiguous(flipped(grid.biases[..., 0]))
 
 
-def _pause(span: slice, *results: object) -> None:
-    """Bounds the graph, and the work behind one wait."""
+def _evaluate_now_and_then(span: slice, *results: object) -> None:
+    """Keeps the graph small, and with it the GPU's work behind any one wait."""
     if -span.start % COLUMNS_IN_A_WAIT < span.stop - span.start:
         mx.eval(results)

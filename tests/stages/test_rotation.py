@@ -54,7 +54,7 @@ def test_what_cannot_follow_is_left_alone(make_model, monkeypatch):
         found_for(make_model())
 
 
-def test_it_is_taken_where_it_wins_and_verify_still_compares_parts(
+def test_it_helps_a_model_with_outliers_and_verify_still_compares_parts(
     quantize, distq, make_model, text_file
 ):
     source = make_model(spiky=True)
@@ -71,7 +71,10 @@ def test_it_is_taken_where_it_wins_and_verify_still_compares_parts(
     assert ours["quality"]["source_perplexity"] == theirs["quality"]["source_perplexity"]
 
 
-def test_it_is_not_taken_where_it_loses(distq, llama, text_file, tmp_path):
-    _, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), "--rotation")
-    assert "more error on held-out text" in err
+def test_a_model_that_cannot_follow_is_quantized_in_its_own_basis(
+    distq, make_model, text_file, tmp_path
+):
+    source = make_model("gemma2", tie_word_embeddings=False)
+    _, _, err = distq(*tiny.job(source, tmp_path / "out", text_file), "--rotation")
+    assert "--rotation needs an untied head" in err
     assert json.loads((tmp_path / "out/distq.json").read_text())["basis"] is None

@@ -1,6 +1,6 @@
 """Files between ranks, moved by a thread while the ranks compute.
 
-One rank offers a parcel under a name, and another orders it, in either order. It arrives as a
+One rank sends a message under a name, and another receives it, in either order. It arrives as a
 file without a name, so not even a crash leaves it behind. The thread never touches MLX.
 """
 
@@ -27,55 +27,55 @@ Task = Iterator[bool]  # each step tells whether it is in the middle of a transf
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Some of a file. A path is opened only when the parcel is sent."""
+class FileRange:
+    """Some of a file. A path is opened only when the message is sent."""
 
     file: Path | IO[bytes]
     start: int
     size: int
 
     @staticmethod
-    def of(file: Path | IO[bytes]) -> "Stretch":
+    def of(file: Path | IO[bytes]) -> "FileRange":
         """All of it."""
         if isinstance(file, Path):
-            return Stretch(file, 0, file.stat().st_size)
+            return FileRange(file, 0, file.stat().st_size)
         file.flush()
-        return Stretch(file, 0, os.fstat(file.fileno()).st_size)
+        return FileRange(file, 0, os.fstat(file.fileno()).st_size)
 
 
-Parcel = Sequence[bytes | Stretch]
+Message = Sequence[bytes | FileRange]
 
 
 @dataclass
 class _Offer:
-    parcel: Parcel
+    message: Message
     times: int | None
 
 
 @dataclass(frozen=True)
-class Post:
+class Transfers:
     """ranks: by a cluster's own numbers, those that `mpirun` gave."""
 
-    courier: "Courier"
+    thread: "TransferThread"
     ranks: Sequence[int]
 
-    def offer(self, name: str, parcel: Parcel, times: int | None = 1) -> None:
-        """times: how many orders it is good for. None: all."""
+    def send(self, name: str, message: Message, times: int | None = 1) -> None:
+        """times: how many ranks may receive it. None: any number."""
         if times != 0:
-            self.courier.start(self.courier.offering(name, _Offer(parcel, times)))
+            self.thread.start(self.thread.offering(name, _Offer(message, times)))
 
-    def order(self, name: str, sender: int, folder: str | None) -> Future[IO[bytes]]:
+    def receive(self, name: str, sender: int, folder: str | None) -> Future[IO[bytes]]:
         arrival: Future[IO[bytes]] = Future()
-        self.courier.start(self.courier.receiving(name, self.ranks[sender], folder, arrival))
+        self.thread.start(self.thread.receiving(name, self.ranks[sender], folder, arrival))
         return arrival
 
     def new_name(self) -> str:
-        """For rank 0 to hand out, so that no job or model takes another's parcel."""
-        return f"{next(self.courier.numbers)}:"
+        """For rank 0 to hand out, so that no job or model takes another's message."""
+        return f"{next(self.thread.numbers)}:"
 
 
 @dataclass
-class Courier:
+class TransferThread:
     channel: Any
     sent_bytes: int = 0
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(_ORDERS + 1))
@@ -83,7 +83,7 @@ class Courier:
     def __post_init__(self) -> None:
         self._offers: dict[str, list[_Offer]] = {}
         self._new: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="post", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="transfers", daemon=True)
 
     def start(self, task: Task) -> None:
         self._new.put(task)
@@ -135,7 +135,7 @@ class Courier:
             if not offer.times:
                 self._offers[name].pop(0)
         try:
-            for chunk in _chunks(offer.parcel):
+            for chunk in _chunks(offer.message):
                 yield from _done(self.channel.isend(len(chunk), receiver, tag))
                 yield from _done(self.channel.Isend(chunk, receiver, tag))
                 self.sent_bytes += len(chunk)
@@ -146,7 +146,7 @@ class Courier:
     def _run(self) -> None:
         try:
             self._serve()
-        except BaseException:  # the ranks would wait for their parcels for ever
+        except BaseException:  # the ranks would wait for their messages for ever
             traceback.print_exc()
             os._exit(1)
 
@@ -173,10 +173,10 @@ def _done(request: Any) -> Task:
         yield True
 
 
-def _chunks(parcel: Parcel) -> Iterator[bytes]:
+def _chunks(message: Message) -> Iterator[bytes]:
     """Small pieces travel together."""
     held = bytearray()
-    for piece in parcel:
+    for piece in message:
         for part in [piece] if isinstance(piece, bytes) else _read(piece):
             held += part
             if len(held) >= _CHUNK:
@@ -186,10 +186,10 @@ def _chunks(parcel: Parcel) -> Iterator[bytes]:
         yield bytes(held)
 
 
-def _read(stretch: Stretch) -> Iterator[bytes]:
-    given, stop = stretch.file, stretch.start + stretch.size
+def _read(span: FileRange) -> Iterator[bytes]:
+    given, stop = span.file, span.start + span.size
     with given.open("rb") if isinstance(given, Path) else contextlib.nullcontext(given) as file:
-        for start in range(stretch.start, stop, _CHUNK):
+        for start in range(span.start, stop, _CHUNK):
             size = min(_CHUNK, stop - start)
             if len(chunk := os.pread(file.fileno(), size, start)) < size:
                 raise OSError(0, "it has become shorter", given)

@@ -1,8 +1,8 @@
-"""Statistics for layers of experts, each of which sees only the tokens that chose it.
+"""Hessians for layers of experts, each of which sees only the tokens that chose it.
 
 A token counts by its gate², since that is how much of an expert's error reaches the block's output.
-An expert with few tokens leans on the H of the whole layer. The last layer also aims past all that
-the block still misses, with each expert taking the part that its own inputs predict:
+An expert with few tokens leans on the H of the whole layer. The last layer's asymmetric calibration
+makes up for all that the block still misses, and each expert takes what its own inputs predict:
 
     W* = W + share · D H⁻¹,   D = Σ gate · miss · inputᵀ.
 """
@@ -14,17 +14,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from distq.cluster import Cluster
-from distq.methods import statistics
-from distq.methods.factors import (
-    MOST_GREAT_DIRECTIONS,
-    bulk_diagonal,
-    damping,
-    diagonal,
-    flipped,
-    plus_diagonal,
-)
-from distq.methods.weights import Weights
+from distq.methods import cholesky, hessians
+from distq.methods.weights import AllSum, Weights
 
 SAMPLED_ROWS = 64
 _TOKENS_OF_A_CHANNEL = 2  # the layer's H counts for this many of an expert's own tokens
@@ -34,7 +25,7 @@ _TOKENS_OF_A_CHANNEL = 2  # the layer's H counts for this many of an expert's ow
 class Gating:
     """slots: for each row, its place among the flattened gates. gates: (tokens, experts a token).
 
-    weights: (tokens, 1). misses: (tokens, width), of the block's output, if they are to be mended.
+    weights: (tokens, 1). misses: (tokens, width), the errors in the block's output.
     """
 
     slots: np.ndarray
@@ -45,7 +36,7 @@ class Gating:
 
 @dataclass(frozen=True)
 class Routed:
-    """A bundle at a layer of experts. rows: its inputs, sorted by expert, as `edges` tell."""
+    """A batch at a layer of experts. rows: its inputs, sorted by expert, as `edges` tell."""
 
     rows: mx.array
     edges: list[int]
@@ -53,7 +44,7 @@ class Routed:
 
 
 def products(seen: Routed, experts: range) -> Weights:
-    """The terms of some experts' sums."""
+    """One batch's terms of the sums, for some experts. Each has an axis of experts in front."""
     edges = seen.edges[experts.start : experts.stop + 1]
     own, gating, terms = slice(edges[0], edges[-1]), seen.gating, {}
     if not len(x := seen.rows[own]):
@@ -73,9 +64,9 @@ def products(seen: Routed, experts: range) -> Weights:
     terms["mass"] = mx.segmented_mm(
         mx.concatenate([shares, mx.square(shares)], 1).T, mx.ones_like(shares), spans
     )
-    weighted, starts = x * weights, statistics.tile_starts(x.shape[1])
+    weighted, starts = x * weights, hessians.tile_starts(x.shape[1])
     for s in starts:
-        terms[f"gram{s}"] = mx.segmented_mm(weighted[:, s : s + starts.step].T, x[:, s:], spans)
+        terms[f"hessian{s}"] = mx.segmented_mm(weighted[:, s : s + starts.step].T, x[:, s:], spans)
     return terms
 
 
@@ -83,34 +74,40 @@ def products(seen: Routed, experts: range) -> Weights:
 class Pooled:
     """The damped H of all of a layer's tokens, and their count."""
 
-    gram: mx.array
+    hessian: mx.array
     tokens: float
 
     @functools.cached_property
     def size(self) -> mx.array:
-        return bulk_diagonal(self.gram).mean()
+        return cholesky.bulk_diagonal(self.hessian).mean()
 
 
 def from_sums(
     sums: Weights, experts: int, inputs: int, pooled: Pooled | None
 ) -> tuple[mx.array, mx.array | None]:
-    """The damped H, and Dᵀ if there were misses. Uses up `sums`, which are empty without tokens."""
+    """The damped H: (experts, inputs, inputs), and Dᵀ if there were misses.
+
+    sums: of `products`, or empty if no token came. Each is removed as it is used.
+    """
     mass = sums.pop("mass", mx.zeros((experts, 2, 1)))
     # Unequal gates make the tokens count as fewer.
     tokens = mx.maximum(mx.square(mass[:, 0]) / (mass[:, 1] + 1e-30), 1)
     pull = sums.pop("pull") / tokens[..., None] if "pull" in sums else None
-    gram = statistics.symmetric(statistics.mean_tiles(sums, tokens, inputs))
+    hessian = hessians.symmetric(hessians.mean_tiles(sums, tokens, inputs))
     # With few tokens, the greatest directions are just those tokens.
-    doubt = mx.minimum(MOST_GREAT_DIRECTIONS / tokens, 1)
-    own = mx.maximum(bulk_diagonal(gram), doubt * diagonal(gram))
+    doubt = mx.minimum(cholesky.MOST_GREAT_DIRECTIONS / tokens, 1)
+    own = mx.maximum(cholesky.bulk_diagonal(hessian), doubt * cholesky.diagonal(hessian))
     if pooled is None:
-        gram = plus_diagonal(gram, damping(own, tokens))
+        hessian = cholesky.plus_diagonal(hessian, cholesky.damping(own, tokens))
     else:
         size = own.mean(-1, keepdims=True) / pooled.size
         leaning = mx.where(size > 0, size, 1) * _TOKENS_OF_A_CHANNEL * inputs / tokens
-        gram = plus_diagonal(gram, damping(own, pooled.tokens)) + leaning[..., None] * pooled.gram
-    mx.eval(gram, pull)
-    return gram, pull
+        hessian = (
+            cholesky.plus_diagonal(hessian, cholesky.damping(own, pooled.tokens))
+            + leaning[..., None] * pooled.hessian
+        )
+    mx.eval(hessian, pull)
+    return hessian, pull
 
 
 def sampled(rows: int) -> slice:
@@ -118,7 +115,7 @@ def sampled(rows: int) -> slice:
 
 
 def best_share(
-    steps: mx.array, experts: range, count: int, held_out: Iterable[Routed], cluster: Cluster
+    steps: mx.array, experts: range, count: int, held_out: Iterable[Routed], all_sum: AllSum
 ) -> mx.array:
     """How much of their steps these of `count` experts should take. steps: their sampled rows.
 
@@ -130,7 +127,7 @@ def best_share(
         gating, owners = seen.gating, np.repeat(np.arange(count), np.diff(seen.edges))
         ours = (experts.start <= owners) & (owners < experts.stop)
         which = mx.array(((owners - experts.start) * ours).astype(np.uint32))
-        moves = mx.gather_mm(seen.rows[:, None], flipped(steps), rhs_indices=which)[:, 0]
+        moves = mx.gather_mm(seen.rows[:, None], cholesky.flipped(steps), rhs_indices=which)[:, 0]
         moves = mx.where(mx.array(ours.tolist())[:, None], moves, 0)[
             mx.array(np.argsort(gating.slots))
         ]
@@ -141,12 +138,12 @@ def best_share(
             "apart": (gating.weights * mx.square(moves).sum(1)).sum(),
             "joint": (gating.weights * mx.square(joint)).sum(),
             "choices": mx.array(float(gating.gates.shape[1])),
-            "bundles": mx.array(1.0),
+            "batches": mx.array(1.0),
         }
 
-    sums = cluster.all_sum(map(parabola, held_out))
+    sums = all_sum(map(parabola, held_out))
     apart = sums["apart"]
     # The experts of other groups will overlap with these as these do with one another.
     overlap = mx.maximum(sums["joint"] - apart, 0) * (count - 1) / max(len(experts) - 1, 1)
-    curvature = apart + overlap if len(experts) > 1 else apart * sums["choices"] / sums["bundles"]
+    curvature = apart + overlap if len(experts) > 1 else apart * sums["choices"] / sums["batches"]
     return mx.clip(sums["slope"] / (curvature + 1e-30), 0, 1)

@@ -2,10 +2,11 @@ import mlx.core as mx
 import numpy as np
 
 from distq.cluster import Cluster
-from distq.methods import descent, mending
+from distq.methods import block_finetuning, descent
+from distq.stages.sums_over_ranks import mean_gradients
 
 
-def test_gradients_mend_what_no_correction_of_the_last_layer_can():
+def test_gradients_repair_what_no_correction_of_the_last_layer_can():
     random = np.random.default_rng(0)
     x, first, second = (mx.array(random.normal(size=s)) for s in ((17, 64, 16), (32, 16), (8, 32)))
     wanted = mx.maximum(x @ first.T, 0) @ second.T
@@ -13,10 +14,11 @@ def test_gradients_mend_what_no_correction_of_the_last_layer_can():
     hidden = mx.maximum(x[:16] @ spoilt.T, 0).flatten(0, 1)
     corrected = mx.array(np.linalg.lstsq(hidden, wanted[:16].flatten(0, 1))[0].T)
 
-    def loss(weights, bundle):
-        output = mx.maximum(x[bundle[0]] @ weights["first"].T, 0) @ weights["second"].T
-        return mx.square(output - wanted[bundle[0]]).sum(), 64
+    def loss(weights, batch):
+        output = mx.maximum(x[batch[0]] @ weights["first"].T, 0) @ weights["second"].T
+        return mx.square(output - wanted[batch[0]]).sum(), 64
 
     start = {"first": spoilt, "second": corrected}
-    *_, tuned = mending.mend(start, loss, descent.batches(16, 2, [0]), 64, Cluster())
+    gradients = mean_gradients(loss, descent.minibatches(16, 2, [0]), Cluster())
+    *_, tuned = block_finetuning.tune(start, gradients, 64)
     assert loss(tuned, (16,))[0] < 0.5 * loss(start, (16,))[0]

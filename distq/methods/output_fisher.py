@@ -1,4 +1,4 @@
-"""How much the model's output feels an error at a layer's output.
+"""The output Fisher: how much an error at a layer's output changes the model's predictions.
 
 With g the gradient there of the log-likelihood of a token sampled from the model, an error δ
 costs about ½ δᵀ G δ in KL, where G = E[g gᵀ] (GuidedQuant, arXiv:2505.07004). G is kept as
@@ -12,7 +12,7 @@ import itertools
 
 import mlx.core as mx
 
-from distq.methods.factors import diagonal, flipped, reorder
+from distq.methods.cholesky import diagonal, flipped, reorder
 from distq.methods.grid import Rounded
 
 _GREATEST_TILE = 1024
@@ -23,15 +23,16 @@ def tile_size(rows: int) -> int:
     return max(size for size in range(1, _GREATEST_TILE + 1) if rows % size == 0)
 
 
-def tile_products(pulls: mx.array) -> mx.array:
-    """One window's share of G. pulls: (tokens, rows)."""
+def tile_products(gradients: mx.array) -> mx.array:
+    """One window's share of G. gradients: (tokens, rows)."""
     # A few tokens have huge gradients. Tempering them keeps the estimate from resting on those.
-    tempered = pulls * mx.rsqrt(mx.sqrt(mx.sqrt(mx.square(pulls).sum(-1, keepdims=True) + 1e-30)))
-    tiles = _tiled(tempered, tile_size(pulls.shape[1]))
+    sizes = mx.square(gradients).sum(-1, keepdims=True) + 1e-30
+    tempered = gradients * mx.rsqrt(mx.sqrt(mx.sqrt(sizes)))
+    tiles = _tiled(tempered, tile_size(gradients.shape[1]))
     return tiles.swapaxes(1, 2) @ tiles
 
 
-def output_gram(first: mx.array, second: mx.array) -> mx.array:
+def from_halves(first: mx.array, second: mx.array) -> mx.array:
     """G from two halves of the windows, with a mean diagonal of 1.
 
     Correlations are kept as far as the halves agree on them.
@@ -46,16 +47,16 @@ def output_gram(first: mx.array, second: mx.array) -> mx.array:
     return (_GREATEST_TRUST * trust * (one + other) + identity) * spread
 
 
-def weigh(errors: mx.array, gram: mx.array) -> mx.array:
+def weigh(errors: mx.array, fisher: mx.array) -> mx.array:
     """errors · G. errors: (tokens, rows)."""
-    return (_tiled(errors, gram.shape[-1]) @ gram).swapaxes(0, 1).reshape(errors.shape)
+    return (_tiled(errors, fisher.shape[-1]) @ fisher).swapaxes(0, 1).reshape(errors.shape)
 
 
-def _factorise(gram: mx.array, weight: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+def _factorise(fisher: mx.array, weight: mx.array) -> tuple[mx.array, mx.array, mx.array]:
     """By tile: its order of rows, costliest first, and in that order their power and G = U Uᵀ."""
-    power = mx.square(weight).mean(1).reshape(gram.shape[:2])
-    backwards = mx.argsort(diagonal(gram) * power)
-    reordered = reorder(gram, backwards, backwards)
+    power = mx.square(weight).mean(1).reshape(fisher.shape[:2])
+    backwards = mx.argsort(diagonal(fisher) * power)
+    reordered = reorder(fisher, backwards, backwards)
     mx.eval(reordered)
     lower = mx.linalg.cholesky(reordered, stream=mx.cpu)
     mx.eval(lower)
@@ -63,30 +64,30 @@ def _factorise(gram: mx.array, weight: mx.array) -> tuple[mx.array, mx.array, mx
     return order, mx.take_along_axis(power, order, 1), mx.contiguous(lower[:, ::-1, ::-1])
 
 
-def share_left(gram: mx.array, weight: mx.array) -> mx.array:
+def share_left(fisher: mx.array, weight: mx.array) -> mx.array:
     """How much of a layer's cost remains once its rows make up for one another."""
-    order, power, upper = _factorise(gram, weight)
-    whole = (mx.take_along_axis(diagonal(gram), order, 1) * power).sum()
+    order, power, upper = _factorise(fisher, weight)
+    whole = (mx.take_along_axis(diagonal(fisher), order, 1) * power).sum()
     return (mx.square(diagonal(upper)) * power).sum() / (whole + 1e-30)
 
 
 class RowFeedback:
-    """Hands out a weight's rows in chunks, each aimed to cancel the errors of those before.
+    """Gives a weight's rows in chunks, each adjusted to cancel the errors of those before.
 
     The experts of a stack share G, and so are taken side by side.
     """
 
-    def __init__(self, weight: mx.array, gram: mx.array | None, chunks: int) -> None:
+    def __init__(self, weight: mx.array, fisher: mx.array | None, chunks: int) -> None:
         self._experts = weight.shape[:-2]
         self._weight = weight = _side_by_side(weight)
-        coupled = gram is not None and gram.shape[-1] >= chunks
-        size = gram.shape[-1] if gram is not None and coupled else len(weight)
+        coupled = fisher is not None and fisher.shape[-1] >= chunks
+        size = fisher.shape[-1] if fisher is not None and coupled else len(weight)
         self._edges = [size * chunk // chunks for chunk in range(chunks + 1)]
         self._order = mx.arange(len(weight))[None]
         self._links: dict[int, mx.array] = {}  # how earlier rows' errors move a chunk's aims
-        if gram is not None and coupled:
-            order, _, upper = _factorise(gram, weight)
-            self._order = order + size * mx.arange(len(gram), dtype=order.dtype)[:, None]
+        if fisher is not None and coupled:
+            order, _, upper = _factorise(fisher, weight)
+            self._order = order + size * mx.arange(len(fisher), dtype=order.dtype)[:, None]
             for start, stop in itertools.pairwise(self._edges[1:]):
                 corner = mx.contiguous(upper[:, start:stop, start:stop])
                 mx.eval(corner)
@@ -108,7 +109,7 @@ class RowFeedback:
         return mx.unflatten(aims, 1, (*self._experts, -1)).swapaxes(0, 1) if self._experts else aims
 
     def settle(self, rounded: Rounded) -> None:
-        """Take what became of the last chunk."""
+        """Note how the last chunk was rounded."""
         self._settled.append(rounded)
         if self._links:
             wanted = self._weight[self._rows[-1]]

@@ -1,0 +1,1 @@
+"""What carries weights, streams and results between ranks. The job's loop knows none of it."""
