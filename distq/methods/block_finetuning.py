@@ -35,7 +35,7 @@ def tune(weights: Weights, gradients: descent.Gradients, steps: int) -> Iterator
     for step in range(steps):
         rate = _rate(step, steps)
         rates = {name: rate * unit for name, unit in units.items()}
-        weights = adam.step(weights, gradients(dict, weights), rates)
+        weights = adam.stepped(weights, gradients(dict, weights), rates)
         yield weights
 
 

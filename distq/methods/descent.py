@@ -1,17 +1,17 @@
 """What the gradient methods share: minibatches, Adam, and grids that can be tuned."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
+from mlx import optimizers
 
 from distq.methods.grid import Grid
 from distq.methods.weights import Unpacked, Weights
 
 Expand = Callable[[Weights], Weights]  # from variables to the weights that they stand for
 Gradients = Callable[[Expand, Weights], Weights]  # of the variables, on the next minibatch
-_MOMENTUM, _VARIANCE_DECAY = 0.9, 0.99
 
 
 def minibatches(windows: int, size: int, seed: Sequence[int]) -> Iterator[range]:
@@ -36,37 +36,21 @@ def pull_back(expand: Expand, variables: Weights, of_weights: Weights) -> Weight
     return dict(zip(variables, gradients, strict=True))
 
 
-@dataclass
-class Adam:
-    """Adam on float32 variables. A variable named "kind:path" moves at the rate of its kind."""
+class Adam(optimizers.Adam):
+    """MLX's, on float32 variables. A variable named "kind:path" moves at the rate of its kind."""
 
-    steps: int = 0
-    means: Weights = field(default_factory=dict)
-    squares: Weights = field(default_factory=dict)
+    def __init__(self) -> None:
+        # A gradient per token can be far below the usual eps.
+        super().__init__(1.0, [0.9, 0.99], eps=1e-15, bias_correction=True)
 
-    def step(
+    def stepped(
         self, variables: Weights, gradients: Weights, rates: Mapping[str, float | mx.array]
     ) -> Weights:
-        self.steps += 1
-        unbias = (1 - _VARIANCE_DECAY**self.steps) ** 0.5 / (1 - _MOMENTUM**self.steps)
-        unbias *= (1 - _MOMENTUM) / (1 - _VARIANCE_DECAY) ** 0.5
-        stepped = dict(variables)
-        for name, gradient in gradients.items():
-            # Plain decayed sums; their usual (1 − decay) factors are folded into `unbias`.
-            mean = self.means[name] = self.means.get(name, 0) * _MOMENTUM + gradient
-            square = self.squares.get(name, 1e-30) * _VARIANCE_DECAY + mx.square(gradient)
-            self.squares[name] = square
-            stepped[name] = variables[name] - mean * mx.rsqrt(square) * (
-                rates[name.partition(":")[0]] * unbias
-            )
-        mx.eval(stepped, self.means, self.squares)
-        return stepped
-
-    def keep(self, name: str, places: mx.array) -> None:
-        """Follow a variable that has been cut down to some of its places."""
-        if name in self.means:
-            self.means[name] = self.means[name][places]
-            self.squares[name] = self.squares[name][places]
+        self.init(gradients)  # an expert may get its first gradient at any step
+        moves = self.apply_gradients(gradients, dict.fromkeys(gradients, 0))
+        moved = {n: variables[n] + move * rates[n.partition(":")[0]] for n, move in moves.items()}
+        mx.eval(moved, self.state)
+        return variables | moved
 
 
 def check_is_due(step: int, steps: int, checks: int) -> bool:

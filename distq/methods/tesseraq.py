@@ -138,8 +138,10 @@ def tune(
             rounding, left = rounding.hardened(variables, SOFT_SHARES[stage], spread)
             for name, kept in left.items():
                 variables[name] = variables[name][kept]
-                adam.keep(name, kept)
-        variables = adam.step(variables, gradients(rounding.expand, variables), _rates(step, steps))
+                adam.state[name] = {k: a[kept] for k, a in adam.state.get(name, {}).items()}
+        variables = adam.stepped(
+            variables, gradients(rounding.expand, variables), _rates(step, steps)
+        )
         yield rounding.finish(variables) if step + 1 == steps else None
 
 
@@ -152,7 +154,7 @@ def tune_grids(
         found = gradients(lambda some: descent.moved(start, some).expand(), variables)
         pace = _WITH_FIXED_CODES * min(1, (step + 1) / 5)  # Adam's first steps are the largest
         rates = {kind: pace * rate for kind, rate in _rates(step, steps).items()}
-        variables = adam.step(variables, found, rates)
+        variables = adam.stepped(variables, found, rates)
         due = descent.check_is_due(step, steps, HELD_OUT_CHECKS)
         yield descent.moved(start, variables) if due else None
 

@@ -26,7 +26,7 @@ from distq.run.destination import flush
 from distq.run.fingerprint import Fingerprint, digest, upgraded
 from distq.run.workspace import Workspace
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HEADER = "journal.json"
 _BEFORE_BLOCKS = ("text", "basis", "plan", "embeddings")
 _BUILT_ON_THE_JOB_ALONE = ("layout", "source-", "survey-")

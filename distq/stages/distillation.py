@@ -42,19 +42,30 @@ class Course:
     adam: descent.Adam = field(default_factory=descent.Adam)
     saves: int = 0
 
+    @property
+    def steps(self) -> int:
+        return int(self.adam.step)
+
     def entry(self) -> Entry:
-        groups = enumerate((self.variables, self.best, self.adam.means, self.adam.squares))
+        state = {name: one for name, one in self.adam.state.items() if name in self.variables}
+        moments = ({name: one[key] for name, one in state.items()} for key in "mv")
+        groups = enumerate((self.variables, self.best, *moments))
         arrays = {f"{i} {name}": array for i, group in groups for name, array in group.items()}
-        return Entry(arrays, {"steps": self.adam.steps, "least": self.least, "saves": self.saves})
+        facts = {"steps": self.steps, "least": self.least, "saves": self.saves}
+        return Entry(arrays, facts | {"moments": "means"})
 
     @staticmethod
     def from_entry(entry: Entry) -> "Course":
-        variables, best, means, squares = (
+        variables, best, first, second = (
             {name[2:]: array for name, array in entry.arrays.items() if name.startswith(f"{i} ")}
             for i in range(4)
         )
-        adam = descent.Adam(entry.facts["steps"], means, squares)
-        return Course(entry.facts["least"], variables, best, adam, entry.facts.get("saves", 0))
+        adam, facts = descent.Adam(), entry.facts
+        # Up to version 2 of the journal, Adam's moments were sums.
+        m, v = (1 if "moments" in facts else 1 - beta for beta in adam.betas)
+        adam.state.update({name: {"m": m * first[name], "v": v * second[name]} for name in first})
+        adam.state["step"] = mx.array(facts["steps"], mx.uint64)
+        return Course(facts["least"], variables, best, adam, facts.get("saves", 0))
 
 
 @timed("distillation")
@@ -110,18 +121,18 @@ class _Trainer:
         plan, report = self.output.plan, self.output.report
         steps = plan.recipe.distill_steps
         if course := self._resumed():
-            report(Info(f"Distillation carries on after step {course.adam.steps}."))
+            report(Info(f"Distillation carries on after step {course.steps}."))
         else:
             course = Course(kl, self.student.variables())
             report(Info(f"Distillation starts from a held-out KL of {kl:.4f}."))
         order = descent.minibatches(len(plan.train), plan.batch_size, (plan.seed, _MINIBATCH_DRAW))
         saved_at = time.monotonic()
-        for step, minibatch in itertools.islice(enumerate(order), course.adam.steps, steps):
+        for step, minibatch in itertools.islice(enumerate(order), course.steps, steps):
             if not course.best and step * _HELD_OUT_CHECKS >= steps:
                 break  # most of a gain comes by the first check, so the rest is not worth its time
             report(Progress("Distilling", step, steps))
             gradients = self._gradients(course.variables, minibatch)
-            variables = course.adam.step(course.variables, gradients, _rates(step, steps))
+            variables = course.adam.stepped(course.variables, gradients, _rates(step, steps))
             course = replace(course, variables=variables)
             if is_checked := descent.check_is_due(step, steps, _HELD_OUT_CHECKS):
                 kl = self.score(variables).kl
@@ -186,7 +197,7 @@ class _Trainer:
                 steps.add(entry.facts["steps"] if entry else None)
                 own = entry if rank == self.line.ranks.rank else own
             whole += [Course.from_entry(own)] if own and len(steps) == 1 else []
-        return max(whole, key=lambda course: course.adam.steps, default=None)
+        return max(whole, key=lambda course: course.steps, default=None)
 
 
 def _rates(step: int, steps: int) -> dict[str, float]:

@@ -83,15 +83,20 @@ def test_gradients_are_those_of_the_mean_over_tokens():
     np.testing.assert_allclose(found["v"], expected, atol=3e-4 * float(mx.abs(expected).max()))
 
 
-def test_adam_matches_mlx():
-    from mlx.optimizers import Adam
+def test_adam_moves_each_kind_at_its_rate_whenever_its_first_gradient_comes():
+    adam, rates = descent.Adam(), {"a": 0.1, "b": 0.5}
+    variables = {"a:x": mx.zeros(2), "b:x": mx.zeros(2)}
+    variables = adam.stepped(variables, {"a:x": mx.array([1e-9, -30])}, rates)
+    np.testing.assert_allclose([*variables.values()], [[-0.1, 0.1], [0, 0]], rtol=1e-4)
+    assert mx.all(adam.stepped(variables, {"b:x": mx.ones(2)}, rates)["b:x"] < -0.3)
 
-    ours, theirs = descent.Adam(), Adam(0.1, (0.9, 0.99), bias_correction=True)
-    mine = reference = {"kind:x": mx.array([1.0, -2.0, 3.0])}
-    for _ in range(5):
-        mine = ours.step(mine, {"kind:x": mx.sin(mine["kind:x"])}, {"kind": 0.1})
-        reference = theirs.apply_gradients({"kind:x": mx.sin(reference["kind:x"])}, reference)
-    np.testing.assert_allclose(mine["kind:x"], reference["kind:x"], rtol=1e-4)
+
+def test_adam_stays_finite_where_denormals_are_flushed_as_on_metal():
+    adam, variables = descent.Adam(), {"a:x": mx.ones(3)}
+    for _ in range(2000):
+        variables = adam.stepped(variables, {"a:x": mx.array([0, 1e-25, 1])}, {"a": 1e-4})
+        adam.state["a:x"] = {k: a * (mx.abs(a) > 1.2e-38) for k, a in adam.state["a:x"].items()}
+    np.testing.assert_allclose(variables["a:x"], [1, 1, 0.8], atol=1e-3)
 
 
 def test_the_gradient_by_hand_is_that_of_the_plain_formula():
