@@ -1,6 +1,6 @@
 """Run distq and its peers on the same calibration windows, and score them alike.
 
-Each result is saved as it ends, and is not run again unless its row is marked `outdated`.
+Each result is saved as it ends, and is run again only once its row is deleted.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import safe_open
 
 from benchmarks import quality_report
 from benchmarks.peers.__main__ import GGUF
@@ -72,12 +73,11 @@ def main() -> None:
     rows = json.loads(options.results.read_text()) if options.results.exists() else []
     for bits, method, seed in itertools.product(options.bits, options.methods, options.seeds):
         key = job | {"method": method, "bits": bits, "group_size": options.group_size, "seed": seed}
-        if any(key.items() <= row.items() and "outdated" not in row for row in rows):
+        if any(key.items() <= row.items() for row in rows):
             continue
         if reason := why_skipped(method, bits, options):
             print(f"Skipping {method} at {bits} bits: {reason}.", file=sys.stderr)
             continue
-        rows = [row for row in rows if not key.items() <= row.items()]
         rows.append(key | score(checkpoint_for(method, bits, seed, options), options))
         options.results.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     shown = [row for row in rows if job.items() <= row.items()]
@@ -132,7 +132,21 @@ def checkpoint_for(method: str, bits: int, seed: int, options: argparse.Namespac
     before = cpu_seconds()
     execute(line)
     seconds_file(output).write_text(f"{cpu_seconds() - before:.0f}")
+    if "-no-distillation" in method:
+        distilled = checkpoint_for(method.replace("-no-distillation", ""), bits, seed, options)
+        require_same_codes(output, distilled)
     return output
+
+
+def require_same_codes(before: Path, after: Path) -> None:
+    """Distillation changes no code, so otherwise the two are separate draws and do not compare."""
+    with (
+        safe_open(before / "model.safetensors", "numpy") as one,
+        safe_open(after / "model.safetensors", "numpy") as other,
+    ):
+        codes = [name for name in one.offset_keys() if one.get_slice(name).get_dtype() == "U32"]
+        if not all(np.array_equal(one.get_tensor(n), other.get_tensor(n)) for n in codes):
+            sys.exit(f"{before} is not {after} before its distillation. Remove both, and repeat.")
 
 
 def save_windows(options: argparse.Namespace, seed: int, file: Path) -> Path:

@@ -19,7 +19,7 @@ def table(rows: list[Row]) -> str:
     lines = [
         [
             row["bits"],
-            label(row),
+            row["method"],
             f"{row['bits_per_weight']:.2f}",
             row["seeds"],
             f"{row['kl']:.4f}" + f" ± {row['spread']:.4f}" * (row["seeds"] > 1),
@@ -33,15 +33,11 @@ def table(rows: list[Row]) -> str:
     return runs.table([*header, "top-1 agreement", "held-out KL", "CPU minutes"], lines)
 
 
-def label(row: Row) -> str:
-    return f"{row['method']}{' †' * ('outdated' in row)}"
-
-
 def over_seeds(rows: list[Row]) -> Iterator[Row]:
     """Means. spread: half the range of KL."""
     alike = defaultdict(list)
     for row in rows:
-        alike[row["bits"], row["group_size"], label(row)].append(row)
+        alike[row["bits"], row["group_size"], row["method"]].append(row)
     for seeds in alike.values():
         known = {key: [row[key] for row in seeds if row.get(key)] for key in _FIGURES}
         means = {key: statistics.mean(found) if found else None for key, found in known.items()}
@@ -56,8 +52,8 @@ def plot(rows: list[Row], file: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     by_size, by_time = figure.subplots(1, 2, sharey=True)
     rows = [row for row in over_seeds(rows) if not re.search("-no-|-self-", row["method"])]
-    for method in sorted(set(map(label, rows))):
-        own = [row for row in rows if label(row) == method]
+    for method in sorted({row["method"] for row in rows}):
+        own = [row for row in rows if row["method"] == method]
         ours = method.startswith(("fast", "balanced", "best", "time"))
         points = sorted((row["bits_per_weight"], row["kl"]) for row in own)
         (line,) = by_size.plot(*zip(*points, strict=True), "o-" if ours else "s--", label=method)

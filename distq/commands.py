@@ -36,7 +36,7 @@ from distq.stages import experts, rotation
 
 @dataclass(frozen=True)
 class Result:
-    """Of one size."""
+    """What became of one checkpoint: its job's report, and its review."""
 
     made: QuantizeReport
     review: VerifyReport
@@ -108,7 +108,7 @@ def _claim(
 def _completed(
     jobs: list[Claimed], made: list[QuantizeReport], cluster: Cluster, report: Listener
 ) -> list[QuantizeReport]:
-    """What follows the checkpoints, new or found: draft heads, and scores that compare."""
+    """Write draft heads, and rescore outputs that held out different text."""
     differ = len({one.held_out.sha256 for one in made}) > 1
 
     def complete(job: Claimed) -> QuantizeReport:
@@ -132,7 +132,7 @@ def _completed(
 
 
 def _long_window(jobs: list[Claimed], reviewer: Reviewer, report: Listener) -> np.ndarray | None:
-    """Drawn as `verify` draws it: the held-out windows are few, and gone once a job is done."""
+    """Draw text for the long-context check, as `verify` does."""
     settings, folder = jobs[0].settings, jobs[0].start.folder
     if "max_context_kl" not in settings.behaviour_limits:
         return None
@@ -199,7 +199,7 @@ def _one_pass(
 def upload_those_that_passed(
     settings: QuantizeSettings, results: list[Result], cluster: Cluster, report: Listener
 ) -> Iterator[upload.Uploaded | None]:
-    """Each size's repository on the Hub, once it is there."""
+    """Upload each checkpoint that passed its gates. Yields None for the others."""
     sizes, published = ladder.sizes(settings), dict[str, upload.Uploaded]()
     outputs = {name: Path(one.mlx_path).expanduser().resolve() for name, one in sizes.items()}
     for (name, one), result in zip(sizes.items(), results, strict=True):
@@ -217,7 +217,7 @@ def upload_those_that_passed(
 
 
 def _upload(destination: upload.Destination, output: Path, report: Listener) -> upload.Uploaded:
-    """With its draft head, in a repository that is no more open. Both are checked first."""
+    """Upload a checkpoint and its draft head, whose repository is no more public."""
     record, head = read_provenance(output), places.draft_folder(output)
     upload.require_whole(output)
     if not (record and record.has_draft):

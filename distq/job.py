@@ -37,7 +37,7 @@ def quantize(
     for_caches: Budget,
     report: Listener,
 ) -> list[Finished]:
-    """The outputs have their text, their basis and their ranks in common."""
+    """Quantize every part for outputs that have the same text, basis and ranks."""
     cluster, recipes = source.cluster, [output.plan.recipe for output in outputs]
     start = _before_blocks(source, outputs, windows, for_streams, report)
     run, (original, tracer, quantized) = blocks.share(
@@ -72,7 +72,7 @@ def _before_blocks(
     budget: Budget,
     report: Listener,
 ) -> tuple[list[Output], Streams] | None:
-    """The survey, each layer's precision, and the embeddings. None on a rank that is no leader."""
+    """Survey the source, choose precisions and quantize the embeddings. Only leaders do this."""
     plan, network = outputs[0].plan, source.network
     if source.cluster.rank >= plan.sharing.layout.leaders:
         return None
@@ -98,7 +98,7 @@ def _before_blocks(
 
 
 def _allocated(output: Output, costs: Costs, source: SharedModel) -> Output:
-    """With the precisions that spend its size target best, if it has one."""
+    """Return the output with the precisions that spend its size target best, if it has one."""
     plan, cluster = output.plan, source.cluster
     if (target := plan.target) is None:
         return output
@@ -135,7 +135,7 @@ def _quantize_block(targets: Targets, stream: Stream, output: Output, cluster: C
 def _after_blocks(
     original: Stream, stream: Stream, output: Output, windows: np.ndarray, cluster: Cluster
 ) -> Finished:
-    """An untied head, and the score."""
+    """Quantize an untied head, and score the whole model on the held-out windows."""
     plan, journal, network = output.plan, output.journal, original.network
     entering = original.with_outer(stream.outer) if plan.recipe.follows_source else stream
     context = Context.of(output, None, network, cluster)

@@ -55,7 +55,7 @@ def taking(
 def shown_as(
     call: Callable[P, Result], arguments_of: Callable[..., Any], work: Callable[..., Any]
 ) -> Callable[P, Result]:
-    """For `help` and `inspect`."""
+    """Give a function the signature that `help` and `inspect` should show."""
     call.__name__ = call.__qualname__ = work.__name__.lstrip("_")
     call.__doc__, returns = work.__doc__, inspect.signature(work).return_annotation
     vars(call)["__signature__"] = inspect.signature(arguments_of).replace(return_annotation=returns)
@@ -67,7 +67,7 @@ def require_names(**given: object) -> None:
 
 
 def callable_with_two(callback: OnProgress | None) -> OnProgress | None:
-    """Or the mistake would show only with the first chunk."""
+    """Check a callback's arguments now, or a mistake would show only with the first chunk."""
     try:
         with contextlib.suppress(ValueError):  # some built-in functions do not tell
             callback and inspect.signature(callback).bind(0, 0)

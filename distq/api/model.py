@@ -137,7 +137,7 @@ class Model(Vocabulary):
 
 
 class Loading:
-    """Loading on its way to the caller's callback, and the wish to cancel on its way back."""
+    """Passes the progress of loading to the caller's callback, and its wish to cancel back."""
 
     def __init__(self, callback: OnProgress | None) -> None:
         self._callback, self.cancelled = callable_with_two(callback), False

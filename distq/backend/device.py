@@ -48,7 +48,7 @@ def memory_per_rank() -> int:
 
 
 def free_per_rank() -> int:
-    """Metal's recommended working set takes no account of other programs."""
+    """This rank's share of what other programs leave free, which Metal's own advice ignores."""
     host, ranks = psutil.virtual_memory(), int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1"))
     usable = int(mx.device_info().get("max_recommended_working_set_size", host.total * 0.75))
     return min(usable // ranks, host.available // ranks + resident_bytes())
@@ -101,7 +101,7 @@ def give_back_memory() -> None:
 
 
 def resident_bytes() -> int:
-    """Metal's buffers may not count as resident."""
+    """This process's memory, with Metal's buffers, which the system may not count."""
     return int(psutil.Process().memory_info().rss) + (0 if on_cpu() else mx.get_active_memory())
 
 

@@ -49,7 +49,7 @@ def is_differentiating() -> bool:
 
 
 def _constant(x: mx.array) -> mx.array:
-    """MLX fuses nothing that stems from a gradient's variables, and a copy does not."""
+    """A copy that MLX will fuse, as it does nothing that stems from a gradient's variables."""
     if _differentiating.get():
         with contextlib.suppress(ValueError):  # inside a function that is being fused
             mx.eval(x)
@@ -101,7 +101,7 @@ def _fast_sigmoid(x: mx.array, **options: Any) -> mx.array:
 
 @_fused
 def _fast_gelu(x: mx.array) -> mx.array:
-    """MLX's calls pow() for the cube."""
+    """GELU by tanh, without the slow pow() that MLX's own has for the cube."""
     return 0.5 * x * (1 + _fast_tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
 
 

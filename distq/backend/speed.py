@@ -29,7 +29,7 @@ class Speed:
 
     @property
     def typical(self) -> "Speed":
-        """For choices that shape the result, and so must not follow a measurement's noise."""
+        """Fixed rates for this kind of device, for choices that must not follow noise."""
         return TYPICAL_CORE if self.on_cpu else TYPICAL_MAC
 
 

@@ -36,7 +36,7 @@ class Order:
 
     @property
     def draw(self) -> tuple[int, int]:
-        """A seed that differs between calibration and scoring."""
+        """Draw windows from a sample, with a seed that differs between calibration and scoring."""
         return self.seed, int(self.avoided is not None)
 
 

@@ -45,7 +45,7 @@ class Template:
         return bos if tokens[:1] == [bos] and tokens.count(bos) == 1 else None
 
     def _with_thinking(self, chat: Chat) -> str:
-        """Many templates cut it out of finished turns, yet it is most of what such models write."""
+        """Put back the thinking that many templates cut: it is most of what models write."""
         text, split = self._apply(chat), list(map(_thought_and_answer, chat.messages))
         thoughts = [thought.strip() for thought, _ in split if thought.strip()]
         if not thoughts or thoughts[-1] in text:

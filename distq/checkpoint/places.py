@@ -16,7 +16,7 @@ OF_A_MODEL = (
 
 
 def work_folder(output: Path) -> Path:
-    """Beside a mount point is another disk, so there it lies inside until the job ends."""
+    """The journal's folder: beside the output, or inside it if that is a mount point."""
     beside = output.parent / f".{output.name}.distq-work"
     return output / ".distq-work" if os.path.ismount(output) and not beside.exists() else beside
 

@@ -74,7 +74,7 @@ class Provenance:
         return min(wrong) if wrong else next(changed, None)
 
     def describing(self, folder: Path) -> "Provenance":
-        """With the files that a new folder holds."""
+        """Return the record with the files and hashes of a new checkpoint's folder."""
         shards, files = shard_sizes(folder), filter(Path.is_file, folder.rglob("*"))
         return dataclasses.replace(
             self,
@@ -134,7 +134,7 @@ def read_provenance(folder: Path) -> Provenance | None:
 
 
 def _noted(output: Path) -> dict[str, dict[str, str]]:
-    """From every log beside the output, which may have been renamed. Its own log holds."""
+    """Look a private note up in the logs beside the output, which may have been renamed."""
     noted: dict[str, dict[str, str]] = {"paths": {}, "marks": {}}
     for log in [*sorted(output.parent.glob(log_file(Path("*")).name)), log_file(output)]:
         with contextlib.suppress(OSError):

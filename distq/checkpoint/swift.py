@@ -60,7 +60,7 @@ def needs_plain(config: Config, path: str) -> bool:
 
 
 def joined(config: Config, arrays: Weights) -> Weights:
-    """A block as both loaders read it."""
+    """Rejoin layers that mlx-lm splits and MLX Swift needs whole, so that both read the block."""
     arrays = dict(arrays)
     for name in [n for n in arrays if needs_plain(config, n.removesuffix(".weight"))]:
         prefix = name.removesuffix(_KEYS)

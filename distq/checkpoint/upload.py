@@ -211,7 +211,7 @@ def _require_no_other_model(
 
 
 def _is_theirs(name: str, ours: Path | bytes, remote: _Remote, repository: str) -> bool:
-    """Whether the repository has other contents under this name, which may be someone's work."""
+    """Whether the repository's file differs from ours, and so may be someone's work."""
     if name not in remote.files or name in (provenance.FILE_NAME, card.PLOT):
         return False
     if name == card.FILE_NAME:
@@ -267,7 +267,7 @@ def _download(repository: str, name: str) -> bytes:
 
 
 def _own_files(folder: Path) -> set[str]:
-    """A folder may also hold files of the user's, which are not for the world."""
+    """The files that distq wrote. The folder may also hold the user's, which are not uploaded."""
     made = provenance.read_provenance(folder)
     listed = (made.files if made else None) or ()
     names = {*listed, card.FILE_NAME, provenance.FILE_NAME, card.PLOT}

@@ -97,7 +97,7 @@ class Cluster:
         return _evaluated({name: mx.concatenate(rows) for name, rows in parts.items()})
 
     def carry(self, tree: Any, source: int, destination: int) -> Any:
-        """The source rank's tree of arrays, on the destination rank. No other is involved."""
+        """Send a tree of arrays from one rank to another, which returns it."""
         return tree
 
     def within(self, ranks: Sequence[int], work: Callable[["Cluster"], T]) -> T:
@@ -125,7 +125,7 @@ class Cluster:
         return None
 
     def owner(self, item: int) -> int:
-        """Windows and candidates are dealt out in turn."""
+        """The rank that gets an item, such as a window. Items are dealt out in turn."""
         return owner_of(item, self.shares)
 
     def owns(self, item: int) -> bool:
@@ -139,7 +139,7 @@ def owner_of(item: int, shares: tuple[int, ...]) -> int:
 
 @functools.cache
 def _turns(shares: tuple[int, ...]) -> list[int]:
-    """Each rank as often as its share says, spread so that any run of items is balanced."""
+    """List the ranks, each as often as its share, in an order that balances any run of items."""
     due = [((i + 0.5) / share, rank) for rank, share in enumerate(shares) for i in range(share)]
     return [rank for _, rank in sorted(due)]
 
@@ -150,7 +150,7 @@ def _evaluated(arrays: Arrays) -> Arrays:
 
 
 def _summed(terms: Iterable[Arrays]) -> Arrays:
-    """On the device. A few terms make a sum, a few such sums the next, and so on.
+    """Add terms up in a cascade: a few terms make a sum, a few such sums the next, and so on.
 
     That keeps the error of a pairwise sum, with far fewer partial sums in memory.
     """

@@ -142,7 +142,7 @@ class MpiCluster(Cluster):
         return {name: sums[name] for name in sorted(sums) if self.rank in ranks(name)}
 
     def _add_up(self, spans: wire.Spans, ranks: tuple[int, ...]) -> None:
-        """In place, on those ranks. MLX has no sum that only some ranks get."""
+        """Sum the spans over all ranks, in place on `ranks`. MLX has no sum that only some get."""
         message = np.concatenate(spans)
         if len(ranks) == self.size:
             wire.scatter(self._collective(mx.distributed.all_sum, mx.array(message)), spans)
@@ -230,7 +230,7 @@ class MpiCluster(Cluster):
         return link
 
     def _rate(self, peer: int) -> float:
-        """Messages grow until one takes long enough, so a slow link is not kept for minutes."""
+        """Measure a link with ever larger messages, so that a slow one takes only seconds."""
         size, other = _MOST_PROBE_BYTES // 64, 0 if self.rank else peer
         while True:
             seconds = min(self._round_trip(peer, size) for _ in range(2))

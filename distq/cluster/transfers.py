@@ -28,7 +28,7 @@ Task = Iterator[bool]  # each step tells whether it is in the middle of a transf
 
 @dataclass(frozen=True)
 class FileRange:
-    """Some of a file. A path is opened only when the message is sent."""
+    """A range of bytes in a file. A path is opened only when the message is sent."""
 
     file: Path | IO[bytes]
     start: int
@@ -36,7 +36,7 @@ class FileRange:
 
     @staticmethod
     def of(file: Path | IO[bytes]) -> "FileRange":
-        """All of it."""
+        """The range that covers a whole file."""
         if isinstance(file, Path):
             return FileRange(file, 0, file.stat().st_size)
         file.flush()
@@ -54,7 +54,7 @@ class _Offer:
 
 @dataclass(frozen=True)
 class Transfers:
-    """ranks: by a cluster's own numbers, those that `mpirun` gave."""
+    """Sends and receives named messages. ranks: each member's number under `mpirun`."""
 
     thread: "TransferThread"
     ranks: Sequence[int]
@@ -174,7 +174,7 @@ def _done(request: Any) -> Task:
 
 
 def _chunks(message: Message) -> Iterator[bytes]:
-    """Small pieces travel together."""
+    """Cut a message into chunks to send, joining its small pieces."""
     held = bytearray()
     for piece in message:
         for part in [piece] if isinstance(piece, bytes) else _read(piece):

@@ -90,7 +90,7 @@ def jaccl_obstacle(cluster: Cluster) -> str | None:
 
 
 def _rdma_devices(cluster: Cluster, launched: list[int]) -> list[list[str | None]]:
-    """Between the ranks that work."""
+    """The table of RDMA devices, cut down to the ranks that take part."""
     if obstacle := jaccl_obstacle(cluster):
         raise DistqError(obstacle)
     matrix = cluster.lead(_given_devices) or []

@@ -11,7 +11,7 @@ from distq.settings.gates import GateSettings
 
 
 def failures(settings: GateSettings, findings: Findings, trial: Trial) -> list[str]:
-    """Only the two limits depend on what the user asked."""
+    """Why a checkpoint fails. Two limits come from the user, and the others always hold."""
     found, quality = [], findings.quality
     figures = {"The perplexity": quality.perplexity}
     if findings.source is not None:
@@ -33,7 +33,7 @@ def failures(settings: GateSettings, findings: Findings, trial: Trial) -> list[s
 
 
 def of_behaviour(settings: GateSettings, behaviour: Behaviour) -> list[str]:
-    """What the source does not do, a checkpoint cannot lose: only its own flag fails such a check.
+    """Failed checks. One that the source gives no ground for fails only if its flag was given.
 
     The long context always applies, so it fails if it was not measured.
     """

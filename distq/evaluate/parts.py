@@ -65,7 +65,7 @@ class Gauge:
         return Gauge(range(min(max(window_count // 16, 1), 4)), cluster)
 
     def of_states(self, found: Stream, wanted: Stream, before: Stream | None = None) -> float:
-        """Relative to what `wanted` has gained since `before`, or to all of it."""
+        """The error of a hidden state, relative to its change since `before`, or to all of it."""
 
         def of_window(window: int) -> Iterable[float]:
             target = _state(wanted, window)
@@ -77,7 +77,7 @@ class Gauge:
         return self._mean(of_window)
 
     def of_logits(self, found: Stream, wanted: Stream) -> float:
-        """About their means, which the softmax ignores."""
+        """The error of logits around their means, which the softmax ignores."""
 
         def of_window(window: int) -> Iterable[float]:
             for q, p in zip(logit_rows(found, window), logit_rows(wanted, window), strict=True):

@@ -83,7 +83,7 @@ def too_few_tokens(quality: Quality) -> str | None:
 
 
 def verdict_to_publish(quality: Quality) -> str | None:
-    """Too few tokens support no praise, but they do show a ruin."""
+    """The verdict for a card. From too few tokens, only "ruined" is given."""
     return (
         None if too_few_tokens(quality) and quality.verdict != VERDICTS[-1][1] else quality.verdict
     )

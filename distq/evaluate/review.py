@@ -51,7 +51,7 @@ class Reviewer:
         )
 
     def beside(self, source: ModelFolder | None, report: Listener) -> "Reviewer":
-        """With the source, and its answers if a page or a check needs them."""
+        """Return a reviewer that knows the source, and its answers if they are needed."""
         if source is None:
             return self
         shown = None if self.settings.report is None else self._ask(source, report)

@@ -11,7 +11,7 @@ Choices = list[np.ndarray]  # (tokens, experts a token), for each window and mix
 
 
 def choices(stream: Stream, weights: Loaded) -> Choices:
-    """Those of this rank's windows, in the stream's next block. None of its experts are run."""
+    """The experts that the stream's next block chooses for this rank's windows. None is run."""
     network, found = stream.network, []
     for path in (path for path in network.mixtures if network.part_of(path) == stream.index):
         for window in stream.tokens:
@@ -21,7 +21,7 @@ def choices(stream: Stream, weights: Loaded) -> Choices:
 
 
 def agreement(ours: Choices, theirs: Choices, cluster: Cluster) -> float | None:
-    """The share of their choices that are ours too, over all ranks. None without experts."""
+    """The share of choices that both models make, over all ranks. None without experts."""
     pairs = zip(ours, theirs, strict=True)
     same = sum(int((one[:, None] == other[:, :, None]).any(-1).sum()) for one, other in pairs)
     alike, total = np.sum(cluster.all_gather((same, sum(one.size for one in theirs))), axis=0)

@@ -106,7 +106,7 @@ def _source(
 def _as_quantized(
     source: ModelFolder, records: dict[str, Provenance], report: Listener
 ) -> ModelFolder:
-    """The source with the adapter, if any, that the checkpoints have merged in."""
+    """The source, with any adapter that the checkpoints were merged with."""
     by_adapter = {record.job.get("adapter_path"): name for name, record in records.items()}
     one, *others = by_adapter.values()
     if others:

@@ -46,7 +46,7 @@ class Walk:
             yield self._measure(checkpoint, basis, f"Running {which}")
 
     def scores_alone(self, checkpoint: TracedModel) -> Scores:
-        """Without a look at the parts."""
+        """Score a checkpoint without measuring each part's error."""
         assert self.source is not None
         self._teacher = self._teacher or self._alone(self.source, None, "Running the source")
         ours = self._alone(checkpoint, Storage(checkpoint, self.cluster), "Running the checkpoint")

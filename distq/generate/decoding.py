@@ -55,7 +55,7 @@ def seeded(sampler: Callable[[mx.array], mx.array], seed: int) -> Callable[[mx.a
 
 
 def take_in(cache: Cache, tokens: list[int], task: Task, counts: bool = True) -> None:
-    """Here and not in mlx-lm's loops, as the one for drafts reports no progress."""
+    """Read the prompt into the caches. mlx-lm's loop for drafts would report no progress."""
     cache.keep_shared(tokens, task.request)
     task.progress(len(cache.tokens) if counts else 0)
     for held in cache.fill(tokens, task.request):
@@ -63,7 +63,7 @@ def take_in(cache: Cache, tokens: list[int], task: Task, counts: bool = True) ->
 
 
 def decode(task: Task, cache: Cache, draft: Cache | None) -> Steps:
-    """However this is left, short of an error, the caches know which tokens they hold."""
+    """Yield the answer's tokens. However it ends, the caches record which tokens they hold."""
     prompt, request = task.prompt, task.request
     take_in(cache, prompt[:-1], task)
     earlier = mx.array(identified(prompt[:-1]), mx.uint32)

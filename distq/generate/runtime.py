@@ -40,7 +40,7 @@ def load_for_generation(
 
 
 def made_ready(model: nn.Module, report: Listener, progress: Loading | None = None) -> nn.Module:
-    """On a CPU the weights are expanded to float32: its other kernels are far slower."""
+    """Prepare a model to generate. On a CPU that expands it to float32, which is far quicker."""
     if device.on_cpu():
         if 4 * get_total_parameters(model) < 0.75 * device.room():
             model.set_dtype(mx.float32)

@@ -32,7 +32,7 @@ def grammar_of(schema: Mapping[str, Any]) -> str:
 
 
 def grammar_vocabulary(tokenizer: Tokenizer) -> Any:
-    """Slow to build, so worth keeping."""
+    """The tokenizer in llguidance's form. It is slow to build, so keep it."""
     from llguidance import hf
 
     try:

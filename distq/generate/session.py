@@ -79,7 +79,7 @@ class Session:
         self._recent.forget_drafts()
 
     def download(self) -> None:
-        """Needs no MLX, so any thread may wait for it."""
+        """Fetch the weights. This needs no MLX, so any thread may wait for it."""
         self._folder.fetch_weights()
         if self._draft:
             self._draft.download()

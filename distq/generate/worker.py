@@ -74,7 +74,7 @@ def _do(work: Callable[[], Any], result: Future[Any]) -> None:
 
 @atexit.register
 def _settle() -> None:
-    """A thread that used MLX aborts the process if it wakes while Python shuts down."""
+    """Park the thread at exit: one that used MLX aborts Python if it wakes during shutdown."""
 
     def finish() -> None:
         for items in list(_open):

@@ -23,7 +23,7 @@ from distq.tracing.model import TracedModel
 
 _LEAST_WINDOWS, _MOST_TOKENS = 8, 2**26
 _EPOCHS = (0, 0.25, 0.5, 0.75, 1, 1.33, 2, 3, 4, 6)
-# Sensitivity, the steps of annealing, and the passes over the text of TesseraQ and distillation.
+# The output Fisher, ADMM's steps, and the passes over the text of TesseraQ and distillation.
 Stages = tuple[float, ...]
 _OPTIONS = ((0, 1), (0, 12, 24, 48, 96), _EPOCHS, _EPOCHS)
 _SPENT = 0.95  # the rest is for the start, the plan and the review
@@ -130,13 +130,13 @@ def _has_room(work: Work, lead: Machine, ranks: int) -> bool:
 
 def _shaped(settings: QuantizeSettings, work: Work, stages: Stages, windows: int) -> Work:
     """Flags that were given hold."""
-    sensitivity, annealing, *epochs = stages
+    sensitivity, admm, *epochs = stages
     tuning, distilling = (math.ceil(count * windows / work.batch) for count in epochs)
     recipe = replace(
         PRESETS["fast"],
         awq=settings.recipe.awq,
         sensitivity=bool(sensitivity),
-        anneal_steps=int(annealing),
+        anneal_steps=int(admm),
         tesseraq_steps=tuning,
         distill_steps=distilling,
     )

@@ -187,7 +187,7 @@ def _block(work: Work, block: BlockShape) -> Stages:
 
 
 def _reading(work: Work, block: BlockShape) -> Cost:
-    """With its checksum, and the probes of its wiring."""
+    """Reading a block, with its checksum and the probes of its wiring."""
     stored = work.float_bytes * sum(one.weights for one in block)
     return Cost(host=4 * stored, python=0.05, waits=90, meetings=8)
 
@@ -198,7 +198,7 @@ def _logits(work: Work) -> Cost:
 
 
 def _forward(work: Work, block: BlockShape, together: int) -> Cost:
-    """One window's part of a batch."""
+    """One window's forward pass, when `together` windows make a batch."""
     scores = work.length**2 * min((one.inputs for one in block), default=0)
     return _layers(work, block, together) + Cost(2 * scores, scores / 4)
 
@@ -214,7 +214,7 @@ def _layers(work: Work, block: BlockShape, together: int) -> Cost:
 
 
 def _statistics(work: Work, one: SetShape) -> Cost:
-    # Of a mixture, only the last layer has a correction for each expert.
+    # Of a mixture, only the last layer has asymmetric calibration for each expert.
     corrects = work.recipe.correction and (not one.experts or one.rows == work.state)
     cells = one.inputs * (0.6 * one.inputs + corrects * min(one.inputs, one.rows))
     held, batches = cells * max(one.experts, 1), work.train / work.together

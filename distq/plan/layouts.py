@@ -125,7 +125,7 @@ def by_blocks(work: Work, machines: Sequence[Machine], together: Layout, leaders
 
 
 class _Timeline:
-    """Seconds for one block, as a mean over the model's."""
+    """Predicts when each run of blocks ends, from the mean seconds that a block takes."""
 
     def __init__(self, work: Work, machines: Sequence[Machine], leaders: int) -> None:
         blocks, link, self._leaders = cost.blocks(work), slowest_link(machines), leaders

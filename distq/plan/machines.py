@@ -84,7 +84,7 @@ def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = Tru
 
 
 def _sustained(best: Speed) -> Speed:
-    """A trial's small arrays stay in the cache, and a job's do not."""
+    """The rates that a job keeps up: lower than a trial's, whose arrays stay in the cache."""
     return replace(best, matmul=_SUSTAINED * best.matmul, elementwise=_SUSTAINED * best.elementwise)
 
 

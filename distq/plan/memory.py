@@ -114,7 +114,7 @@ def _block(work: Work, block: BlockShape) -> int:
 
 
 def window_of(work: Work) -> Peaks:
-    """Until it is measured, by the layers' outputs alone."""
+    """A window's peak memory. Until that is measured, it is estimated from the layers' outputs."""
     rows = max(sum(one.rows * one.uses for one in block) for block in work.blocks)
     outputs = int(4 * work.length * (rows + 4 * work.state))
     return work.window or Peaks(outputs, 3 * outputs)

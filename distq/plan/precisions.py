@@ -88,7 +88,7 @@ class Precisions:
         )
 
     def calibrates_head(self, network: Network, recipe: Recipe) -> bool:
-        """A tied table needs a further pass, which at 8 bits pays only in correction's place."""
+        """Whether the head gets a Hessian. For a tied one at 8 bits that seldom pays."""
         if self.head not in self.layers or not recipe.needs_statistics:
             return False
         stands_out = self.layers[self.head].bits < 8 or (
@@ -212,7 +212,7 @@ def choose_precisions(
 
 
 def _kept(network: Network, settings: QuantizeSettings, folder: ModelFolder) -> frozenset[str]:
-    """Rounding MXFP4 again only loses, so by default that is left to jobs that want it smaller."""
+    """The experts that stay in MXFP4. By default only a job that wants them smaller rounds them."""
     has_them = folder.quantization.get("quant_method") == "mxfp4"
     if settings.keep_mxfp4 and not (has_them and folder.adapter is None):
         raise UsageError(
@@ -230,7 +230,7 @@ def _asked_bits(network: Network, path: str) -> int | None:
 
 
 def _is_slight(network: Network, path: str) -> bool:
-    """A model's wish for such a layer, such as a gate, is a need. For others it is a taste."""
+    """Whether a layer is a router, or so small that the model's wish for more bits always holds."""
     layer = network.layers[path]
     in_all_blocks = math.prod(layer.shape) * (1 if layer.part is None else network.depth)
     return _is_router(network, layer) or in_all_blocks < _SLIGHT_SHARE * network.weight_count

@@ -186,7 +186,7 @@ def _layout(
 
 
 def _worth(machines: list[Machine], ranks: tuple[int, ...], rank: int) -> tuple[bool, float]:
-    """A link that is far slower than the others' counts first, since it holds all ranks up."""
+    """A sort key that puts the least useful rank first: one on a far slower link, or a slow one."""
     rates = {r: link.bytes_per_second for r in ranks if (link := machines[r].link)}
     return rates[rank] > max(rates.values()) / 3, machines[rank].speed.matmul
 

@@ -44,7 +44,7 @@ def ensure(settings: QuantizeSettings, source: ModelFolder, output: Path, report
 
 
 def _is_current(folder: Path, made: Provenance, overwrite: bool) -> bool:
-    """Refuses a folder that may not be replaced."""
+    """Whether the folder holds this job's draft head. Refuses one that may not be replaced."""
     there = read_provenance(folder) if folder.is_dir() else None
     if there is None or there.job.keys() != {"model"}:
         try:

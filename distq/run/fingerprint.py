@@ -137,7 +137,7 @@ def difference(stored: Fingerprint, now: Fingerprint) -> str | None:
 def as_begun(
     settings: QuantizeSettings, job: Fingerprint, folder: ModelFolder, report: Listener
 ) -> QuantizeSettings:
-    """The settings, with what distq derived when the job began where that has changed since."""
+    """Return the settings with the defaults that held when the job began, if they have changed."""
     kept = {}
     for name, value in _effective(settings, folder).items():
         # A stage that the job does not name came with a later release.

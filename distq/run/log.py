@@ -61,7 +61,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
 
 
 def keep_private(output: Path, record: Provenance) -> None:
-    """Keep what the output must not publish."""
+    """Log what the checkpoint must not publish: local paths, and hashes of the text."""
     if any((notes := record.private_notes()).values()):
         text = "The inputs' folders, and the marks of the calibration text."
         _append(log_file(output), "info", {"text": text, **notes})

@@ -56,7 +56,7 @@ class Prepared:
 
 
 def prepare(jobs: list[Claimed], source: TracedModel, report: Listener) -> list[Prepared]:
-    """Every output is planned before any text is read or any weight downloaded."""
+    """Plan every output, and only then read the text and download the weights."""
     cluster, journals = source.cluster, [Journal(j.workspace, j.start.root, j.log) for j in jobs]
 
     def earlier(name: str) -> list[Entry | None]:

@@ -45,7 +45,7 @@ class QuantizeReport:
         return QuantizeReport(**stored | nested)
 
     def findings(self, settings: QuantizeSettings) -> Findings:
-        """For its review. Only a page needs the layers."""
+        """The figures in the form that a review takes. Only a page needs the layers."""
         folder, trusted = settings.mlx_path, settings.trust_remote_code
         return Findings(
             checkpoint=folder,

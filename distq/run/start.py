@@ -52,7 +52,7 @@ class Claimed:
 
 
 def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Start:
-    """On rank 0."""
+    """On rank 0: check the paths and the source, lock the output, and read any earlier run."""
     check_paths(settings, [workspace.output, workspace.folder, log.path])
     folder = locate_source(settings)
     copies = companions.read(folder, settings.trust_remote_code)

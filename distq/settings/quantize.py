@@ -52,7 +52,11 @@ FLOAT_MODES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The stages that run. A preset is a recipe; a flag of the same name overrides a field."""
+    """The stages that run. A preset is a recipe; a flag of the same name overrides a field.
+
+    range_search is clipping, compensation GPTQ, correction asymmetric calibration, sensitivity the
+    output Fisher, and anneal_steps are ADMM's.
+    """
 
     rotation: bool = False
     awq: bool = False
@@ -75,7 +79,7 @@ class Recipe:
         return not (self.correction or self.tesseraq_steps)
 
 
-# AWQ's scales gain nothing beside compensation, and change the basis that adapters rely on.
+# AWQ's scales gain nothing beside GPTQ, and change the basis that adapters rely on.
 _FAST = Recipe(range_search=True, compensation=True, correction=True)
 _AWQ = Recipe(awq=True, range_search=True)
 _BALANCED = dataclasses.replace(_FAST, sensitivity=True, tesseraq_steps=16)

@@ -61,7 +61,7 @@ class Adapter:
             return len(table) != len(head) or not all(map(mx.array_equal, table, head))
 
     def before_sanitize(self, weights: Weights, transposed: bool) -> Weights:
-        """PEFT's adapters fit a release's own tensors.
+        """Merge a PEFT adapter, which fits the tensors as the source's files name them.
 
         transposed: the release stores the blocks' layers as (inputs, outputs).
         """
@@ -91,7 +91,7 @@ class Adapter:
         return merged
 
     def after_sanitize(self, weights: Weights, model: nn.Module) -> Weights:
-        """mlx-lm's adapters fit its own layers."""
+        """Merge an adapter of mlx-lm's, which fits the layers as mlx-lm names them."""
         if self.file.name != _MLX_FILE:
             return weights
         merged, arrays, modules = dict(weights), self._arrays(), dict(model.named_modules())

@@ -43,7 +43,7 @@ def restacked(arrays: Weights, wanted: Mapping[str, tuple[int, ...]]) -> Weights
 
 
 def _stacked(arrays: Weights, path: str) -> Weights:
-    """Takes them out of `arrays`."""
+    """Stack experts that are stored one by one, and remove them from `arrays`."""
     stacks = {}
     for leaf in (f"{projection}.weight" for projection in _PROJECTIONS):
         names = (f"{path}.{expert}.{leaf}" for expert in itertools.count())
@@ -53,7 +53,7 @@ def _stacked(arrays: Weights, path: str) -> Weights:
 
 
 def _unfused(arrays: Weights, path: str) -> Weights:
-    """Takes them out of `arrays`. The two cannot both be square, so they tell their way up."""
+    """Split two fused stacks, and remove them from `arrays`. Shapes tell their way up."""
     both, down = arrays.pop(f"{path}.gate_up_proj"), arrays.pop(f"{path}.down_proj", None)
     if down is None:
         return {}

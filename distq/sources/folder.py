@@ -311,7 +311,7 @@ def _check_decoder(folder: ModelFolder) -> None:
 
 
 def _stores_head(folder: ModelFolder) -> bool | None:
-    """Never from cached shards: a job must build the same model before and after its download."""
+    """Whether a local source stores a head. A plan must not depend on the hub's cache."""
     try:
         if folder.revision is None:
             names = [name for file in folder.weight_files() for name in read_header(file).tensors]

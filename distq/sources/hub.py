@@ -50,7 +50,7 @@ class _SlowDownloadBar(tqdm):
             super().refresh(*args, **options)
 
     def set_description(self, *args: Any, **options: Any) -> None:
-        """The hub's words are about its storage."""
+        """Keep our description: the hub's own speaks of its storage."""
 
 
 def download(

@@ -13,7 +13,7 @@ _SAMPLES, _SAMPLE_BYTES = 512, 2**14
 
 
 def identity(folder: ModelFolder) -> dict[str, str]:
-    """By the setting that chose it, what the contents are."""
+    """Digests of the model and the adapter, each under the setting that names it."""
     found = {"model": f"revision {folder.revision or folder_digest(folder)}"}
     return found | ({"adapter_path": folder.adapter.digest} if folder.adapter else {})
 

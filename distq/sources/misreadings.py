@@ -67,7 +67,7 @@ def check(name: str, config: Config, allowed: bool) -> list[str]:
     if grave := [one.cause for one in found if not one.tolerable and not allowed]:
         raise DistqError(
             f"MLX's loaders would not run {name} as transformers does: {grave[0]}. No checkpoint "
-            "can mend that. To quantize it as they read it, pass --allow-misreading."
+            "can fix that. To quantize it as they read it, pass --allow-misreading."
         )
     return [f"The checkpoint will differ from the source: {one.cause}." for one in found]
 

@@ -155,7 +155,7 @@ def spare_head(weights: Weights, shapes: Shapes) -> set[str]:
 
 
 def drop_spare_head(weights: Weights, shapes: Shapes) -> None:
-    """Only if it repeats a table; otherwise it stays, and counts as surplus."""
+    """Drop a stored head that repeats the embeddings. Any other stays, and counts as surplus."""
     spare = {name: name.rpartition(".")[2] for name in spare_head(weights, shapes)}
     for path in {name.rpartition(".")[0] for name in shapes} if spare else ():
         twins = {name: weights.get(f"{path}.{leaf}") for name, leaf in spare.items()}

@@ -81,7 +81,7 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def _stop_tokens(folder: Path) -> list[int] | None:
-    """The generation settings' hold over the config's, as in transformers."""
+    """The tokens that end an answer. As in transformers, the generation config's come first."""
     for file in filter(Path.exists, (folder / GENERATION_FILE, folder / "config.json")):
         if (given := read_config(file).get("eos_token_id")) not in (None, []):
             stops = given if isinstance(given, list) else [given]

@@ -114,7 +114,7 @@ def round_the_rest(unpacked: Unpacked, context: Context) -> Unpacked:
 def _column_bases(
     factors: Factors | None, linears: Sequence[Linear], context: Context
 ) -> list[admm.Basis]:
-    """The ranks that have the Hessian take its bands in turn."""
+    """The eigenbasis of each band of the Hessian. The ranks that have it take bands in turn."""
     bands, ranks = admm.bands_of(linears[0].weight.shape[1]), owners(linears, context)
     mine = {
         f"{i} {key}": array

@@ -25,7 +25,7 @@ class Student:
     parts: dict[int, Weights]
 
     def variables(self) -> Weights:
-        """Of no change."""
+        """The variables at their start, where they change nothing."""
         each = (descent.grid_variables(self._unpacked(index)) for index in self.parts)
         return {name: zeros for variables in each for name, zeros in variables.items()}
 
@@ -33,7 +33,7 @@ class Student:
         return self.parts[index] | self.context.pack(self._stored(index, variables))
 
     def run(self, stream: Stream, variables: Weights) -> Stream:
-        """Through its parts as they would be stored."""
+        """Take a stream through the student's parts, as they would be stored."""
         for index in self.parts:
             stored = self._stored(index, variables)
             if index < stream.network.depth:

@@ -23,12 +23,12 @@ class Held:
     most: int | None = None
 
     def bytes_at(self, context: int) -> int:
-        """While it answers."""
+        """The bytes that the cache holds at this length of context."""
         tokens = -(-context // self.step) * self.step
         return self.fixed + int(self.per_token * min(tokens, self.most or tokens))
 
     def most_at(self, context: int) -> int:
-        """A cache grows from wherever a turn has left it, and a window overflows for a prompt."""
+        """The most that it may hold on the way there: it grows in steps, and by prompts."""
         tokens = min(context + self.step, (self.most or context) + _PROMPT_STEP)
         return self.fixed + int(self.per_token * tokens)
 

@@ -135,7 +135,7 @@ class Call:
         return self._layer(path, forward, x)
 
     def _head_in_runs(self, path: str, module: nn.Module, x: mx.array) -> mx.array:
-        """From the stored table, which is never whole in float32."""
+        """Compute logits a run of rows at a time, so that the table is never whole in float32."""
         count, step = len(self.outer[f"{path}.weight"]), self.head_rows or 1
         runs = (slice(start, start + step) for start in range(0, count, step))
         tables = (functools.partial(rows_of, self.outer, path, x.shape[-1], run) for run in runs)
@@ -161,7 +161,7 @@ class Call:
         return self._layer(path, in_runs, x)
 
     def mixture(self, path: str, forward: Callable[..., Any], *args: Any, **kw: Any) -> Any:
-        """One that is not called with tokens and their choices is left to itself."""
+        """Record a mixture's call, if it is given tokens and their choices of experts."""
         x, choices, *_ = (*arrays_of(args[:2]), None, None)
         if x is None or choices is None or is_float(choices) or x.shape[:-1] != choices.shape[:-1]:
             return forward(*args, **kw)
@@ -203,7 +203,7 @@ class Call:
 
 
 def lookup_of(table: str) -> str:
-    """Names a table's lookups apart from its use as a head."""
+    """The path that stands for a table's lookups, as distinct from its use as a head."""
     return f"{table}[]"
 
 

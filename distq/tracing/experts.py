@@ -36,7 +36,7 @@ class Experts:
         return in_groups(self.shape[0], self.in_a_run)
 
     def matrices(self, wanted: range) -> mx.array:
-        """Any consecutive experts."""
+        """The float32 matrices of any consecutive experts: (experts, rows, inputs)."""
         return mx.concatenate(
             [
                 self.expand(run)[max(wanted.start - run.start, 0) : wanted.stop - run.start]
@@ -53,7 +53,7 @@ Loaded = Mapping[str, mx.array | Experts]  # a part's weights by name, ready to 
 
 
 def run_path(stack: str, run: range) -> str:
-    """Where a run of experts goes by, as if it were a layer."""
+    """The path that stands for a run of a layer's experts, as if the run were a layer."""
     return f"{stack}.{run.start}"
 
 
@@ -130,7 +130,7 @@ class _Tiles:
 
 
 def _picked(rows: mx.array, places: np.ndarray) -> mx.array:
-    """Most models have sorted their tokens already."""
+    """The rows in the given order, without a copy if they are in it already."""
     if np.array_equal(places, np.arange(len(rows))):
         return rows
     return rows[mx.array(places.astype(np.int32))]

@@ -1,4 +1,4 @@
-"""Where the inverse of an AWQ scale might go. `anatomy` tries each."""
+"""Where the inverse of an AWQ scale might go. `wiring` tries each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

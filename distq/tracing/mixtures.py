@@ -33,7 +33,7 @@ def slots_by_expert(mixed: Mixed) -> np.ndarray:
 
 
 def gates_of(path: str, mixed: Mixed, run: Callable[[Steer], Trace], steer: Steer) -> mx.array:
-    """(tokens, experts a token). In place of its expert, each choice sounds one channel."""
+    """Each choice's gate, (tokens, choices), found by having each write to one channel alone."""
     count, width = mixed.choices.shape[-1], mixed.inputs.shape[-1]
     sounds = mx.broadcast_to(_LOUD * mx.eye(count, width), (*mixed.choices.shape, width))
     heard = hidden(run(replace(steer, outputs={**steer.outputs, path: sounds})).result)
@@ -41,7 +41,7 @@ def gates_of(path: str, mixed: Mixed, run: Callable[[Steer], Trace], steer: Stee
 
 
 def silenced(trace: Trace) -> dict[str, mx.array]:
-    """Outputs that take the mixtures out of a block."""
+    """Outputs to steer a block with, so that its mixtures add nothing."""
     given = {path: mixed.outputs for path, mixed in trace.mixtures.items()}
     return {path: mx.zeros_like(outputs) for path, outputs in given.items() if outputs is not None}
 
@@ -49,7 +49,7 @@ def silenced(trace: Trace) -> dict[str, mx.array]:
 def place_of(
     layers: list[str], experts: int, trace: Trace, run: Callable[[Steer], Trace]
 ) -> Place | None:
-    """None if the layers' rows cannot be told by token."""
+    """Find where layers stand in their mixture. None if their rows cannot be matched to tokens."""
     path, lead = layers[0].rpartition(".")[0], layers[0]
     if (mixed := trace.mixtures.get(path)) is None:
         return None

@@ -40,7 +40,7 @@ class StoredBlock:
         return itertools.chain([self.arrays], *(layer.values() for layer in self.held))
 
     def turned(self, rotation: Rotation) -> "StoredBlock":
-        """In another basis. The experts are turned where they lie, so this block is used up."""
+        """Return the block in a rotated basis. Its experts change in place, so drop this one."""
         for layer in self.held:
             for run in list(layer):
                 layer.put(run, rotation.applied(layer[run], self.arrays))

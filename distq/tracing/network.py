@@ -57,7 +57,7 @@ class Splits:
 
     @staticmethod
     def within(spare: int, whole_head: int, width: int) -> tuple["Splits", int]:
-        """The coarsest that `spare` bytes allow, and what it takes. whole_head: its extra bytes."""
+        """The largest pieces that `spare` bytes allow, and the bytes that they take."""
         # A power of four, so that a little more or less free memory changes nothing.
         piece = 4 ** int(math.log(max(spare // 4 // _PIECES_HELD, 1), 4))
         if whole_head <= spare * 3 // 4:
@@ -148,7 +148,7 @@ class Network:
             yield
 
     def lending(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
-        """For a call of the whole model, as it is."""
+        """Give the model these weights for the length of a plain call of the whole of it."""
         return self._running(None, weights)
 
     def expand(self, stored: Weights) -> Weights:
@@ -174,7 +174,7 @@ class Network:
 
     @functools.cached_property
     def experts_in_a_run(self) -> int:
-        """So many are expanded, stored and tuned as one array."""
+        """How many experts are expanded, stored and tuned as one array."""
         shapes = [layer.shape for layer in self.layers.values() if layer.kind == "experts"]
         fitting = (min(n // _LEAST_RUNS, _WEIGHTS_IN_A_RUN // math.prod(m)) for n, *m in shapes)
         return max(1, min(fitting, default=1))

@@ -21,7 +21,7 @@ _TOLERANCE, _SHARE_OF_TOKENS = 0.01, 0.7
 
 
 class DoesNotFold(Exception):
-    """The text says why."""
+    """The model cannot be rotated. The text says why."""
 
 
 def find_rotation(
@@ -65,7 +65,7 @@ def find_rotation(
 
 
 def _turns(probe: Stream, weights: Loaded, width: int) -> dict[str, Turn]:
-    """A block's. Whatever has a row for each channel and follows no norm is taken to write."""
+    """How a block's parameters turn. One with a row a channel, and no norm before it, writes."""
     turns, network = _readers(probe, weights, width), probe.network
     routed = next((turn for name, turn in turns.items() if network.holds_experts(name)), None)
     for name in (name for name in weights if name not in turns and name.endswith("weight")):
@@ -103,7 +103,7 @@ def _readers(probe: Stream, weights: Loaded, width: int) -> dict[str, Turn]:
 
 
 def _has_rows_of(found: mx.array, expected: mx.array) -> bool:
-    """In any order, since other gains send the tokens to other experts."""
+    """Whether the arrays have the same rows in any order, as routing may reorder them."""
     if found.shape != expected.shape:
         return False
     found, expected = (x.reshape(-1, x.shape[-1]) for x in (found, expected))

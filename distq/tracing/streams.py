@@ -81,7 +81,7 @@ class Stream:
         return hidden(self._joined(batch))
 
     def keep(self, state: State, batch: Batch, states: SpillMap, *also: object) -> None:
-        """Evaluate what became of a batch, and put it away by window."""
+        """Evaluate a batch's result, and store it in `states` by window."""
         mx.eval(arrays_of(state), also)
         arrays = arrays_of(state)
         apart = [
@@ -142,7 +142,7 @@ class Stream:
         return replace(self, outer=outer, expanded_outer=self.network.expand(outer))
 
     def running_in(self, dtypes: Dtypes) -> "Stream":
-        """As a checkpoint of these types will run, where that matters: only float16 overflows."""
+        """The stream in float16, if the checkpoint is, so that an overflow shows."""
         return replace(self, float16_but=dtypes.wide if dtypes.main == "float16" else None)
 
     def only(self, windows: range) -> "Stream":

@@ -52,5 +52,5 @@ def close(found: mx.array, expected: mx.array) -> bool:
 
 
 def noise(shape: tuple[int, ...]) -> mx.array:
-    """The same every time."""
+    """Random values from a fixed seed."""
     return mx.random.uniform(-1, 1, shape, key=mx.random.key(0))

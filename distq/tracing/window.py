@@ -49,7 +49,7 @@ def measure(network: Network, length: int, gradients: bool) -> Peaks:
 
 
 def _extrapolated(found: list[np.ndarray], doublings: int) -> np.ndarray:
-    """As a · length + b · length², through the last two."""
+    """Extend peaks to a longer window, by fitting a · length + b · length² to the last two."""
     last = found[-1]
     square = np.clip(2 * last - 4 * found[-2], 0, last) if len(found) > 1 else 0
     return np.asarray((last - square) * 2.0**doublings + square * 4.0**doublings)

@@ -127,7 +127,7 @@ def _require_finite(probe: Stream, weights: Loaded) -> None:
 
 
 def _require_room(probe: Stream, weights: Loaded) -> None:
-    """So that an overflow does not wait for the score. Some models clip it, and stay finite."""
+    """Refuse a block that overflows float16 now, long before the score would show it."""
     state = map_arrays(lambda array: cast_floats(array, mx.float16), probe.states[0])
     trace = probe.trace(weights, 0, state=state)
 

@@ -127,3 +127,15 @@ def test_tesseraq_knows_where_each_weight_lay_when_plain_rounding_wins(
     losses = report["blocks"][-1]["losses"]
     assert losses["nearest"] < losses["calibrated"]
     assert all(mx.abs(one.offsets).mean() > 0.2 for one in starts[-1].rounded.values())
+
+
+def test_distillation_changes_only_the_grids_of_the_same_checkpoint_and_lowers_its_kl(
+    quantize, llama
+):
+    flags = ["--bits", 2, "--preset", "nearest", "--tesseraq-steps", 1]
+    before, plain = quantize(llama, *flags, name="before")
+    after, distilled = quantize(llama, *flags, "--distill-steps", 8)
+    one, other = (mx.load(str(out / "model.safetensors")) for out in (before, after))
+    changed = {one[name].dtype for name in one if not mx.array_equal(one[name], other[name])}
+    assert changed == {mx.bfloat16}
+    assert distilled["quality"]["kl"] < plain["quality"]["kl"]
