@@ -21,7 +21,7 @@ from distq.events import Info, Listener, Notice, labelled
 from distq.parallel.weights import SharedModel
 from distq.plan import budget, fit
 from distq.plan.forecast import Forecast
-from distq.run import draft, ladder, migration, rescoring, start
+from distq.run import draft_head, ladder, migration, rescoring, start
 from distq.run.log import RunLog
 from distq.run.preparation import Prepared, planned, prepare
 from distq.run.publish import publish
@@ -115,7 +115,7 @@ def _completed(
         settings, folder, output = job.settings, job.start.folder, job.workspace.output
         if differ or settings.upload_repo or (output / places.OLD_DRAFT_FILE).exists():
             migration.upgrade(settings, folder, output)
-        draft.ensure(settings, folder, output, job.log)
+        draft_head.ensure(settings, folder, output, job.log)
         record = read_provenance(output)
         assert record is not None
         return QuantizeReport.from_json(record.report)

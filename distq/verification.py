@@ -6,7 +6,7 @@ from distq.backend import device, kernels
 from distq.calibration.corpus import Reader
 from distq.cluster import Cluster
 from distq.errors import UsageError
-from distq.evaluate import page, room
+from distq.evaluate import memory, page
 from distq.evaluate.passages import most_changed
 from distq.evaluate.quality import summarize
 from distq.evaluate.report import Findings, VerifyReport
@@ -55,7 +55,7 @@ def _compare(settings: VerifySettings, cluster: Cluster, report: Listener) -> li
         report(Notice(f"{first.name} wrote the text itself, which flatters it. Give --data FILE."))
 
     # The walk ends, and frees its streams, before any model is loaded whole.
-    budget = room.fit([*filter(None, [source]), *models], corpus.windows.shape[1], cluster)
+    budget = memory.fit([*filter(None, [source]), *models], corpus.windows.shape[1], cluster)
     bases = [subject.basis for subject in subjects.checkpoints]
     measured = list(Walk(source, corpus.windows, cluster, report, budget).through(models, bases))
     reviewer = cluster.lead(lambda: reviewer.beside(subjects.source, report))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from distq.cli import habits
+from distq.cli import mlx_lm_flags
 from distq.cli.flags import SIZE_FLAGS, Flags, Several, fill
 from distq.errors import UsageError
 from distq.settings import PRESETS, QuantizeSettings, flag
@@ -94,11 +94,11 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     machines.value("shares", str, "N,N", "each rank's share of the work (default: by its speed)")
 
     add_gate_flags(Flags(parser, QuantizeSettings, "checks"))
-    habits.add_flags(parser)
+    mlx_lm_flags.add_flags(parser)
 
 
 def read_job(options: argparse.Namespace) -> QuantizeSettings:
-    habits.translate(options)
+    mlx_lm_flags.translate(options)
     lists = [field for field in SIZE_FLAGS if isinstance(getattr(options, field), Several)]
     others = [
         field for field in SIZE_FLAGS if getattr(options, field) is not None and field not in lists

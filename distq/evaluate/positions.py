@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distq.cluster import Cluster
-from distq.evaluate import room
+from distq.evaluate import memory
 from distq.evaluate.walk import Walk
 from distq.events import Listener
 from distq.sources.folder import ModelFolder
@@ -41,7 +41,7 @@ def kl_by_position(
     """On one rank, a block at a time. Each stretch is as long as all before it."""
     alone = Cluster()
     theirs, ours = (TracedModel(folder, trusted, alone) for folder in (source, checkpoint))
-    budget = room.fit([theirs, ours], window.shape[1], alone)
+    budget = memory.fit([theirs, ours], window.shape[1], alone)
     kl = Walk(theirs, window, alone, report, budget).scores_alone(ours).joined("kl")
     edges = [
         0,

@@ -8,7 +8,7 @@ from distq.backend import kernels
 from distq.calibration.corpus import Corpus, Reader, window_length
 from distq.checkpoint import card
 from distq.checkpoint.provenance import read_provenance
-from distq.evaluate import marks, room
+from distq.evaluate import marks, memory
 from distq.evaluate.quality import summarize, verdict_to_publish
 from distq.evaluate.walk import Walk
 from distq.events import Info, Listener
@@ -32,7 +32,7 @@ def on_one_text(
     corpus = cluster.lead(lambda: _unseen(list(made), settings, source.folder, report))
     for model in models:
         model.fetch()
-    budget = room.fit(models, corpus.windows.shape[1], cluster)
+    budget = memory.fit(models, corpus.windows.shape[1], cluster)
     walk, scored = Walk(source, corpus.windows, cluster, report, budget), []
     for own, checkpoint in zip(made.values(), checkpoints, strict=True):
         quality = summarize(walk.scores_alone(checkpoint), corpus.kinds)
