@@ -1,6 +1,6 @@
 """Run distq and its peers on the same calibration windows, and score them alike.
 
-Each result is saved as it ends, and is run again only once its row is deleted.
+Checkpoints and results are kept. To run one again, delete its folder and its rows.
 """
 
 import argparse
@@ -39,6 +39,7 @@ DEFAULT_METHODS = [*VARIANTS, *PEERS]
 VARIANTS |= {f"{name}+awq": [*flags, "--awq"] for name, flags in VARIANTS.items()}
 # mlx-lm's model asks for 8 bits in these, and the comparison is at uniform bits.
 RAISED_LAYERS = {"ibm-granite/granite-3.1-1b-a400m-instruct": ("*.o_proj", "*.down_proj")}
+WIDE_ENOUGH = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
 SAMPLES, LENGTH, SCORED_WINDOWS, GROUP_SIZE, EMBED_BITS = 64, 256, 16, 64, 8
 
 
@@ -46,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", type=Path, required=True, help="text to calibrate on")
-    parser.add_argument("--text", type=Path, required=True, help="text to score on")
+    parser.add_argument("--text", type=Path, nargs="+", required=True, help="texts to score on")
     parser.add_argument("--work-dir", type=Path, required=True, help="keeps the checkpoints")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".json"))
     parser.add_argument("--bits", type=int, nargs="+", default=[4, 3, 2])
@@ -68,22 +69,32 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
-    job = {"model": options.model, "data": options.data.name, "text": options.text.name}
+    job = {"model": options.model, "data": options.data.name}
     job |= {"windows": windows_in_words(options), "embed_bits": options.embed_bits}
-    rows = json.loads(options.results.read_text()) if options.results.exists() else []
+    runs = []
     for bits, method, seed in itertools.product(options.bits, options.methods, options.seeds):
-        key = job | {"method": method, "bits": bits, "group_size": options.group_size, "seed": seed}
-        if any(key.items() <= row.items() for row in rows):
-            continue
         if reason := why_skipped(method, bits, options):
             print(f"Skipping {method} at {bits} bits: {reason}.", file=sys.stderr)
-            continue
-        rows.append(key | score(checkpoint_for(method, bits, seed, options), options))
+        else:
+            runs.append(
+                {"method": method, "bits": bits, "group_size": options.group_size, "seed": seed}
+            )
+    for text in options.text:
+        scored, rows = job | {"text": text.name}, read(options.results)
+        keys = [scored | run for run in runs]
+        keys = [key for key in keys if not any(key.items() <= row.items() for row in rows)]
+        made = [checkpoint_for(key["method"], key["bits"], key["seed"], options) for key in keys]
+        new = [key | row for key, row in zip(keys, scores(made, text, options), strict=True)]
+        rows = read(options.results) + new  # another benchmark may have added some by now
         options.results.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-    shown = [row for row in rows if job.items() <= row.items()]
-    print(quality_report.table(shown))
-    if options.plot is not None:
-        quality_report.plot(shown, options.plot)
+        shown = [row for row in rows if scored.items() <= row.items()]
+        print(f"On {text.name}:\n\n{quality_report.table(shown)}")
+        if options.plot is not None and text == options.text[0]:
+            quality_report.plot(shown, options.plot)
+
+
+def read(results: Path) -> list[dict[str, Any]]:
+    return json.loads(results.read_text()) if results.exists() else []
 
 
 def windows_in_words(options: argparse.Namespace) -> str:
@@ -93,8 +104,8 @@ def windows_in_words(options: argparse.Namespace) -> str:
 def why_skipped(method: str, bits: int, options: argparse.Namespace) -> str | None:
     if method == "mlx-gptq" and bits not in (2, 4, 8):
         return "it does not offer that width"
-    if GGUF.get(method, bits) != bits or (method in GGUF and "gpt2" not in options.model):
-        return f"it is set up for GPT-2 at {GGUF[method]} bits"
+    if GGUF.get(method, bits) != bits or (method in GGUF and options.model not in WIDE_ENOUGH):
+        return f"it needs {GGUF[method]} bits, and widths that divide by 256"
     if method == "autoround" and options.autoround_python is None:
         return "no --autoround-python was given"
     return None
@@ -166,11 +177,17 @@ def save_windows(options: argparse.Namespace, seed: int, file: Path) -> Path:
     return file
 
 
-def score(checkpoint: Path, options: argparse.Namespace) -> dict[str, Any]:
-    flags = ["--source", options.model, "--data", options.text, "--json"]
+def scores(made: list[Path], text: Path, options: argparse.Namespace) -> list[dict[str, Any]]:
+    """In one command, so that the source runs once."""
+    if not made:
+        return []
+    flags = ["--source", options.model, "--data", text, "--json", "--max-tokens", 0]
     flags += ["--num-samples", SCORED_WINDOWS, "--sequence-length", LENGTH]
-    flags += ["--max-tokens", 0]
-    report = json.loads(execute([*DISTQ, "verify", checkpoint, *flags]))
+    document = json.loads(execute([*DISTQ, "verify", *made, *flags]))
+    return list(map(figures, made, document.get("checkpoints", [document])))
+
+
+def figures(checkpoint: Path, report: dict[str, Any]) -> dict[str, Any]:
     timed, record = seconds_file(checkpoint), checkpoint / "distq.json"
     held_out = json.loads(record.read_text())["report"]["quality"] if record.exists() else None
     if (peer := checkpoint / "peer.json").exists():  # a GGUF file is scored once it is expanded

@@ -13,8 +13,9 @@ import numpy as np
 from benchmarks.peers.job import Job, Report
 
 # By each of llama.cpp's types, the bits that it stands beside.
-GGUF = {"gguf-Q4_K_S": 4, "gguf-IQ4_XS": 4, "gguf-Q3_K_S": 3, "gguf-IQ3_S": 3, "gguf-IQ2_M": 2}
-METHODS = ("mlx-awq", "mlx-gptq", "mlx-dwq", "autoround", *GGUF)
+_TYPES = {8: "Q8_0", 4: "Q4_K_M Q4_K_S IQ4_NL IQ4_XS", 3: "Q3_K_S IQ3_S", 2: "IQ2_M"}
+GGUF = {f"gguf-{kind}": bits for bits, kinds in _TYPES.items() for kind in kinds.split()}
+METHODS = ("mlx-convert", "mlx-mixed", "mlx-awq", "mlx-gptq", "mlx-dwq", "autoround", *GGUF)
 TUNABLE = {"learning_rate": "mlx-dwq", "batch_size": "mlx-dwq", "sym": "autoround"}
 
 

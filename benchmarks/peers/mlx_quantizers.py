@@ -1,4 +1,4 @@
-"""mlx-lm's AWQ, GPTQ and DWQ, on the same CPU fast path as distq."""
+"""mlx-lm's plain and mixed rounding, AWQ, GPTQ and DWQ, on the same CPU fast path as distq."""
 
 import copy
 from importlib.metadata import version
@@ -7,6 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.optimizers
+from mlx import nn
+from mlx_lm.convert import mixed_quant_predicate_builder
 from mlx_lm.quant import awq, dwq, gptq
 
 from benchmarks.peers.checkpoint import Checkpoint
@@ -70,7 +72,27 @@ def run_dwq(checkpoint: Checkpoint, job: Job) -> dict[str, Any]:
     return settings
 
 
+def run_convert(checkpoint: Checkpoint, _: Job) -> dict[str, Any]:
+    checkpoint.model.set_dtype(checkpoint.dtype)  # in which mlx_lm.convert rounds
+    checkpoint.round_to_nearest()
+    return {}
+
+
+def run_mixed(checkpoint: Checkpoint, job: Job) -> dict[str, Any]:
+    recipe = {2: "mixed_2_6", 3: "mixed_3_4", 4: "mixed_4_6"}[job.bits]
+    precision_of = mixed_quant_predicate_builder(recipe, checkpoint.model, job.group_size)
+    checkpoint.model.set_dtype(checkpoint.dtype)
+    nn.quantize(
+        checkpoint.model,
+        class_predicate=lambda path, layer: (
+            isinstance(layer, nn.Linear) and "lm_head" not in path and precision_of(path, layer)
+        ),
+    )
+    return run_convert(checkpoint, job) | {"recipe": recipe}
+
+
 QUANTIZERS = {"mlx-awq": run_awq, "mlx-gptq": run_gptq, "mlx-dwq": run_dwq}
+QUANTIZERS |= {"mlx-convert": run_convert, "mlx-mixed": run_mixed}
 
 
 def run(job: Job, path: Path, report: Report) -> None:
