@@ -14,6 +14,7 @@ CASES = {
     "more samples": (2, 512, 1408, "bfloat16", 48, 256, "1.1GB"),
     "ten times those": (2, 512, 1408, "bfloat16", 480, 256, "1.1GB"),
     "6 GB": (134, 1024, 2816, "float32", 2, 32, "2GB"),
+    "INT4": (124, 2048, 8192, "bfloat16", 2, 32, "2GB"),
 }
 _TOKENIZER, _VOCABULARY = "HuggingFaceTB/SmolLM2-135M", 49152
 
@@ -28,11 +29,19 @@ def main() -> None:
     rows = []
     for name in options.cases:
         blocks, width, mlp, dtype, samples, length, limit = CASES[name]
+        is_int4 = name == "INT4"  # its values are kept, so there is nothing to calibrate
         with tempfile.TemporaryDirectory() as folder:
             config = models.llama_config(blocks, width, mlp, _VOCABULARY, dtype)
-            source = models.random_llama(config, _TOKENIZER, Path(folder) / "source")
+            source = models.random_llama(config, _TOKENIZER, Path(folder) / "source", is_int4)
             size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
-            flags = ["--model", source, "--preset", "fast", "--data", options.data]
+            flags = [
+                "--model",
+                source,
+                "--preset",
+                "nearest" if is_int4 else "fast",
+                "--data",
+                options.data,
+            ]
             flags += ["--num-samples", samples, "--sequence-length", length, "--dtype", "bfloat16"]
             flags += ["--max-memory", limit] if limit else []
             before = runs.cpu_seconds()

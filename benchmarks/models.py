@@ -41,9 +41,17 @@ def llama_config(blocks: int, width: int, mlp: int, vocabulary: int, dtype: str)
     }
 
 
-def random_llama(config: dict[str, Any], tokenizer_of: str, folder: Path) -> Path:
+def random_llama(
+    config: dict[str, Any], tokenizer_of: str, folder: Path, int4: bool = False
+) -> Path:
     """A shard for each block. The blocks are copies of one, which costs the same to quantize."""
-    _start(locate(tokenizer_of).path, config, folder)
+    scheme = {"weights": {"type": "int", "num_bits": 4, "symmetric": True, "group_size": 32}}
+    entry = {"quant_method": "compressed-tensors", "config_groups": {"0": scheme}}
+    _start(
+        locate(tokenizer_of).path,
+        config | {"quantization_config": entry} if int4 else config,
+        folder,
+    )
     width, mlp, dtype = config["hidden_size"], config["intermediate_size"], config["torch_dtype"]
     shared = 128 * config["num_key_value_heads"]
 
@@ -60,10 +68,17 @@ def random_llama(config: dict[str, Any], tokenizer_of: str, folder: Path) -> Pat
         **{f"mlp.{name}_proj": matrix(mlp, width) for name in ("gate", "up")},
         "mlp.down_proj": matrix(width, mlp),
     }
+    outer, block = ({f"{name}.weight": a for name, a in part.items()} for part in (outer, block))
+    for name in [name for name, array in block.items() if int4 and array.ndim == 2]:
+        rows, inputs = block.pop(name).shape
+        block[f"{name}_packed"] = mx.random.randint(0, 256, (rows, inputs // 2), mx.uint8).view(
+            mx.int32
+        )
+        block[f"{name}_scale"] = mx.full((rows, inputs // 32), 0.02 * inputs**-0.5, mx.bfloat16)
     shards = [("", outer)]
     shards += [(f"model.layers.{index}.", block) for index in range(config["num_hidden_layers"])]
     for number, (prefix, arrays) in enumerate(shards):
-        named = {f"{prefix}{name}.weight": array for name, array in arrays.items()}
+        named = {f"{prefix}{name}": array for name, array in arrays.items()}
         mx.save_safetensors(str(folder / f"model-{number:05}.safetensors"), named)
     return folder
 

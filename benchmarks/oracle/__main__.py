@@ -13,6 +13,7 @@ from benchmarks.sweep.configs import model_types  # first, as it sets MLX up
 import transformers
 from mlx_lm.utils import MODEL_REMAPPING
 
+from benchmarks.oracle import sizes
 from benchmarks.oracle.judge import Verdict, judge
 from distq.backend.kernels import fast_kernels
 
@@ -24,6 +25,7 @@ def main() -> int:
     known = sorted(
         t for t in {*model_types(), *MODEL_REMAPPING} if t in transformers.CONFIG_MAPPING
     )
+    known += ["deepseek_v4", "step3p7", *sizes.VARIANTS]  # mlx-vlm runs the first two
     parser = argparse.ArgumentParser(prog="scripts/oracle.sh", description=__doc__)
     parser.add_argument("--python", required=True, help="of an environment with PyTorch")
     parser.add_argument("--types", nargs="+", choices=known, default=known, metavar="TYPE")

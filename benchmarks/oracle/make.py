@@ -47,17 +47,19 @@ def fields_of(kind, values):
     return copy.deepcopy({name: value for name, value in given.items() if value is not None})
 
 
-def tiny_config(model_type):
+def tiny_config(name):
+    model_type, changes = sizes.VARIANTS.get(name, (name, {}))
     kind = CONFIG_MAPPING[model_type]
     if "text_config" not in kind.sub_configs:
-        config = kind(**fields_of(kind, sizes.TEXT))
+        config = kind(**fields_of(kind, sizes.TEXT) | changes)
     else:
         parts = {}
         for name in kind.sub_configs:
             if (part := getattr(kind(), name)) is not None:
                 values = sizes.TEXT if name == "text_config" else sizes.TOWER
                 parts[name] = fields_of(type(part), values) | {"model_type": part.model_type}
-        config = kind(**parts)
+                parts[name] |= changes if name == "text_config" else {}
+        config = kind(**parts, **sizes.OUTSIDE.get(model_type, {}))
     fixed = sizes.OVERRIDES.get(config.get_text_config().model_type, {}).get("rope_theta")
     for number, rope in enumerate(ropes_of(config)):
         rope["rope_theta"] = fixed or sizes.ROPE_THETA / (1 + 9 * number)

@@ -96,6 +96,11 @@ OVERRIDES = {
     "gemma4_text": {"global_head_dim": 32, "layer_types": [SLIDING, FULL] * 2},
     "granitemoehybrid": _MAMBA,
     "bailing_hybrid": _LATENT,
+    "deepseek_v4": {"num_key_value_heads": 1, "head_dim": 32, "o_groups": 2, "o_lora_rank": 32},
+    "minimax_m3_vl_text": {"rotary_dim": 8},
+    "mimo_v2_flash": {"head_dim": 24, "num_experts_per_tok": 3},
+    "step3p5": {"query_pre_attn_scalar": None, "share_expert_dim": 32}
+    | {"layer_types": [FULL, SLIDING] * 2, "num_sliding_attention_heads": 6},
     "dots1": {"n_shared_experts": 1, "max_window_layers": 4},
     "gptj": {"rotary_dim": 8, "n_inner": None},
     "gpt2": {"n_inner": None},
@@ -131,3 +136,21 @@ OVERRIDES = {
         "rms_norm_eps": None,
     },
 }
+
+# Releases that differ from their type's defaults: by name, the type and its text's fields.
+VARIANTS = {
+    "deepseek_v4-yarn": (
+        "deepseek_v4",
+        {"rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 16}},
+    ),
+    "glm_moe_dsa-shared": (
+        "glm_moe_dsa",
+        {"indexer_types": ["full", "shared"] * 2, "index_topk": 30, "index_n_heads": 32},
+    ),
+    "gemma4-experts": (
+        "gemma4",
+        {"enable_moe_block": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"use_bidirectional_attention": "vision", "top_k_experts": 4},
+    ),
+}
+OUTSIDE = {"kimi_k25": {"tie_word_embeddings": False}}  # as it is released; mlx-lm never ties it

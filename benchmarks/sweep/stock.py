@@ -1,5 +1,6 @@
-"""What stock mlx-lm makes of a checkpoint: the judge of the sweep."""
+"""What stock mlx-lm, or else mlx-vlm, makes of a checkpoint: the judge of the sweep."""
 
+import json
 from pathlib import Path
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from distq.sources.loaders import needs_mlx_vlm
 from tests import tiny
 
 WINDOW = 32
@@ -17,7 +19,12 @@ _NEVER = -1e4  # stands for a logit of minus infinity, so that differences stay 
 
 def load(folder: Path) -> tuple[nn.Module, TokenizerWrapper]:
     """In float32, the one type in which MLX runs unquantized experts on a CPU."""
-    model, tokenizer = mlx_lm.load(str(folder))
+    if needs_mlx_vlm(json.loads((folder / "config.json").read_text())):
+        from mlx_vlm.utils import load_model
+
+        model, tokenizer = load_model(folder).language_model, mlx_lm.utils.load_tokenizer(folder)
+    else:
+        model, tokenizer = mlx_lm.load(str(folder))
     model.set_dtype(mx.float32)
     return model, tokenizer
 
@@ -34,6 +41,7 @@ def predict(model: nn.Module, windows: np.ndarray) -> np.ndarray:
     With a cache, as in generation, because some blocks share keys and values only through it.
     """
     rows = [model(mx.array(row)[None], cache=make_prompt_cache(model)) for row in windows]
+    rows = [getattr(row, "logits", row) for row in rows]
     logits = np.maximum(np.array(mx.concatenate(rows).astype(mx.float32)), _NEVER)
     logits -= logits.max(-1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))

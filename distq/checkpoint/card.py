@@ -78,7 +78,10 @@ def write(folder: Path, source: ModelFolder, made: Provenance, about: About) -> 
         facts["vision tower"] = "unquantized" if vision else "left out: this model takes no images"
     if made.has_draft:
         facts["multi-token prediction"] = DRAFT_FACT
-    use = "mlx_vlm.generate --image IMAGE" if vision else "mlx_lm.generate"
+    if source.loader == "mlx-vlm":
+        facts["loader"] = "mlx-vlm; mlx-lm does not run this model"
+    use = f"{source.loader.replace('-', '_')}.generate"
+    use = "mlx_vlm.generate --image IMAGE" if vision else use
     fits = {f"{fit['memory_gb']} GB": f"{fit['context']:,}" for fit in report["fits"]}
     blocks = [
         f"---\n{CardData(**front).to_yaml()}\n---",

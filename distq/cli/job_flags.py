@@ -43,7 +43,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
         "group_size", int, "N", "weights that share a scale: 32, 64 or 128", "--q-group-size"
     )
     stored.value("mode", str, "NAME", f"affine, {', '.join(FLOAT_MODES)}", "--q-mode")
-    stored.toggle("keep_mxfp4", "leave MXFP4 experts as they are (default: from 4 bits)")
+    stored.toggle("keep_mxfp4", "keep a source's own MXFP4 or INT4 values (default: from 4 bits)")
     stored.value(
         "embed_bits", int, "N", "for embeddings (default: --bits + 1, from 4 to 6; 8 at 8)"
     )

@@ -157,6 +157,6 @@ def require_room_to_answer(folder: ModelFolder) -> None:
 def _stored_bytes(folder: ModelFolder) -> int | None:
     """None if the weights are not here, as when a finished job is repeated without them."""
     try:
-        return sum(file.stat().st_size for file in folder.weight_files())
+        return sum(file.stat().st_size for file in folder.stored_files())
     except DistqError:
         return None

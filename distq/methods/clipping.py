@@ -9,12 +9,14 @@ from dataclasses import replace
 from typing import cast
 
 import mlx.core as mx
+import numpy as np
 
 from distq.methods import floats
-from distq.methods.grid import LEAST_SCALE, Grid, group_sums
+from distq.methods.grid import LEAST_SCALE, Grid, group_sums, held_as
 from distq.settings import Precision
 
 _SHRINK_STEPS = 8
+_GROUPS_AT_ONCE = 2**12
 _LEAST_RANGE = {2: 0.44, 3: 0.6, 4: 0.76, 5: 0.84, 6: 0.92, 8: 0.98}
 
 
@@ -29,6 +31,37 @@ def stock_range(weight: mx.array, precision: Precision) -> Grid:
 def full_range(weight: mx.array, precision: Precision) -> Grid:
     """The grid from each group's least weight to its greatest."""
     return _spanning(*_extremes(weight, precision), precision.bits)
+
+
+def symmetric_range(weight: mx.array, precision: Precision, dtype: mx.Dtype) -> Grid:
+    """Find again the grid of a weight that is scale · integer, with each scale a `dtype`.
+
+    A group's least weight but zero is nearly always one step. Only the others need a search.
+    """
+    groups, half = mx.unflatten(weight, -1, (-1, precision.group_size)), 2 ** (precision.bits - 1)
+
+    def misses(groups: mx.array, scales: mx.array) -> mx.array:
+        found = mx.clip(mx.round(groups / scales), -half, half - 1) * scales
+        return mx.abs(held_as(found, dtype) - groups).max(-1, keepdims=True)
+
+    sizes = mx.abs(groups)
+    scales = mx.where(sizes > 0, sizes, mx.inf).min(-1, keepdims=True)
+    scales = mx.where(mx.isinf(scales), 1, scales)
+    if len(places := mx.array(np.flatnonzero(np.asarray(misses(groups, scales) > 0)))):
+        eps, steps = (
+            float(mx.finfo(dtype).eps),
+            [s * k for k in range(1, half + 1) for s in (1, -1)],
+        )
+        factors = mx.array([(1 + ulps * eps) / k for k in steps for ulps in (0, -0.5, 0.5, -1, 1)])
+        flat, rest = scales.reshape(-1, 1), groups.reshape(-1, precision.group_size)
+        for start in range(0, len(places), _GROUPS_AT_ONCE):
+            some = places[start : start + _GROUPS_AT_ONCE]
+            tried = held_as(flat[some] * factors, dtype)
+            best = misses(rest[some][:, None], tried[..., None]).argmin(1)
+            flat[some] = mx.take_along_axis(tried, best, 1)
+            mx.eval(flat)
+        scales = flat.reshape(scales.shape)
+    return Grid(scales, -half * scales, precision.bits)
 
 
 def search_range(weight: mx.array, importance: mx.array, precision: Precision) -> Grid:

@@ -54,13 +54,14 @@ class Grid:
     def through(self, dtype: mx.Dtype) -> "Grid":
         """The grid as a checkpoint of this dtype will hold it."""
         if not self.is_affine:
-            return self
+            stored = floats.stored_scales(self.scales, self.mode)
+            return replace(self, scales=floats.read_scales(mx.maximum(stored, 1), self.mode))
         return Grid(held_as(self.scales, dtype), held_as(self.biases, dtype), self.bits)
 
     def settled(self, dtype: mx.Dtype) -> "Grid":
         """As `through`, for codes that are fixed: the bias makes up for the scale's rounding."""
         if not self.is_affine:
-            return self
+            return self.through(dtype)
         scales = held_as(self.scales, dtype)
         scales = mx.where(scales == 0, held_as(mx.array(LEAST_SCALE), dtype), scales)
         biases = self.biases + (self.scales - scales) * (self.top / 2)

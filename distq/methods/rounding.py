@@ -35,10 +35,14 @@ class Linear:
 
 @dataclass(frozen=True)
 class Rounder:
-    """dtype: the checkpoint's, in which every grid is held."""
+    """dtype: the checkpoint's, in which every grid is held.
+
+    finds_grids: the weights are on a grid already, as in a release of few bits.
+    """
 
     recipe: Recipe
     dtype: mx.Dtype
+    finds_grids: bool = False
 
     def calibrated(self, linears: dict[int, Linear], factors: Factors) -> dict[int, Rounded]:
         """Linears that share a Hessian. Those of one precision go through GPTQ together."""
@@ -76,7 +80,9 @@ class Rounder:
         return Rounded.join(done, weight.ndim - 2)
 
     def grid(self, weight: mx.array, importance: mx.array, precision: Precision) -> Grid:
-        if not self.recipe.range_search:
+        if self.finds_grids and precision.mode == "affine":
+            return clipping.symmetric_range(weight, precision, self.dtype)
+        if self.finds_grids or not self.recipe.range_search:
             return clipping.stock_range(weight, precision).through(self.dtype)
         runs = (weight[..., rows, :] for rows in _runs(weight, WEIGHTS_AT_ONCE))
         grids = [clipping.search_range(run, importance, precision) for run in runs]

@@ -124,7 +124,8 @@ class SharedModel(TracedModel):
     def _send_every_part(self, transfers: Transfers) -> tuple[wire.Kinds, dict[str, Tensor]]:
         """Each goes to whoever asks for it. Returns what the files' headers say."""
         release, by_part = reading.released(self.folder), defaultdict(list)
-        spans = dict(item for file in self.folder.weight_files() for item in _spans(file))
+        held = self.folder.tensors().items()
+        spans = {name: span for file, own in held for name, span in _spans(file) if name in own}
         for name, array in self.files.open(release).items():
             by_part[self.network.part_of(name)].append(array)
         for part in (None, *range(self.network.depth)):
@@ -143,7 +144,7 @@ def _places(folder: ModelFolder) -> list[Path]:
 def _stamp(folder: ModelFolder) -> object:
     """What a copy must match. None if there is no whole one."""
     with contextlib.suppress(OSError, ValueError, DistqError):
-        sizes = {file.name: file.stat().st_size for file in folder.weight_files()}
+        sizes = {file.name: file.stat().st_size for file in folder.stored_files()}
         return sizes, folder.revision or folder_digest(folder)
     return None
 

@@ -65,9 +65,12 @@ def announce(
     if work.recipe.awq:
         report(Info("AWQ's scales change the basis, so the source's adapters will not fit."))
     if precisions.kept:
-        report(
-            Info("The source's MXFP4 experts are kept as they are. --no-keep-mxfp4 rounds them.")
-        )
+        count = len(precisions.kept)
+        report(Info(f"{count} layers keep the source's own values. --no-keep-mxfp4 rounds them."))
+    if source.folder.loader == "mlx-vlm":
+        report(Info("Loader: mlx-vlm. mlx-lm does not run this model."))
+    if settings.mode == "nvfp4" and not work.recipe.awq:
+        report(Info("nvfp4's small scales underflow. --awq lifts them, and loses less."))
     if obstacle := swift.obstacle(source.folder, plan.layers):
         report(Notice(obstacle))
     alike: dict[tuple[str, str], list[str]] = {}

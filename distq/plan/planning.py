@@ -95,7 +95,9 @@ def make_plan(
 
 def precisions_of(settings: QuantizeSettings, source: TracedModel) -> Precisions:
     target = settings.target_bytes(source.network.weight_count)
-    return _with_carried(choose_precisions(source.network, settings, source.folder), source, target)
+    exact = source.cluster.lead(source.files.exact)
+    precisions = choose_precisions(source.network, settings, source.folder, exact)
+    return _with_carried(precisions, source, target)
 
 
 def work_of(
@@ -134,7 +136,8 @@ def fitted(
 
     dtypes = source.fetch()
     report_new_remarks(source.folder, report)
-    precisions = replace(plan.precisions, dtype=settings.dtype or dtypes.main)
+    settings = swift.with_defaults(settings, source.folder)
+    precisions = replace(precisions_of(settings, source), dtype=settings.dtype or dtypes.main)
     precisions = precisions.keeping_wide(dtypes.wide, source.network, settings)
     if wide := sorted(precisions.precise - plan.precisions.precise):
         more = f" and {len(wide) - 1} more" * (len(wide) > 1)
@@ -142,7 +145,10 @@ def fitted(
     precisions = _with_carried(precisions, source, plan.target)
     if begun and begun.layers and begun.dtype:  # whatever this release would choose
         precise = precisions.precise - {f"{path}.weight" for path in begun.layers}
-        precisions = replace(precisions, layers=begun.layers, dtype=begun.dtype, precise=precise)
+        kept = frozenset(p for p in precisions.kept if begun.layers.get(p) == precisions.layers[p])
+        precisions = replace(
+            precisions, layers=begun.layers, dtype=begun.dtype, precise=precise, kept=kept
+        )
     copies = zip(now, cluster.all_gather(source.is_local), strict=True)
     now = [replace(machine, has_source=has_source) for machine, has_source in copies]
     new = _laid_out(settings, source, precisions, now, peaks, begun, outputs)

@@ -3,7 +3,7 @@
 import fnmatch
 import math
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 
 from distq.checkpoint import swift
@@ -31,7 +31,7 @@ class Precisions:
     twice: layers that are stored a second time, under another name.
     counts_all: whether a target counts those two, as a size does, and bits a weight do not.
     raised: by the flag that would lift it, the bytes that a rule of mlx-lm's model adds.
-    kept: experts that stay in the source's own MXFP4.
+    kept: layers that keep the source's own few-bit values.
     """
 
     layers: dict[str, Precision]
@@ -146,19 +146,20 @@ class Precisions:
 
 
 def choose_precisions(
-    network: Network, settings: QuantizeSettings, folder: ModelFolder
+    network: Network,
+    settings: QuantizeSettings,
+    folder: ModelFolder,
+    exact: Mapping[str, Precision],
 ) -> Precisions:
+    """exact: by path, the precisions in which the source's own values can be kept."""
     dtype = settings.dtype or folder.declared_dtype
     head, pins = network.dataflow.head, _pinned_bits(network, settings)
     has_target = settings.target_bytes(network.weight_count) is not None
     precisions, notes, choices, raised = {}, {}, {}, Counter[str]()
-    kept = _kept(network, settings, folder) - pins.keys()
+    kept = {p: one for p, one in _kept(network, settings, exact).items() if p not in pins}
     for path, layer in network.layers.items():
         (wanted, free), width = _wanted(network, path, head, settings), layer.shape[-1]
         sizes = [size for size in GROUP_SIZES if width % size == 0]
-        if path in kept:
-            precisions[path] = FLOAT_MODES["mxfp4"]
-            continue
         if not sizes:
             notes[path] = f"not quantized: no group size divides its width of {width}"
             continue
@@ -167,6 +168,9 @@ def choose_precisions(
             continue
         if swift.needs_plain(folder.config, path) and path not in pins:
             notes[path] = "not quantized, so that both mlx-lm and MLX Swift read it as it is"
+            continue
+        if path in kept:
+            precisions[path] = kept[path]
             continue
         if (asked := _asked_bits(network, path)) == 0 and path not in pins:
             notes[path] = "not quantized, as the model asks"
@@ -207,26 +211,34 @@ def choose_precisions(
         frozenset(precise),
         counts_all=settings.target_bits is None,
         raised=+raised,
-        kept=kept,
+        kept=frozenset(kept.keys() & precisions),
     )
 
 
-def _kept(network: Network, settings: QuantizeSettings, folder: ModelFolder) -> frozenset[str]:
-    """The experts that stay in MXFP4. By default only a job that wants them smaller rounds them."""
-    has_them = folder.quantization.get("quant_method") == "mxfp4"
-    if settings.keep_mxfp4 and not (has_them and folder.adapter is None):
+def _kept(
+    network: Network, settings: QuantizeSettings, exact: Mapping[str, Precision]
+) -> dict[str, Precision]:
+    """Rounding few-bit values again only loses, so by default only a smaller job does that."""
+    if settings.keep_mxfp4 and not exact:
         raise UsageError(
-            f"{settings.model} has no MXFP4 experts, or an adapter changes them. Drop --keep-mxfp4."
+            f"{settings.model} has no MXFP4 or INT4 values to keep, or an adapter changes them. "
+            "Drop --keep-mxfp4."
         )
-    keeps = has_them and settings.keeps_mxfp4 and folder.adapter is None
-    return frozenset(p for p, layer in network.layers.items() if keeps and layer.kind == "experts")
+    layers = {p: one for p, one in network.layers.items() if one.part is not None and p in exact}
+    return {
+        path: exact[path]
+        for path, layer in layers.items()
+        if settings.keeps(exact[path].bits) and not _is_router(network, layer)
+    }
 
 
 def _asked_bits(network: Network, path: str) -> int | None:
     """What mlx-lm's model wants for a layer: 0 for unquantized, or None if it has no wish."""
     predicate = getattr(network.model, "quant_predicate", None)
     wish = predicate(path, network.modules[path]) if predicate else True
-    return wish.get("bits") if isinstance(wish, dict) else None if wish else 0
+    if isinstance(wish, dict):  # one with a mode only describes the maker's own release
+        return wish.get("bits") if wish.get("mode", "affine") == "affine" else None
+    return None if wish else 0
 
 
 def _is_slight(network: Network, path: str) -> bool:

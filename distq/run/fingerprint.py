@@ -18,6 +18,7 @@ from distq.events import Info, Listener
 from distq.settings import QuantizeSettings, flag
 from distq.settings.data import DataSettings
 from distq.settings.gates import GateSettings
+from distq.sources import few_bits
 from distq.sources.folder import ModelFolder
 from distq.sources.identity import identity, template_digest, tokenizer_digest
 
@@ -78,8 +79,8 @@ def _effective(settings: QuantizeSettings, folder: ModelFolder) -> dict[str, Any
     found = ({} if settings.time else dataclasses.asdict(settings.recipe)) | {
         "sequence_length": length
     }
-    if folder.quantization.get("quant_method") == "mxfp4":
-        found["keep_mxfp4"] = settings.keeps_mxfp4 and folder.adapter is None
+    if exact := few_bits.promised(folder.config, folder.quantization):
+        found["keep_mxfp4"] = settings.keeps(exact.bits) and folder.adapter is None
     for table, precision in (
         ("embed", settings.embed_precision),
         ("head", settings.head_precision),

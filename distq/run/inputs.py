@@ -16,7 +16,7 @@ def digests(folder: ModelFolder, copies: Mapping[str, bytes]) -> dict[str, str]:
     """By file. It reads a local source's weights in full; on the hub, the revision pins them."""
     terms = json.dumps(card.inherited(folder), sort_keys=True, default=str).encode()
     small = {**copies, card.FILE_NAME: terms}
-    weights = [] if folder.revision else folder.weight_files()
+    weights = [] if folder.revision else folder.stored_files()
     return {name: hashlib.sha256(content).hexdigest() for name, content in small.items()} | {
         str(file.relative_to(folder.path)): sha256_of(file) for file in weights
     }

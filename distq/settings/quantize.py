@@ -254,9 +254,9 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
         overrides = {name: value for name, value in given.items() if value is not None}
         return dataclasses.replace(PRESETS[self.preset], **overrides)
 
-    @property
-    def keeps_mxfp4(self) -> bool:
-        roomy = self.block_precision.bits >= 4 and self.target_bytes(1) is None and not self.fit
+    def keeps(self, bits: int) -> bool:
+        """Whether a source's own values of so many bits stay as they are."""
+        roomy = self.block_precision.bits >= bits and self.target_bytes(1) is None and not self.fit
         return roomy if self.keep_mxfp4 is None else self.keep_mxfp4
 
     @property

@@ -16,14 +16,18 @@ import mlx.nn as nn
 
 from distq.errors import DistqError
 from distq.methods.weights import Weights, to_float32
+from distq.sources.counterparts import Names, merged_experts
 from distq.sources.headers import load_unnamed, read_header
 
 _MLX_FILE, PEFT_FILE = "adapters.safetensors", "adapter_model.safetensors"
-_PEFT_NAME = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
-# PEFT names a layer as transformers holds it, which differs from its files by these wrappers.
-_WRAPPERS = {"base_model", "base_layer", "model", "transformer", "language_model"}
-_TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|embeddings|word_embeddings|tok_embeddings)\..+")
-_HEAD = re.compile(r"(.*\.)?lm_head\..+")
+_PEFT_NAME = re.compile(r"(.+)\.lora_((?:A|B|embedding_A|embedding_B|magnitude_vector)(?:\.\w+)?)")
+_LORA_PARTS = {"A", "B", "B.bias", "embedding_A", "embedding_B", "magnitude_vector"}
+_LORA_PARTS |= {"trainable_tokens_delta"}
+_TABLE = re.compile(
+    r"(.*\.)?(embed_tokens|embed_in|wte|embeddings|word_embeddings|tok_embeddings)\..+"
+)
+_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\..+")
+_IN_THE_TABLE = re.compile(r"\.base_layer\.|\.trainable_tokens_delta$")
 # Other starts of training, such as PiSSA, subtract from the base model's weights.
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 # With any of these, PEFT computes something else than W + scale · B A.
@@ -50,7 +54,8 @@ class Adapter:
         """PEFT changes a tied table as embeddings and as head apart. mlx-lm changes both alike."""
         if self.file.name != PEFT_FILE:
             return False
-        arrays = {n: a for n, a in self._arrays().items() if ".base_layer." not in n}
+        # These two reach the table that both share.
+        arrays = {n: a for n, a in self._arrays().items() if not _IN_THE_TABLE.search(n)}
         table, head = (
             [arrays[name] for name in sorted(arrays) if role.fullmatch(name)]
             for role in (_TABLE, _HEAD)
@@ -70,25 +75,68 @@ class Adapter:
         merged, arrays = dict(weights), self._arrays()
         if self.head != "own":
             merged, arrays = self._of_a_tied_table(merged, arrays)
-        names = {_bare(name): name for name in merged}
         layers: dict[str, Weights] = {}
         for name, array in arrays.items():
-            if found := _PEFT_NAME.fullmatch(name):
-                layers.setdefault(found[1], {})[found[2]] = array
-            else:  # a module that was trained whole
-                self._replace(merged, names.get(_bare(name), name), array)
-        for path, parts in layers.items():
-            name = names.get(_bare(f"{path}.weight"), f"{path}.weight")
-            table = "embedding_A" in parts
-            a, b = (self._get(parts, "embedding_" * table + side, path) for side in "AB")
-            weight = self._get(merged, name, path)
-            delta = self._peft_scale(path, len(a)) * self._product(b, a, path)
-            flipped = table or (transposed and "lm_head" not in path)
-            weight = self._sum(
-                weight.T if flipped else weight, delta, parts.get("magnitude_vector"), path
-            )
-            merged[name] = weight.T if flipped else weight
-        return merged
+            found = _PEFT_NAME.fullmatch(name)
+            path, part = (found[1], found[2]) if found else name.rpartition(".")[::2]
+            layers.setdefault(path, {})[part.removesuffix(".weight")] = array
+        names = Names(merged)
+        on_experts = {p: own for p, own in layers.items() if "A" in own and names.is_on_experts(p)}
+        # A layer's own saved weight, under base_layer, comes before what is added to it.
+        for path in sorted(layers.keys() - on_experts, key=lambda p: (-len(p), p)):
+            self._merge_layer(merged, names, path, layers[path], transposed)
+        if any(parts.keys() != {"A", "B"} for parts in on_experts.values()):
+            raise self._misfit("it changes experts by more than a plain LoRA")
+        factors = {path: (parts["A"], parts["B"]) for path, parts in on_experts.items()}
+        try:
+            return merged | merged_experts(merged, factors, self._peft_scale)
+        except LookupError as error:
+            raise self._misfit(str(error.args[0])) from error
+
+    def vocabulary_size(self) -> int | None:
+        """The rows of a table or a head that the adapter holds whole, as after tokens are added."""
+        whole = (a for n, a in self._arrays().items() if _is_table(n) and "lora_" not in n)
+        return next((len(a) for a in whole if self.file.name == PEFT_FILE), None)
+
+    def _merge_layer(
+        self, merged: Weights, names: Names, path: str, parts: Weights, transposed: bool
+    ) -> None:
+        """parts: LoRA's, or those of a module that was trained whole."""
+        for leaf in parts.keys() - _LORA_PARTS:
+            name = names.of(f"{path}.{leaf}", parts[leaf].shape)
+            self._replace(merged, name, parts[leaf])
+        if (rows := parts.get("trainable_tokens_delta")) is not None:
+            name = names.of(f"{path}.weight")
+            merged[name] = self._with_tokens(self._get(merged, name, path), rows, path)
+        if not parts.keys() & {"A", "B", "embedding_A", "embedding_B", "magnitude_vector"}:
+            return
+        is_table = "embedding_A" in parts
+        a, b = (self._get(parts, "embedding_" * is_table + side, path) for side in "AB")
+        scale, flipped = (
+            self._peft_scale(path, len(a)),
+            is_table or (transposed and "lm_head" not in path),
+        )
+        delta = scale * self._product(b, a, path)
+        name = names.of(f"{path}.weight", (delta.T if flipped else delta).shape)
+        weight = self._get(merged, name, path)
+        lengths = parts.get("magnitude_vector")
+        weight = self._sum(weight.T if flipped else weight, delta, lengths, path)
+        merged[name] = weight.T if flipped else weight
+        if "B.bias" in parts:
+            bias = self._get(merged, name := name.removesuffix("weight") + "bias", f"{path}'s bias")
+            merged[name] = self._sum(bias, scale * parts["B.bias"], None, path)
+
+    def _with_tokens(self, table: mx.array, rows: mx.array, path: str) -> mx.array:
+        """A table with the rows of the tokens that were trained."""
+        tokens = self.config.get("trainable_token_indices") or []
+        if isinstance(tokens, dict):
+            module = path.removesuffix(".token_adapter")
+            tokens = next((ids for key, ids in tokens.items() if module.endswith(key)), [])
+        if len(tokens) != len(rows) or max(tokens) >= len(table):
+            raise self._misfit(f"the trained tokens of {path} are not in the model's table")
+        table = mx.array(table)
+        table[mx.array(tokens)] = rows.astype(table.dtype)
+        return table
 
     def after_sanitize(self, weights: Weights, model: nn.Module) -> Weights:
         """Merge an adapter of mlx-lm's, which fits the layers as mlx-lm names them."""
@@ -120,6 +168,10 @@ class Adapter:
         for name in [n for n in arrays if _TABLE.fullmatch(n) or _HEAD.fullmatch(n)]:
             if name.endswith(".base_layer.weight"):
                 self._replace(weights, table, arrays.pop(name))
+        for name in [n for n in arrays if n.endswith(".trainable_tokens_delta")]:
+            weights[table] = self._with_tokens(
+                weights[table], arrays.pop(name), name.rpartition(".")[0]
+            )
         weights = {name: a for name, a in weights.items() if not _HEAD.fullmatch(name)} | {
             name: a for name, a in weights.items() if name.endswith("lm_head.bias")
         }
@@ -157,7 +209,10 @@ class Adapter:
 
     def _replace(self, weights: Weights, name: str, array: mx.array) -> None:
         old = self._get(weights, name, name)
-        if old.shape != array.shape:
+        is_resized = (
+            _TABLE.fullmatch(name) or _HEAD.fullmatch(name)
+        ) and self.file.name == PEFT_FILE
+        if old.shape[bool(is_resized) :] != array.shape[bool(is_resized) :]:
             raise self._misfit(f"{name} is {array.shape} in it, and {old.shape} in the model")
         weights[name] = array.astype(old.dtype)
 
@@ -213,5 +268,5 @@ def _check_peft(config: dict[str, Any], path: str) -> None:
     math.isfinite(config["lora_alpha"])
 
 
-def _bare(name: str) -> str:
-    return ".".join(step for step in name.split(".") if step not in _WRAPPERS)
+def _is_table(name: str) -> bool:
+    return bool(_TABLE.fullmatch(name) or _HEAD.fullmatch(name)) and name.endswith(".weight")

@@ -7,64 +7,39 @@ that are both misread agree with each other, so no score would show it.
 import contextlib
 import copy
 import dataclasses
-import importlib
-import inspect
 import json
-from collections.abc import Callable
 from typing import Any
 
 import transformers
-from mlx_lm.utils import MODEL_REMAPPING
 
-Config = dict[str, Any]
+from distq.sources import exceptions
+from distq.sources.loaders import Config as Config
+from distq.sources.loaders import is_known, loader_fields, mlx_vlm_family, needs_mlx_vlm
 
 # Names for one setting. The first that a config has gives the others that the loader wants.
 _SYNONYMS = (
-    ("num_local_experts", "num_experts", "n_routed_experts"),
+    ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+    ("num_experts_per_tok", "moe_top_k"),
+    ("num_key_value_heads", "num_attention_groups"),
     ("rope_theta", "rotary_emb_base"),
     ("partial_rotary_factor", "rotary_pct"),
-    ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"),
+    ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "layernorm_epsilon", "norm_eps"),
     ("n_positions", "n_ctx"),
 )
+# Settings of a language model that loaders look for at the top level of a config.
+OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "eos_token_id", "transformers_version")
 _VOCABULARY_OUTSIDE = ("gemma3", "gemma4", "gemma4_unified")
-_MAMBA_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
-# By type, what mlx-lm requires and transformers no longer writes.
-_IMPLIED: dict[str, Callable[[Config], Config]] = {
-    "apertus": lambda _: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
-    "exaone4": lambda c: {
-        "sliding_window_pattern": "".join("GL"["sliding" in kind] for kind in c["layer_types"])
-    },
-    "exaone_moe": lambda c: {"is_moe_layer": [kind == "sparse" for kind in c["mlp_layer_types"]]},
-    "gemma4_text": lambda c: {"global_head_dim": _by_block(c, "head_dim")},
-    "glm_moe_dsa": lambda _: {
-        "topk_method": "noaux_tc",
-        "scoring_func": "sigmoid",
-        "moe_layer_freq": 1,
-    },
-    "granitemoehybrid": lambda c: {
-        "layer_types": [_MAMBA_KINDS.get(kind, kind) for kind in c["layer_types"]],
-        "position_embedding_type": "nope",
-    },
-    "lfm2": lambda c: {"block_dim": c["hidden_size"]},
-    "mamba2": lambda c: {"intermediate_size": c["expand"] * c["hidden_size"]},
-    "minimax_m2": lambda c: {
-        "shared_intermediate_size": 0,
-        "rotary_dim": int(c["head_dim"] * c.get("partial_rotary_factor", 1)),
-    },
-    "qwen3_vl_moe_text": lambda _: {"norm_topk_prob": True},
-    "solar_open": lambda c: {
-        "intermediate_size": c["moe_intermediate_size"],
-        "first_k_dense_replace": 0,
-        "partial_rotary_factor": 1.0,
-    },
-}
 
 
 def translated(raw: Config) -> Config:
     """No key is taken away, so transformers still reads the result."""
-    config = copy.deepcopy(raw)
+    config = _nested(copy.deepcopy(raw))
     text = config.get("text_config") or config
-    wanted, reference = loader_fields(raw), as_transformers_reads(raw)
+    wanted, reference = loader_fields(config), as_transformers_reads(config)
+    if "tie_word_embeddings" in config:
+        text.setdefault("tie_word_embeddings", config["tie_word_embeddings"])
+    required = (name for name, default in wanted.items() if default is dataclasses.MISSING)
+    text |= {name: config[name] for name in required if name in config and name not in text}
     # A config that transformers did not write is meant for MLX's defaults.
     effective = reference if "transformers_version" in raw else None
     if not (
@@ -84,7 +59,45 @@ def translated(raw: Config) -> Config:
     if effective is not None:
         with contextlib.suppress(KeyError, TypeError):  # the loader then names what is missing
             _add_implied(config, text, wanted)
+        with contextlib.suppress(KeyError, TypeError):
+            text |= exceptions.restated(text, effective)
     return config
+
+
+def _nested(config: Config) -> Config:
+    """A language model that was saved alone, as a model of the type that its loader knows."""
+    kind = config["model_type"]
+    if config.get("text_config") or not needs_mlx_vlm(config):
+        return config
+    outer = {key: config[key] for key in OUTER_KEYS if key in config}
+    if kind.endswith("_text") and is_known(whole := kind.removesuffix("_text")):
+        return outer | {"model_type": whole, "text_config": config}
+    if mlx_vlm_family(kind) is None and mlx_vlm_family(whole := kind.removesuffix("_text")):
+        return outer | {"model_type": whole, "text_config": config}
+    arguments = getattr(getattr(mlx_vlm_family(kind), "ModelConfig", None), "__annotations__", {})
+    text = {k: v for k, v in config.items() if k != "model_type" and not k.endswith("_config")}
+    return config | {"text_config": text} if "text_config" in arguments else config
+
+
+def as_mlx_vlm_reads(config: Config) -> Config:
+    """With what transformers 5 has moved or renamed where mlx-vlm's older models expect it."""
+    family, probe = mlx_vlm_family(config["model_type"]), copy.deepcopy(config)
+    text, tower = config.get("text_config") or {}, config["vision_config"]
+    with contextlib.suppress(Exception):  # it then shows when the model is built
+        if tower["model_type"] == f"{family.VisionConfig.model_type}_vision":
+            config = config | {
+                "vision_config": tower | {"model_type": family.VisionConfig.model_type}
+            }
+    with contextlib.suppress(Exception):  # some replace the text's settings by the top level's
+        family.ModelConfig.from_dict(probe)
+    return config if text.keys() <= (probe.get("text_config") or {}).keys() else text | config
+
+
+def with_vocabulary(config: Config, size: int) -> Config:
+    inner = (
+        {"text_config": text | {"vocab_size": size}} if (text := config.get("text_config")) else {}
+    )
+    return config | inner | ({"vocab_size": size} if "vocab_size" in config or not inner else {})
 
 
 def untied(config: Config) -> Config:
@@ -111,27 +124,14 @@ def _add_implied(config: Config, text: Config, wanted: dict[str, object]) -> Non
     kinds = text.get("layer_types") or []
     if "sliding_window_pattern" in wanted and "full_attention" in kinds:
         text.setdefault("sliding_window_pattern", kinds.index("full_attention") + 1)
-    for name, value in _IMPLIED.get(text.get("model_type", ""), lambda _: {})(text).items():
-        if name in ("layer_types", "sliding_window_pattern") or text.get(name) is None:
+    for name, value in exceptions.IMPLIED.get(text.get("model_type", ""), lambda _: {})(
+        text
+    ).items():
+        if (
+            name in ("layer_types", "sliding_window_pattern", "sliding_window_size")
+            or text.get(name) is None
+        ):
             text[name] = value
-
-
-def loader_fields(config: Config) -> dict[str, object]:
-    """The keys that mlx-lm reads for the language model, with its defaults."""
-    try:
-        kind = MODEL_REMAPPING.get(config["model_type"], config["model_type"])
-        with contextlib.redirect_stdout(None):  # one prints and exits for want of a package
-            module = importlib.import_module(f"mlx_lm.models.{kind}")
-        kinds = [module.ModelArgs]
-    except (ImportError, AttributeError, SystemExit):
-        return {}
-    if "text_config" in module.ModelArgs.__dataclass_fields__:
-        used = {inspect.getmodule(member) for member in vars(module).values()}
-        inner = sorted((m for m in used if m and "mlx_lm.models" in m.__name__), key=str)
-        members = (member for one in inner for member in vars(one).values())
-        kinds = [k for k in members if isinstance(k, type) and dataclasses.is_dataclass(k)]
-    fields = (field for kind in kinds for field in dataclasses.fields(kind))
-    return {f.name: f.default for f in fields if f.name not in ("model_type", "text_config")}
 
 
 def as_transformers_reads(config: Config) -> Any:
@@ -158,12 +158,6 @@ def attribute(reference: Any, name: str) -> object:
         return json.loads(json.dumps(getattr(reference, name), allow_nan=False))
     except Exception:  # some are computed, or differ by block
         return None
-
-
-def _by_block(text: Config, name: str) -> object:
-    """The value of the blocks that have one of their own."""
-    own = (block[name] for block in text["per_layer_config"].values() if name in block)
-    return next(own, text[name])
 
 
 def _spell_out_rope(text: Config, effective: Any) -> None:

@@ -2,26 +2,32 @@
 
 import contextlib
 import glob
-import importlib.util
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import mlx.core as mx
-from mlx_lm.utils import MODEL_REMAPPING
 
-from distq.errors import DistqError
+from distq.errors import DistqError, first_line
 from distq.settings import QuantizeSettings
 from distq.settings.quantize import DTYPES
-from distq.sources import hub, weight_files
+from distq.sources import few_bits, hub, mistral, pickles, weight_files
 from distq.sources.adapter import PEFT_FILE, Adapter, read_adapter
+from distq.sources.config import (
+    OUTER_KEYS,
+    as_mlx_vlm_reads,
+    as_transformers_reads,
+    translated,
+    untied,
+    with_vocabulary,
+)
 from distq.sources.config import Config as Config
-from distq.sources.config import as_transformers_reads, translated, untied
-from distq.sources.headers import read_header
-from distq.sources.minifloats import is_minifloat_release
+from distq.sources.headers import Tensor, read_header
+from distq.sources.loaders import is_known, needs_mlx_vlm, require_mlx_vlm
 
 LOCAL = "local:"  # stands before a folder's name, where its path must not be published
 # To download. Which of them go along with a checkpoint is for `companions` to say.
@@ -31,8 +37,8 @@ _SMALL_FILES = (
 )
 _OTHER_SUB_FOLDERS = ("*/*.json", "*/*.model", "*/*.tiktoken", "*/*.txt", "*/*.py")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
+_UNREADABLE = {"F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F64"}
 _HEADS, _TABLE = ("lm_head.weight",), re.compile("embed|wte")
-_WRAPPERS_KEYS = ("dtype", "torch_dtype", "quantization_config", "eos_token_id")
 _ENCODER_TASKS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
@@ -99,9 +105,8 @@ class ModelFolder:
         return self.adapter is not None and self.adapter.head != "own"
 
     @property
-    def only_mlx_vlm_knows(self) -> bool:
-        sees = self.config.get("vision_config") and not self.config.get("model_file")
-        return bool(sees) and not is_known(self.config["model_type"])
+    def loader(self) -> str:
+        return "mlx-vlm" if needs_mlx_vlm(self.config) else "mlx-lm"
 
     @property
     def text_type(self) -> str:
@@ -112,6 +117,50 @@ class ModelFolder:
         return [self.config.get("text_config") or {}, self.config]
 
     def weight_files(self) -> list[Path]:
+        """The weights as safetensors files."""
+        stored = self.stored_files()
+        return [s for f in stored for s in (pickles.converted(f) if f.suffix == ".bin" else [f])]
+
+    def tensors(self) -> dict[Path, dict[str, Tensor]]:
+        """By file, those in use. Of two copies, that which the index names holds."""
+        held = {file: read_header(file).tensors for file in self.weight_files()}
+        counts = Counter(name for tensors in held.values() for name in tensors)
+        if twice := {name for name, count in counts.items() if count > 1}:
+            names = weight_files.files_in(self.path, self.config)
+            index = weight_files.index_in_use(self.path, names, self.config) or {}
+            if lost := [n for n in twice if n not in held.get(self.path / index.get(n, ""), ())]:
+                raise DistqError(
+                    f"{self.name} holds {min(lost)} in several shards, and no index says which "
+                    "holds. Remove the stale shards."
+                )
+            held = {
+                file: {
+                    n: t for n, t in own.items() if n not in twice or self.path / index[n] == file
+                }
+                for file, own in held.items()
+            }
+        return held
+
+    def arrays(self) -> dict[str, mx.array]:
+        """Lazy, as the files hold them."""
+        arrays: dict[str, mx.array] = {}
+        for file, tensors in self.tensors().items():
+            if odd := _UNREADABLE & {tensor.dtype for tensor in tensors.values()}:
+                raise DistqError(
+                    f"{file} holds {min(odd)}, which MLX lacks. Give a 16-bit release."
+                )
+            try:
+                loaded: Any = mx.load(str(file))
+            except (RuntimeError, ValueError) as error:
+                raise DistqError(
+                    f"MLX cannot read {file}: {first_line(error)}. "
+                    "Download it again, or give a 16-bit release."
+                ) from error
+            arrays |= {name: loaded[name] for name in tensors}
+        return arrays
+
+    def stored_files(self) -> list[Path]:
+        """The files of weights, as the source has them."""
         present = weight_files.files_in(self.path, self.config)
         # The cache may hold other weights of the same commit than those that transformers loads.
         known = hub.known_files(self.name, self.revision) if self.revision else None
@@ -119,6 +168,22 @@ class ModelFolder:
         if absent := set(names) - present:
             raise DistqError(f"{min(absent)} of {self.name} is not downloaded. Repeat the command.")
         return [self.path / name for name in names]
+
+    def quantized_from(self) -> str | None:
+        """The model of which this is a quantized copy, if its card says so."""
+        with contextlib.suppress(Exception):  # no card, or one that the hub's client cannot parse
+            card = huggingface_hub.metadata_load(self.path / "README.md") or {}
+            base = card["base_model"]
+            if card.get("base_model_relation", "quantized") == "quantized":
+                return str(base[0] if isinstance(base, list) else base)
+        return None
+
+    def lossy_copy(self) -> DistqError:
+        original = self.quantized_from() or "the model that it was made from"
+        return DistqError(
+            f"{self.name} is already quantized, and a second rounding would add to its loss. "
+            f"Give {original}, as its maker released it."
+        )
 
     def with_adapter(self, adapter: Adapter) -> "ModelFolder":
         """The model that the adapter's own library runs."""
@@ -128,12 +193,14 @@ class ModelFolder:
                 f"{adapter.file.parent} is another. Give a copy of the model without "
                 f"adapter_config.json and {PEFT_FILE}, or merge that adapter first."
             )
+        config, size = self.config, adapter.vocabulary_size()
+        config = with_vocabulary(config, size) if size and size != self.vocabulary_size else config
         if not self._shares_one_table():
-            return replace(self, adapter=adapter)
+            return replace(self, adapter=adapter, config=config)
         if not adapter.unties_head():
-            return replace(self, adapter=replace(adapter, head="tied"))
+            return replace(self, adapter=replace(adapter, head="tied"), config=config)
         adapter = replace(adapter, head="untied")
-        return replace(self, adapter=adapter, config=untied(self.config), stores_head=True)
+        return replace(self, adapter=adapter, config=untied(config), stores_head=True)
 
     def _shares_one_table(self) -> bool:
         flags = (config.get("tie_word_embeddings") for config in reversed(self._configs))
@@ -148,11 +215,8 @@ class ModelFolder:
         ):
             return False
         try:
-            arrays: dict[str, Any] = {}
-            for file in self.weight_files():
-                read_header(file)
-                arrays.update(mx.load(str(file)))  # type: ignore[arg-type]
-        except (DistqError, RuntimeError, ValueError):
+            arrays = self.arrays()
+        except DistqError:
             return False  # not downloaded yet, or damaged, which whoever reads the weights reports
         heads = [array for name, array in arrays.items() if name.endswith(_HEADS)]
         tables = [a for n, a in arrays.items() if not n.endswith(_HEADS) and _TABLE.search(n)]
@@ -174,7 +238,7 @@ class ModelFolder:
             return {}
         cached: list[Path] = []
         with contextlib.suppress(DistqError):
-            cached = self.weight_files()
+            cached = self.stored_files()
         if cached and cached[0].name.startswith(("model.", "model-")):
             return {}
         try:
@@ -223,6 +287,8 @@ def locate(name: str, revision: str | None = None) -> ModelFolder:
     folder = replace(folder, stores_head=_stores_head(folder))
     if "quantization" in raw:
         return folder
+    if folder.is_quantized and not few_bits.is_readable(folder.quantization) and _is_plain(folder):
+        folder = replace(folder, config=_without_quantization(config))  # as a merge leaves it
     if folder.hides_own_head():
         remark = (
             f"{name} stores a head that differs from its embeddings, although tie_word_embeddings "
@@ -231,7 +297,9 @@ def locate(name: str, revision: str | None = None) -> ModelFolder:
         said = [remark] * any(
             c.get("tie_word_embeddings") for c in (config, config.get("text_config") or {})
         )
-        folder = replace(folder, config=untied(config), stores_head=True, remarks=said)
+        folder = replace(folder, config=untied(folder.config), stores_head=True, remarks=said)
+    if not (path / "config.json").exists():
+        folder.remarks.append(mistral.remark(path, name))
     if (path / "adapter_config.json").exists() and any(path.glob("adapter_model.*")):
         folder.remarks.append(
             f"{name} holds an adapter beside its weights. It is merged in, as transformers applies "
@@ -250,46 +318,54 @@ def locate_source(settings: QuantizeSettings, needs_weights: bool = True) -> Mod
         str(named.absolute().parent) if is_config else settings.model, settings.revision
     )
     _check_decoder(folder)
-    if folder.is_quantized and not is_minifloat_release(folder.quantization):
-        raise DistqError(
-            f"{settings.model} is already quantized, and a second rounding would add to its "
-            "loss. Give the original model: 16 or 32-bit, FP8 or MXFP4."
-        )
+    is_adapters_base = adapter is not None and "quantization" in folder.config
+    if folder.is_quantized and not (few_bits.is_readable(folder.quantization) or is_adapters_base):
+        raise folder.lossy_copy()
+    if original := folder.is_quantized and not adapter and folder.quantized_from():
+        folder.remarks.append(f"{folder.name} was quantized from {original}, the better source.")
     if sees := bool(folder.config.get("vision_config")) and not settings.text_only:
-        require_mlx_vlm(settings.model)
-    elif folder.only_mlx_vlm_knows:
-        folder = _unwrapped(folder)
-    is_bare = not (needs_weights or folder.revision or any(folder.path.glob("*.safetensors")))
+        otherwise = "To quantize its language model alone, pass --text-only."
+        is_possible = folder.loader == "mlx-lm" or is_known(folder.text_type)
+        require_mlx_vlm(settings.model, "takes images", otherwise * is_possible)
+        folder = replace(folder, config=as_mlx_vlm_reads(folder.config))
+    elif not is_known(folder.config["model_type"]) and folder.config.get("vision_config"):
+        folder = _unwrapped(folder) if is_known(folder.text_type) else folder
+    is_bare = not (
+        needs_weights or folder.revision or any(map(_holds_weights, folder.path.iterdir()))
+    )
     if is_bare:
         folder.remarks.append(f"{folder.name} holds no weights, so this plan rests on its config.")
     elif not folder.bytes_to_download():
-        for file in folder.weight_files():
-            read_header(file)
+        folder.tensors()
     return replace(folder.with_adapter(adapter) if adapter else folder, keeps_vision=sees)
 
 
-def is_known(model_type: str) -> bool:
-    """Whether mlx-lm has a model of this type."""
-    module = MODEL_REMAPPING.get(model_type, model_type)
-    return "." not in module and importlib.util.find_spec(f"mlx_lm.models.{module}") is not None
+def _holds_weights(file: Path) -> bool:
+    return file.suffix == ".safetensors" or file.match("pytorch_model*.bin")
 
 
-def require_mlx_vlm(name: str) -> None:
-    if importlib.util.find_spec("mlx_vlm") is None:
-        raise DistqError(
-            f"{name} takes images, which needs mlx-vlm. Install it on this host: pip install "
-            "mlx-vlm. To quantize its language model alone, pass --text-only."
-        )
+def _is_plain(folder: ModelFolder) -> bool:
+    """Whether every matrix is one of floats, whatever the config says. False if that is unknown."""
+    try:
+        if folder.bytes_to_download():
+            files = huggingface_hub.get_safetensors_metadata(folder.name, revision=folder.revision)
+            held: list[Any] = [file.tensors for file in files.files_metadata.values()]
+        else:
+            held = list(folder.tensors().values())
+    except Exception:  # the job then goes by the config
+        return False
+    matrices = (one for tensors in held for one in tensors.values() if len(one.shape) > 1)
+    return all(one.dtype in ("BF16", "F16", "F32", "F8_E4M3") for one in matrices)
+
+
+def _without_quantization(config: Config) -> Config:
+    kept = {key: value for key, value in config.items() if key != "quantization_config"}
+    return kept | {k: _without_quantization(kept[k]) for k in ["text_config"] if kept.get(k)}
 
 
 def _unwrapped(folder: ModelFolder) -> ModelFolder:
     """The language model under its own type, so that mlx-lm loads the result."""
-    if not is_known(folder.text_type):
-        raise DistqError(
-            f"mlx-lm has no model of type {folder.text_type}, so no loader would read the language "
-            f"model of {folder.name} alone. Drop --text-only."
-        )
-    outer = {key: folder.config[key] for key in _WRAPPERS_KEYS if key in folder.config}
+    outer = {key: folder.config[key] for key in OUTER_KEYS if key in folder.config}
     config = {k: v for k, v in folder.config["text_config"].items() if v is not None} | outer
     config.pop("architectures", None)
     return replace(folder, config=translated(config), unwrapped=True)
@@ -314,7 +390,7 @@ def _stores_head(folder: ModelFolder) -> bool | None:
     """Whether a local source stores a head. A plan must not depend on the hub's cache."""
     try:
         if folder.revision is None:
-            names = [name for file in folder.weight_files() for name in read_header(file).tensors]
+            names = [name for tensors in folder.tensors().values() for name in tensors]
         else:
             files = hub.known_files(folder.name, folder.revision) or ()
             names = list(weight_files.index_in_use(folder.path, files, folder.config) or ())
@@ -322,19 +398,22 @@ def _stores_head(folder: ModelFolder) -> bool | None:
                 return None
     except DistqError:
         return None  # whoever reads the weights reports this
-    return any(name.endswith("lm_head.weight") for name in names)
+    return any(name.endswith("lm_head.weight") or name == "output.weight" for name in names)
 
 
 def _read_config(folder: Path, name: str, commit: str | None) -> Config:
     remedy = "Give a Hugging Face model with config.json and safetensors weights."
     try:
+        if (folder / mistral.PARAMS_FILE).exists() and not (folder / "config.json").exists():
+            return mistral.config_of(folder, name)
         config = json.loads((folder / "config.json").read_bytes())
     except FileNotFoundError as error:
         files = hub.file_sizes(name, commit) if commit else weight_files.files_in(folder, {})
         absent = DistqError(f"{name} has no config.json. {remedy}")
         raise weight_files.refusal(name, files) or absent from error
-    except (OSError, ValueError) as error:
-        raise DistqError(f"{name}: config.json is unreadable: {error}. {remedy}") from error
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        file = "config.json" if (folder / "config.json").exists() else mistral.PARAMS_FILE
+        raise DistqError(f"{name}: {file} is unreadable: {error}. {remedy}") from error
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise DistqError(f'{name}: config.json has no "model_type". {remedy}')
     return config

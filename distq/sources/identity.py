@@ -7,6 +7,7 @@ from pathlib import Path
 
 from distq.sources import companions
 from distq.sources.folder import ModelFolder
+from distq.sources.mistral import PARAMS_FILE
 from distq.sources.tokenizer import GENERATION_FILE
 
 _SAMPLES, _SAMPLE_BYTES = 512, 2**14
@@ -41,10 +42,11 @@ def sha256_of(file: Path) -> str:
 
 def folder_digest(folder: ModelFolder) -> str:
     """Of the config, the tokenizer, and samples of the weights: reading all would take minutes."""
-    config = json.loads((folder.path / "config.json").read_bytes())
+    files = (folder.path / name for name in ("config.json", PARAMS_FILE))
+    config = json.loads(next(filter(Path.exists, files)).read_bytes())
     found = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     named = [*folder.path.glob("model*.safetensors"), *folder.path.glob("tokenizer*")]
-    for path in sorted({*named, *folder.weight_files()}):
+    for path in sorted({*named, *folder.stored_files()}):
         size = path.stat().st_size
         found.update(f"{path.name} {size}".encode())
         if path.is_file():

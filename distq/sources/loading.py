@@ -16,9 +16,9 @@ from mlx_lm import utils as mlx_lm
 
 from distq.errors import DistqError, first_line
 from distq.methods.weights import Weights
-from distq.sources import reading, vision
-from distq.sources.folder import ModelFolder, is_known, require_mlx_vlm
-from distq.sources.minifloats import is_minifloat_release
+from distq.sources import few_bits, reading, vision
+from distq.sources.folder import ModelFolder
+from distq.sources.loaders import is_known, require_mlx_vlm
 
 
 def load_whole(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:
@@ -26,12 +26,12 @@ def load_whole(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:
     code = custom_code(folder, trust_remote_code)
     folder.fetch_weights()
     quantization = folder.quantization
-    is_fp8 = is_minifloat_release(quantization) and quantization.get("quant_method") != "mxfp4"
-    if folder.adapter or is_fp8 or not quantization:
+    is_expanded = few_bits.is_readable(quantization) and quantization.get("quant_method") != "mxfp4"
+    if folder.adapter or is_expanded or not quantization:
         return _load_floats(folder, build(folder, code))
     try:
         with plainly_named(folder.path) as path:
-            if folder.only_mlx_vlm_knows:
+            if folder.loader == "mlx-vlm":
                 from mlx_vlm.utils import load_model
 
                 return vision.LanguageOnly(load_model(path, lazy=True))
@@ -78,7 +78,7 @@ def custom_code(folder: ModelFolder, trusted: bool) -> bytes | None:
 
 def build(folder: ModelFolder, code: bytes | None) -> nn.Module:
     """The unquantized structure. mlx-lm's loader would call `sanitize`, which needs weights."""
-    if folder.only_mlx_vlm_knows:
+    if folder.loader == "mlx-vlm":
         return _build_with_mlx_vlm(folder)
     dropped = ("quantization", "quantization_config")
     config = {key: value for key, value in folder.config.items() if key not in dropped}
@@ -108,15 +108,17 @@ def build(folder: ModelFolder, code: bytes | None) -> nn.Module:
 
 
 def _build_with_mlx_vlm(folder: ModelFolder) -> nn.Module:
-    require_mlx_vlm(folder.name)
+    kind = folder.config["model_type"]
+    require_mlx_vlm(folder.name, f"is a {kind} model that mlx-lm does not run")
     try:
         return vision.language_model(folder.config).eval()
     except Exception as error:  # each model fails in its own way
+        remedy = "Give a causal language model that one of them supports."
+        if is_known(folder.text_type) and folder.config.get("vision_config"):
+            remedy = "--text-only keeps its language model, which mlx-lm knows."
         raise DistqError(
-            f"Neither mlx-lm nor mlx-vlm can build {folder.name} (model type "
-            f"{folder.config['model_type']}): {first_line(error)}. "
-            + "--text-only keeps its language model, which mlx-lm knows."
-            * is_known(folder.text_type)
+            f"Neither mlx-lm nor mlx-vlm can build {folder.name} (model type {kind}): "
+            f"{first_line(error)}. {remedy}"
         ) from error
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from distq.errors import DistqError
-from distq.sources.config import Config, as_transformers_reads, attribute, loader_fields
+from distq.sources.config import Config, as_transformers_reads, attribute
+from distq.sources.loaders import loader_fields
 
 # Where mlx-lm's model has no such key, it does what transformers' default does.
 _SETTINGS = (
@@ -28,6 +29,7 @@ _SETTINGS = (
 # By type, the values that mlx-lm's model is fixed to, whether or not it has the key.
 _FIXED: dict[str, Config] = {
     "falcon_h1": {"key_multiplier": 1.0, "attention_in_multiplier": 1.0},
+    "deepseek_v4": {"hidden_act": "silu"},
     "glm": {"partial_rotary_factor": 1.0},
     "nemotron": {"hidden_act": "relu2"},
     "gemma4_text": {"hidden_activation": "gelu"},
@@ -41,6 +43,7 @@ _SCALINGS = {
     **dict.fromkeys(("lfm2", "lfm2_moe", "granitemoehybrid", "mixtral", "qwen2_moe"), ()),
     **dict.fromkeys(("glm4_moe", "qwen3_moe", "qwen3_vl_moe_text", "solar_open"), ()),
     "deepseek_v2": ("yarn",),
+    "deepseek_v4": ("yarn",),
     "mellum": ("yarn",),
     "minicpm3": ("longrope", "su"),
     "phi3": ("longrope", "su", "linear"),
@@ -82,14 +85,18 @@ def _find(config: Config) -> Iterator[Misreading]:
     fixed = {key: attribute(defaults, key) for key in _SETTINGS if key not in fields}
     fixed = {key: value for key, value in fixed.items() if hasattr(defaults, key)}
     for key, assumed in (fixed | _FIXED.get(kind, {}) if saved else fixed).items():
-        if key in text and not _alike(text[key], assumed):
-            yield Misreading(f"{key} is {text[key]}, and mlx-lm acts as if it were {assumed}")
+        value = attribute(reference, key) if key in _SETTINGS else text.get(key)
+        # Attention that goes both ways for "vision" concerns only images, which mlx-lm never has.
+        if key in text and not _alike(value, assumed) and value != "vision":
+            yield Misreading(f"{key} is {value}, and mlx-lm acts as if it were {assumed}")
     if saved and kind in _FAULTS and text.get("num_experts") != 1:
         yield Misreading(_FAULTS[kind])
     if kind == "minicpm3" and text.get("tie_word_embeddings") and reference.logits_scaling != 1:
         yield Misreading("mlx-lm leaves out dim_model_base where the head is tied")
+    if kind == "step3p5" and reference.query_pre_attn_scalar != reference.head_dim:
+        yield Misreading("its query_pre_attn_scalar is not its head_dim, as mlx-lm takes it to be")
     yield from _of_rope(kind, text, fields)
-    if saved or "sliding_window" not in fields:
+    if (saved or "sliding_window" not in fields) and "sliding_window_size" not in fields:
         yield from _of_windows(text, reference, fields)
 
 
@@ -112,12 +119,19 @@ def _of_rope(kind: str, text: Config, fields: dict[str, object]) -> Iterator[Mis
         yield Misreading(f"its rope_scaling is {named}, which mlx-lm ignores for this type")
     if named == "yarn" and scaling.get("truncate") is False:
         yield Misreading("mlx-lm ignores truncate in its rope_scaling, which matters little", True)
-    usual = 0.1 * math.log(scaling.get("factor") or 1) + 1
+    usual = 0.1 * math.log(scaling.get("factor") or 1) * (kind != "deepseek_v4") + 1
+    if (main := by_kind.get("main")) and (
+        main["rope_type"] != "default"
+        or int(main["partial_rotary_factor"] * text["head_dim"]) != text["qk_rope_head_dim"]
+    ):
+        yield Misreading("mlx-vlm ignores the rope_parameters of its main attention")
     if named == "yarn" and not _alike(scaling.get("attention_factor"), usual):
         yield Misreading("mlx-lm ignores attention_factor in its rope_scaling")
     if (local := by_kind.get("sliding_attention")) and "rope_parameters" not in fields:
         theta = local.get("rope_theta")
-        moves = "rope_local_base_freq" not in fields and theta != text.get("rope_theta")
+        is_read = bool({"rope_local_base_freq", "swa_rope_theta"} & fields.keys())
+        is_read |= isinstance(text.get("rope_theta"), list)  # one for each block
+        moves = not is_read and theta != text.get("rope_theta")
         if moves or local.get("rope_type", "default") != "default":
             yield Misreading("mlx-lm ignores the rope_parameters of its sliding-window blocks")
 

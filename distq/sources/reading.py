@@ -3,17 +3,20 @@
 import functools
 import io
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from distq.errors import DistqError, first_line
+from distq.errors import DistqError
+from distq.methods.affine import rows_of
 from distq.methods.weights import Weights, is_float
-from distq.sources import experts, minifloats
+from distq.settings import Precision
+from distq.sources import exceptions, experts, few_bits, mistral
 from distq.sources.folder import ModelFolder
-from distq.sources.headers import Tensor, read_header
+from distq.sources.headers import Tensor
 
 Shapes = dict[str, tuple[int, ...]]
 Transform = Callable[[Weights], Weights]
@@ -21,7 +24,6 @@ Transform = Callable[[Weights], Weights]
 # Constants that older releases of transformers saved among the weights.
 _BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")
 _LANGUAGE_MODEL = re.compile(r"(?:model\.)?(?:text_model|language_model|llm)\.(?:model\.)?(.+)")
-_UNREADABLE = {"F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F64"}
 # Prefixes to replace. Releases of one model differ by these, and a `sanitize` may know only one.
 _LAYOUTS: tuple[dict[str, str], ...] = (
     {},
@@ -31,6 +33,7 @@ _LAYOUTS: tuple[dict[str, str], ...] = (
         "model.": "",
         "lm_head.": "language_model.lm_head.",
     },
+    {"model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
 )
 
 
@@ -41,7 +44,7 @@ class Release:
     folder: ModelFolder
     arrays: Weights
     tensors: dict[str, Tensor]
-    experts: slice | None = None  # see `minifloats.expand`
+    experts: slice | None = None  # see `few_bits.expand`
 
     def expanded(self) -> Weights:
         return next(_transforms(self))(self.arrays)
@@ -54,44 +57,37 @@ class Release:
 
 
 def released(folder: ModelFolder) -> Release:
-    arrays: Weights = {}
-    tensors: dict[str, Tensor] = {}
-    for file in folder.weight_files():
-        held = read_header(file).tensors
-        if twice := held.keys() & tensors.keys():
-            raise DistqError(
-                f"{folder.name} holds {min(twice)} both in {file.name} and in another shard. "
-                "Remove the stale shards."
-            )
-        if odd := _UNREADABLE & {tensor.dtype for tensor in held.values()}:
-            raise DistqError(f"{file} holds {min(odd)}, which MLX lacks. Give a 16-bit release.")
-        tensors |= held
-        try:
-            arrays.update(mx.load(str(file)))  # type: ignore[arg-type]
-        except (RuntimeError, ValueError) as error:
-            raise DistqError(
-                f"MLX cannot read {file}: {first_line(error)}. "
-                "Download it again, or give a 16-bit release."
-            ) from error
-    return Release(folder, arrays, tensors)
+    tensors = {name: one for held in folder.tensors().values() for name, one in held.items()}
+    return Release(folder, folder.arrays(), tensors)
 
 
 def _transforms(release: Release) -> Iterator[Transform]:
     """In order. Each is lazy, and works on arrays under the release's own names."""
     folder, dtype = release.folder, getattr(mx, release.folder.declared_dtype)
     yield functools.partial(
-        minifloats.expand, folder.name, release.tensors, folder.quantization, dtype, release.experts
+        few_bits.expand, folder.name, release.tensors, folder.quantization, dtype, release.experts
     )
+    yield functools.partial(mistral.renamed, folder.config)
     if folder.adapter:
         # PEFT goes by the layer, whatever an adapter's config says, and only GPT-2 has Conv1D.
         transposed = folder.config["model_type"] == "gpt2"
         yield functools.partial(folder.adapter.before_sanitize, transposed=transposed)
+    if renamed := exceptions.RENAMED.get(folder.config["model_type"]):
+        yield functools.partial(_with_replaced, renamed)
     if folder.unwrapped:
         yield _language_model_alone
 
 
+def _with_replaced(parts: dict[str, str], arrays: Weights) -> Weights:
+    for old, new in parts.items():
+        arrays = {name.replace(old, new): array for name, array in arrays.items()}
+    return arrays
+
+
 def _language_model_alone(arrays: Weights) -> Weights:
     """Under the names that it would have in a release of its own."""
+    if not any(map(_LANGUAGE_MODEL.fullmatch, arrays)):
+        return {name: a for name, a in arrays.items() if name.startswith(("model.", "lm_head."))}
     found = {name: array for name, array in arrays.items() if name.startswith("lm_head.")}
     for name, array in arrays.items():
         if inner := _LANGUAGE_MODEL.fullmatch(name):
@@ -126,7 +122,9 @@ def _fits(array: mx.array | None, shape: tuple[int, ...]) -> bool:
 
 def unused(release: Release, used: list[mx.array]) -> list[str]:
     left = release.arrays.keys() - behind(release, used)
-    return sorted(name for name in left if not name.endswith(_BUFFERS + minifloats.UNUSED))
+    return sorted(
+        name for name in left if not (name.endswith(_BUFFERS) or few_bits.is_unused(name))
+    )
 
 
 def behind(release: Release, used: list[mx.array]) -> list[str]:
@@ -138,10 +136,45 @@ def behind(release: Release, used: list[mx.array]) -> list[str]:
     return [names[number] for number in sorted(read)]
 
 
+def exact_precisions(release: Release, weights: Weights) -> dict[str, Precision]:
+    """By name, the weights that are made only of values which MLX can hold in few bits."""
+    packed = few_bits.find(release.tensors, release.folder.quantization)
+    exact = {part: one.exact for one in packed if one.exact for part in one.parts}
+    if not exact:
+        return {}
+    graph, sources = io.StringIO(), defaultdict[str, list[str]](list)
+    stored = {f"stored{number}": name for number, name in enumerate(release.arrays)}
+    made = {f"made{number}": name for number, name in enumerate(weights)}
+    named = {key: release.arrays[name] for key, name in stored.items()}
+    named |= {key: mx.stop_gradient(weights[name]) for key, name in made.items()}
+    mx.export_to_dot(graph, *(named[key] for key in made), **named)
+    for source, target in re.findall(r'"?(\w+)"? -> "?(\w+)', graph.getvalue()):
+        sources[target].append(source)
+
+    @functools.cache
+    def kinds(node: str) -> frozenset[Precision | None]:
+        own = [exact.get(stored[node])] if node in stored else []
+        return frozenset(own).union(*map(kinds, sources[node]))
+
+    return {
+        name: one
+        for key, name in made.items()
+        for one in kinds(key)
+        if one and len(kinds(key)) == 1
+    }
+
+
 def language_weights(release: Release, model: nn.Module, shapes: Shapes) -> Weights:
     folder, found = release.folder, sanitized(release, getattr(model, "sanitize", dict), shapes)
     found = {name: a for name, a in found.items() if name in shapes or not name.endswith(_BUFFERS)}
-    return folder.adapter.after_sanitize(found, model) if folder.adapter else found
+    if folder.adapter is None:
+        return found
+    for path in [name.removesuffix(".scales") for name in found if name.endswith(".scales")]:
+        if (name := f"{path}.weight") in shapes:  # the adapter was trained on an MLX checkpoint
+            found[name] = rows_of(found, path, shapes[name][-1], None)
+            found[name] = found[name].astype(found.pop(f"{path}.scales").dtype)
+            found.pop(f"{path}.biases")
+    return folder.adapter.after_sanitize(found, model)
 
 
 def spare_head(weights: Weights, shapes: Shapes) -> set[str]:

@@ -1,12 +1,14 @@
 """A source's tokenizer: its own, or the one that its adapter was trained with."""
 
 import fnmatch
+import functools
 import json
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import transformers
 from mlx_lm import utils as mlx_lm
 
 from distq.errors import DistqError, first_line
@@ -27,10 +29,10 @@ def matching(names: Iterable[str], *patterns: str) -> set[str]:
 
 def files_by_name(folder: ModelFolder) -> dict[str, Path]:
     """The source's files, with those that an adapter was saved with in place of their kind."""
-    base = _files_in(folder.path)
+    base = _files_in(folder.path) | _derived(folder.path)
     if folder.adapter is None:
         return base
-    own = _files_in(folder.adapter.file.parent)
+    own = _files_in(folder.adapter.file.parent) | _derived(folder.adapter.file.parent)
     replaced = [
         name for kind in (VOCABULARY_FILES, TEMPLATE_FILES) if matching(own, *kind) for name in kind
     ]
@@ -43,7 +45,7 @@ def files_by_name(folder: ModelFolder) -> dict[str, Path]:
 
 
 def load_tokenizer(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
-    if folder.adapter:
+    if folder.adapter or _derived(folder.path):
         return load_from(files_by_name(folder), folder, trust_remote_code)
     return _load(folder.path, folder, trust_remote_code)
 
@@ -94,3 +96,56 @@ def _stop_tokens(folder: Path) -> list[int] | None:
 def _files_in(folder: Path) -> dict[str, Path]:
     files = [*folder.iterdir(), *folder.glob(TEMPLATE_FILES[-1])]
     return {str(file.relative_to(folder)): file for file in files if file.is_file()}
+
+
+def _derived(folder: Path) -> dict[str, Path]:
+    """The files that loaders need, where a folder has their contents only in another form."""
+    files, template = _files_in(folder), None
+    if "tekken.json" in files and not matching(files, "tokenizer.json", SETTINGS_FILES[0]):
+        return _files_in(Path(_from_tekken(files["tekken.json"]).name))
+    if (own := matching(files, "tokenizer.model.v*")) and not matching(files, *VOCABULARY_FILES):
+        return _files_in(Path(_from_sentencepiece(files[max(own)]).name))
+    for name in ("processor_config.json", "chat_template.json"):
+        template = (
+            read_config(files[name]).get("chat_template", template) if name in files else template
+        )
+    if not isinstance(template, str) or TEMPLATE_FILES[0] in files:
+        return {}
+    if SETTINGS_FILES[0] in files and read_config(files[SETTINGS_FILES[0]]).get("chat_template"):
+        return {}
+    return _files_in(Path(_with_template(template).name))
+
+
+@functools.cache
+def _with_template(template: str) -> tempfile.TemporaryDirectory[str]:
+    scratch = tempfile.TemporaryDirectory(prefix="distq-")
+    Path(scratch.name, TEMPLATE_FILES[0]).write_text(template, "utf-8")
+    return scratch
+
+
+@functools.cache
+def _from_tekken(file: Path) -> tempfile.TemporaryDirectory[str]:
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    return _saved(lambda: convert_tekken_tokenizer(str(file)), file)
+
+
+@functools.cache
+def _from_sentencepiece(file: Path) -> tempfile.TemporaryDirectory[str]:
+    def load() -> Tokenizer:
+        with tempfile.TemporaryDirectory(prefix="distq-") as scratch:
+            Path(scratch, "tokenizer.model").symlink_to(file)
+            return transformers.LlamaTokenizer.from_pretrained(scratch)
+
+    return _saved(load, file)
+
+
+def _saved(load: Callable[[], Tokenizer], file: Path) -> tempfile.TemporaryDirectory[str]:
+    scratch = tempfile.TemporaryDirectory(prefix="distq-")
+    try:
+        tokenizer = load()
+        tokenizer.add_bos_token = True
+        tokenizer.save_pretrained(scratch.name)
+    except Exception as error:  # transformers raises many kinds
+        raise DistqError(f"{file} did not load: {first_line(error)}. {_REMEDY}") from error
+    return scratch

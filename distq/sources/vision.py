@@ -4,6 +4,7 @@ The tower is all of mlx-vlm's model but its language model, so projectors and au
 no table of families: placeholders go through both loaders' `sanitize`, to find names for both.
 """
 
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,8 +64,8 @@ class LanguageOnly(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.language_model, self._sanitize = whole.language_model, sanitize
         for name in ("make_cache", "quant_predicate", "cast_predicate"):
-            if found := getattr(self.language_model, name, None):
-                setattr(self, name, found)
+            with contextlib.suppress(AttributeError, TypeError):  # GLM's cast_predicate raises
+                setattr(self, name, getattr(self.language_model, name))
 
     def __call__(self, tokens: mx.array, cache: Any = None) -> Any:
         output = self.language_model(tokens, cache=cache)
@@ -129,6 +130,7 @@ def _build(source: Config) -> tuple[nn.Module, Callable[[Weights], Weights]]:
         raise NoTower("mlx-vlm cannot run its custom code")
     config = copy.deepcopy(source)
     config.setdefault("text_config", config.pop("llm_config", {}))
+    config.setdefault("vision_config", {})
     config.setdefault("audio_config", {})
     for level in (config, config["text_config"]):
         level.pop("quantization_config", None)

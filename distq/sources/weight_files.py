@@ -9,24 +9,27 @@ from pathlib import Path, PurePosixPath
 from distq.errors import DistqError
 from distq.sources.config import Config
 from distq.sources.headers import INDEX_NAME, read_index
+from distq.sources.pickles import require_torch
 
 NAMING_KEY = "transformers_weights"  # of a config that names its weights, or their index
 _SINGLE = "model.safetensors"
 _PICKLES = {"pytorch_model.bin", "pytorch_model.bin.index.json"}
+_PICKLE_SHARDS = "pytorch_model*.bin"
 # Names that only other tools read. The first of these that matches any file holds.
 _PATTERNS = (
     "model-*-of-*.safetensors",
     "model*.safetensors",
     "weights*.safetensors",
     "pytorch_model*.safetensors",
+    "consolidated*.safetensors",
 )
-_NUMBERED = re.compile(r"-\d+-of-(\d+)\.safetensors$")
+_NUMBERED = re.compile(r"-\d+-of-(\d+)\.(safetensors|bin)$")
 _OTHER_FORMATS = (
     ((".gguf",), "GGUF files, which are already converted", "Give the model they were made from."),
     (
         (".bin", ".pt", ".pth", ".ckpt"),
-        "pickles, which distq never loads as they can run code",
-        "Give a safetensors release of the model, or save one with transformers.",
+        "pickles that are not transformers' pytorch_model.bin",
+        "Give a release of the model in transformers' format.",
     ),
 )
 
@@ -78,6 +81,9 @@ def choose(model: str, folder: Path, files: Collection[str], config: Config) -> 
             "they hold the same model, move the first away. If not, save it with transformers, "
             "and give that folder."
         )
+    if not unlisted and (unlisted := fnmatch.filter(files, _PICKLE_SHARDS)):
+        require_torch(model)
+        unlisted = ["pytorch_model.bin"] if "pytorch_model.bin" in files else unlisted
     if not unlisted:
         raise refusal(model, files) or DistqError(
             f"{model} has no model*.safetensors or weights*.safetensors files. "

@@ -12,7 +12,8 @@ from distq.backend.device import dtype_name
 from distq.errors import DistqError
 from distq.methods.affine import rows_of
 from distq.methods.weights import Weights, cast_floats, is_float
-from distq.sources import minifloats, reading
+from distq.settings import Precision
+from distq.sources import few_bits, reading
 from distq.sources.drafts import is_draft
 from distq.sources.folder import ModelFolder
 from distq.sources.vision import NoTower, Tower, find_tower
@@ -78,10 +79,7 @@ class WeightFiles:
         reading.check(self.folder, found, self._shapes)
         for path in self._layers - packed:
             if not is_float(stored[f"{path}.weight"]):
-                raise DistqError(
-                    f"{self.folder.name} is already quantized: {path} holds integers. "
-                    "Give the original model."
-                )
+                raise self.folder.lossy_copy()
         try:
             self.carried(self.folder.declared_dtype)
         except NoTower as reason:
@@ -98,8 +96,8 @@ class WeightFiles:
         return {name: array for name, array in stored.items() if name not in spare}
 
     def packed_experts(self, name: str, release: reading.Release) -> Iterator[mx.array] | None:
-        """A stack's experts in turn, if the files hold them all in one tensor of small floats."""
-        if self.folder.adapter or not minifloats.packed_stacks(release.tensors):
+        """A stack's experts in turn, if the files hold them all in one tensor of few bits."""
+        if self.folder.adapter or not few_bits.stacks(release.tensors, self.folder.quantization):
             return None
 
         def runs() -> Iterator[mx.array]:
@@ -112,6 +110,22 @@ class WeightFiles:
                 yield from stack[start : start + step] if len(stack) == count else stack
 
         return runs()
+
+    def exact(self) -> dict[str, Precision]:
+        """By path, the layers whose few-bit values MLX can hold. Before `fetch`, by the config."""
+        if self.folder.adapter:
+            return {}
+        if self._dtypes:
+            release = reading.released(self.folder)
+            found = reading.exact_precisions(release, self.open(release))
+            return {path: found[n] for path in self._layers if (n := f"{path}.weight") in found}
+        scheme = self.folder.quantization
+        if (precision := few_bits.promised(self.folder.config, scheme)) is None:
+            return {}
+        # A release that has experts mostly leaves its other layers in 16 bits.
+        shapes = {path: self._shapes[f"{path}.weight"] for path in self._layers}
+        experts = [p for p, shape in shapes.items() if len(shape) == 3 and "attn" not in p]
+        return dict.fromkeys(experts or shapes, precision)
 
     @property
     def tower(self) -> Tower | None:

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from distq.errors import DistqError
 from distq.evaluate import routing
+from distq.methods.rounding import Linear
 from distq.methods.weights import Unpacked, Weights, cast_floats
 from distq.run.timing import timed
 from distq.settings import Recipe
@@ -30,7 +31,8 @@ def calibrate(
     objective = Objective(entering, targets.after, fishers.get(BLOCK_OUTPUT))
     routes = routing.choices(targets.before.only(context.plan.held_out), block.load())
     best = BlockResult(context, objective, stacks, routes)
-    best = best.or_better("nearest", *_nearest(block, context))
+    packed = _fixed(block, context)
+    best = best.or_better("nearest", *_nearest(block, packed, context))
     if not math.isfinite(best.losses["nearest"]):
         context.pack(best.unpacked)  # names the layer, if one does not fit the dtype
         raise DistqError(
@@ -47,12 +49,12 @@ def calibrate(
     calibration = Calibration(
         functools.partial(_floats, block, context), fishers, observer, context
     )
-    packed: Weights = {}
+    fixed = packed
     for one in targets.sets:
         frozen = {**block.load(), **context.network.load(packed)}
         if steps and one is targets.sets[-2]:
             calibration = tuning.finetune(calibration, targets.sets[-2:], frozen, objective, steps)
-        to_round = [p for p in stacks if p in one.linears and p not in context.plan.precisions.kept]
+        to_round = [p for p in stacks if p in one.linears and p not in context.kept]
         if not one.routed:
             calibration = calibration.with_rounded(one, frozen)
         elif to_round:
@@ -69,7 +71,7 @@ def calibrate(
         "calibrated", unpacked, stored, observer.cached if is_as_observed else None
     )
     if best.kept == "nearest":
-        unpacked, stored = _nearest(block, context)
+        unpacked, stored = _nearest(block, fixed, context)
         return replace(best, unpacked=unpacked, stored=stored)
     return best
 
@@ -81,23 +83,40 @@ def _stacks(block: StoredBlock, context: Context) -> experts.Stacks:
 
 
 def _floats(block: StoredBlock, context: Context) -> Weights:
-    return context.split_precise(block.network.expand(block.arrays))[0]
+    return context.split_fixed(block.network.expand(block.arrays))[0]
 
 
-def _nearest(block: StoredBlock, context: Context) -> tuple[Unpacked, Weights]:
+@timed("rounding")
+def _fixed(block: StoredBlock, context: Context) -> Weights:
+    """What no stage changes, as it is stored: float32 tensors, and the source's few-bit values."""
+    fixed, stacks = (
+        context.split_fixed(block.network.expand(block.arrays))[1],
+        _stacks(block, context),
+    )
+    for path in context.kept:
+        if path in stacks:
+            fixed |= experts.round_to_nearest(path, stacks[path], context.grid_finder, context)
+        else:
+            weight = fixed[f"{path}.weight"].flatten(0, -2)
+            rounded = context.grid_finder.nearest(Linear(weight, context.layers[path]))
+            fixed |= context.pack(Unpacked({path: rounded}, {}))
+    return fixed
+
+
+def _nearest(block: StoredBlock, fixed: Weights, context: Context) -> tuple[Unpacked, Weights]:
     plain = Unpacked({}, _floats(block, context))
-    return _completed(block, plain, {}, replace(context, recipe=Recipe()))
+    return _completed(block, plain, fixed, replace(context, recipe=Recipe()))
 
 
 @timed("rounding")
 def _completed(
     block: StoredBlock, unpacked: Unpacked, packed: Weights, context: Context
 ) -> tuple[Unpacked, Weights]:
-    """Round without a Hessian whatever is still plain, and add what is never rounded."""
-    stored = context.split_precise(block.network.expand(block.arrays))[1] | packed
+    """Round without a Hessian whatever is still plain, and add what is packed already."""
+    stored = dict(packed)
     for path, stack in _stacks(block, context).items():
         if f"{path}.weight" not in packed:
-            stored |= experts.round_to_nearest(path, stack, context)
+            stored |= experts.round_to_nearest(path, stack, context.rounder, context)
     for name, stack in block.experts.items():
         if name not in stored:
             runs = map(stack.expand, stack.runs)

@@ -47,14 +47,25 @@ class Context:
         return Rounder(self.recipe, self.dtype)
 
     @property
+    def grid_finder(self) -> Rounder:
+        return Rounder(self.recipe, self.dtype, finds_grids=True)
+
+    @property
+    def kept(self) -> list[str]:
+        """The layers that keep the source's own few-bit values, and that no stage changes."""
+        return [path for path in self.layers if path in self.plan.precisions.kept]
+
+    @property
     def alone(self) -> "Context":
         """For work that this rank does by itself."""
         return replace(self, cluster=Cluster())
 
-    def split_precise(self, weights: Weights) -> tuple[Weights, Weights]:
-        """The weights that take the checkpoint's dtype, and those that stay in float32."""
-        precise = {name: weights[name] for name in weights if name in self.plan.precisions.precise}
-        return {name: w for name, w in weights.items() if name not in precise}, precise
+    def split_fixed(self, weights: Weights) -> tuple[Weights, Weights]:
+        """The arrays that stages may change, and those that stay in float32 or are kept."""
+        precise, kept = self.plan.precisions.precise, self.plan.precisions.kept
+        leaves = {f"{path}.{leaf}" for path in kept for leaf in affine.LEAVES}
+        fixed = {name: a for name, a in weights.items() if name in precise or name in leaves}
+        return {name: array for name, array in weights.items() if name not in fixed}, fixed
 
     def factorised(self, path: str, hessian: mx.array | None) -> Factors | None:
         """None on a rank without the Hessian. If this fails on any rank, it raises on all."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
@@ -15,10 +15,10 @@ from distq.methods import asymmetric, expert_hessians
 from distq.methods.affine import leaves_of
 from distq.methods.cholesky import Factors, flipped
 from distq.methods.expert_hessians import Pooled, Routed
-from distq.methods.rounding import WEIGHTS_IN_A_SWEEP, Linear
+from distq.methods.grid import Rounded
+from distq.methods.rounding import WEIGHTS_IN_A_SWEEP, Linear, Rounder
 from distq.methods.weights import Unpacked, Weights, in_groups
 from distq.run.timing import timed
-from distq.settings import Recipe
 from distq.stages import sums_over_ranks
 from distq.stages.context import Context
 from distq.stages.observer import BlockObserver
@@ -30,15 +30,13 @@ Stacks = dict[str, Experts]  # by path
 Solved = tuple[Factors | None, mx.array | None]  # a chunk's factors, and its whole asymmetric step
 
 
-def round_to_nearest(path: str, stack: Experts, context: Context) -> Weights:
+def round_to_nearest(path: str, stack: Experts, rounder: Rounder, context: Context) -> Weights:
     """A packed layer, from its weights alone."""
     mine: Weights = {}
-    exact = replace(context, recipe=Recipe()) if path in context.plan.precisions.kept else context
     for turn, run in enumerate(stack.runs):
         if context.cluster.owns(turn):
-            mine |= _packed(
-                {path: Linear(stack.matrices(run), context.layers[path])}, run, None, exact
-            )
+            rounded = rounder.nearest(Linear(stack.matrices(run), context.layers[path]))
+            mine |= _packed({path: rounded}, run, context)
     return _joined(context.cluster.share(mine), [path], stack.runs)
 
 
@@ -89,7 +87,7 @@ class RoutedSet:
                             aims, context.layers[path], fisher if is_last else None
                         )
                     del step, aims
-                    mine |= _packed(linears, chunk, factors, context)
+                    mine |= _packed(_rounded(linears, factors, context.rounder), chunk, context)
             tokens += counts[group.start : group.stop].tolist()
             chunks += owners
         return _joined(cluster.share(mine), self.stacks, chunks), tokens
@@ -171,13 +169,16 @@ def _sampled_steps(
     return mx.concatenate([shared.get(str(c.start), mx.zeros((len(c), *shape))) for c in chunks])
 
 
-def _packed(
-    linears: dict[str, Linear], chunk: range, factors: Factors | None, context: Context
-) -> Weights:
-    """Round a chunk of each layer, on this rank alone."""
-    rounder, stacks = context.rounder, list(linears.values())
+def _rounded(
+    linears: dict[str, Linear], factors: Factors | None, rounder: Rounder
+) -> dict[str, Rounded]:
+    stacks = list(linears.values())
     done = rounder.experts(stacks, factors) if factors else map(rounder.nearest, stacks)
-    rounded = {run_path(path, chunk): one for path, one in zip(linears, done, strict=True)}
+    return dict(zip(linears, done, strict=True))
+
+
+def _packed(layers: dict[str, Rounded], chunk: range, context: Context) -> Weights:
+    rounded = {run_path(path, chunk): one for path, one in layers.items()}
     packed = context.pack(Unpacked(rounded, {}).through(context.dtype))
     mx.eval(packed)
     return packed

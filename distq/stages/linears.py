@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from distq.methods import awq
 from distq.methods.cholesky import Factors
+from distq.methods.floats import lift, wanted_scales
 from distq.methods.grid import Rounded
 from distq.methods.hessians import Observation, Statistics
 from distq.methods.rounding import Linear, spans
@@ -16,6 +17,7 @@ from distq.stages import rows, sums_over_ranks
 from distq.stages.context import Context
 from distq.stages.observer import BlockObserver
 from distq.tracing.experts import Loaded
+from distq.tracing.folds import Fold
 from distq.tracing.wiring import InputSet
 
 
@@ -95,7 +97,7 @@ class Calibration:
 
     def _linears(self, one: InputSet) -> dict[str, Linear]:
         floats, layers = self.source() | self.aims, self.context.layers
-        paths = [path for path in one.linears if path in layers]
+        paths = [path for path in one.linears if path in layers and f"{path}.weight" in floats]
         return {p: Linear(floats[f"{p}.weight"], layers[p], self.fishers.get(p)) for p in paths}
 
     def _seen(
@@ -119,17 +121,30 @@ class Calibration:
         context, fold, floats = self.context, one.fold, self.source() | self.aims
         if fold is None or any(f"{p}.weight" not in floats for p in (fold.producer, *one.linears)):
             return None
-        # The scales of small floats are too coarse to absorb any, and a float32 bias never changes.
-        is_affine = (
-            fold.producer not in context.layers or context.layers[fold.producer].mode == "affine"
-        )
-        if not is_affine or f"{fold.producer}.bias" in context.plan.precisions.precise:
+        if f"{fold.producer}.bias" in context.plan.precisions.precise:
             return None
-        rounder, producer = context.rounder, self.rounded.get(fold.producer)
+        producer = self.rounded.get(fold.producer)
+        scales = mx.ones(len(fold.channels))
+        # A small float's scales are too coarse to absorb any but a power of two.
+        if producer is None or producer.grid.is_affine:
+            scales = self._searched(fold, linears, factors, producer)
+        if {linear.precision.mode for linear in linears} == {"nvfp4"}:
+            wanted = [wanted_scales(x.weight * scales, x.precision.group_size) for x in linears]
+            is_nvfp4 = producer is not None and producer.grid.mode == "nvfp4"
+            # Smaller inputs would lose digits in float16, or in a norm that adds 1 to its weight.
+            most = 16 if fold.offset or context.dtype == mx.float16 else 256
+            scales *= lift(wanted, producer.grid.scales if producer and is_nvfp4 else None, most)
+        scales = fold.realise(floats, context.dtype, scales) if mx.any(scales != 1) else scales
+        return scales if mx.any(scales != 1) else None
+
+    def _searched(
+        self, fold: Fold, linears: list[Linear], factors: Factors | None, producer: Rounded | None
+    ) -> mx.array:
+        context, rounder = self.context, self.context.rounder
         importance = context.cluster.lead_arrays(
             lambda: {"": rounder.importance(factors)} if factors else {}
         )
-        scales = awq.search_scales(
+        return awq.search_scales(
             [(linear.weight, linear.precision) for linear in linears],
             importance[""],
             mx.array(fold.channels),
@@ -138,5 +153,3 @@ class Calibration:
             context.cluster.spread,
             producer is not None and awq.needs_powers_of_two(producer.grid, context.dtype),
         )
-        scales = fold.realise(floats, context.dtype, scales) if mx.any(scales != 1) else scales
-        return scales if mx.any(scales != 1) else None

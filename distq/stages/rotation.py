@@ -28,7 +28,7 @@ def applied(
             if source.files.tower or source.files.draft_names():
                 raise DoesNotFold("a vision tower or a draft head relies on it")
             if any(output.plan.precisions.kept for output in outputs):
-                raise DoesNotFold("experts are kept as they are")
+                raise DoesNotFold("the source's few-bit values are kept as they are")
             rotation = find_rotation(source.on(Cluster()), window, plan.seed, budget, report)
         except DoesNotFold as reason:
             return Entry(facts={"why not": str(reason)})

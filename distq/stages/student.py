@@ -11,6 +11,7 @@ from distq.parallel.pipeline import ByWindow
 from distq.stages.context import Context
 from distq.stages.sums_over_ranks import average
 from distq.tracing.backward import pull_through
+from distq.tracing.experts import Experts
 from distq.tracing.streams import Stream
 
 
@@ -37,7 +38,7 @@ class Student:
         for index in self.parts:
             stored = self._stored(index, variables)
             if index < stream.network.depth:
-                stream = stream.advanced(self._precise(index) | stored.expand())
+                stream = stream.advanced(self._fixed(index) | stored.expand())
             else:
                 norms = {n: cast_floats(a, self.context.dtype) for n, a in stored.plain.items()}
                 stream = stream.with_outer(stream.outer | norms)
@@ -50,7 +51,7 @@ class Student:
             moved = descent.moved(self._unpacked(index), variables)
             if index < stream.network.depth:
                 before.append(stream)
-                stream = stream.advanced(self._precise(index) | moved.expand())
+                stream = stream.advanced(self._fixed(index) | moved.expand())
             else:  # sharing the start's tables means that they are expanded only once
                 before.append(replace(stream, expanded_outer=start.expanded_outer | moved.plain))
         return before, stream
@@ -70,7 +71,7 @@ class Student:
 
         weights = expand(own)
         tuned = {name: weight for name, weight in weights.items() if weight.dtype == mx.float32}
-        loaded, terms, entering = self._precise(stream.index) | weights, [], {}
+        loaded, terms, entering = self._fixed(stream.index) | weights, [], {}
         for window, ids in stream.tokens.items():
             through = partial(pull_through, stream, loaded, window, of_weights=tuned)
             backs = [through(leaving[window])] if leaving else []
@@ -83,12 +84,12 @@ class Student:
             terms.append((descent.pull_back(expand, own, summed), ids.size))
         return average(terms, self.context.cluster), entering
 
-    def _precise(self, index: int) -> Weights:
-        return self.context.split_precise(self.parts[index])[1]
+    def _fixed(self, index: int) -> dict[str, mx.array | Experts]:
+        return self.context.network.load(self.context.split_fixed(self.parts[index])[1])
 
     def _unpacked(self, index: int) -> Unpacked:
         """The inverse of packing. Lazy."""
-        stored = self.context.split_precise(self.parts[index])[0]
+        stored = self.context.split_fixed(self.parts[index])[0]
         rounded, plain = {}, {name: to_float32(array) for name, array in stored.items()}
         for path, precision in self.context.network.precisions_in(stored).items():
             leaves = {

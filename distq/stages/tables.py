@@ -24,7 +24,7 @@ def embeddings(outer: Weights, at_head: Stream | None, context: Context) -> Entr
     at_head: the source's stream after the blocks, for a tied table that is calibrated as the head.
     """
     calibrated = context.plan.calibrated_head(context.network)
-    stored = context.split_precise(context.network.expand(outer))[1]
+    stored = context.split_fixed(context.network.expand(outer))[1]
     for path in context.layers:
         weight = outer[f"{path}.weight"]
         if path != context.plan.precisions.head or not calibrated:

@@ -25,7 +25,7 @@ _FINETUNING_DRAW = 1  # so that its minibatches are not TesseraQ's
 
 def finetuning_steps(sets: list[InputSet], context: Context) -> int:
     plan, last = context.plan, {path for one in sets[-2:] for path in one.linears}
-    if any(one.routed for one in sets) or not last <= context.layers.keys():
+    if any(one.routed for one in sets) or not last <= context.layers.keys() - context.kept:
         return 0
     inputs = [context.network.layers[one.linears[0]].shape[-1] for one in sets]
     tokens = plan.batch_size * plan.work.length, len(plan.train) * plan.work.length
@@ -65,7 +65,9 @@ def with_tesseraq(best: BlockResult) -> BlockResult:
     count = max((stack.shape[0] for stack in best.stacks.values()), default=1)
     for group in in_groups(count, context.plan.sharing.experts_tuned) if steps else ():
         stored = best.stored
-        runs = _unpacked_runs(network, stored, group, best.stacks if tunes_codes else None)
+        runs = _unpacked_runs(
+            network, context.split_fixed(stored)[0], group, best.stacks if tunes_codes else None
+        )
         dense, resting = (NO_WEIGHTS, best.unpacked) if group.start else (best.unpacked, NO_WEIGHTS)
         if not (start := Unpacked(dense.rounded | runs, dense.plain)).rounded:
             break

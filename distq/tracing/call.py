@@ -7,10 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map
 
 from distq.methods.affine import rows_of
 from distq.methods.weights import Weights, is_float
-from distq.tracing.dataflow import Dataflow
+from distq.tracing.dataflow import Dataflow, contents_of, shared_argument
 from distq.tracing.experts import Experts, Loaded, run_experts, run_path
 from distq.tracing.linear import linear
 from distq.tracing.pieces import frozen
@@ -94,7 +95,10 @@ class Call:
     def block(self, index: int, forward: Callable[..., State], *args: Any, **kw: Any) -> State:
         last, carried = (None, _NOTHING) if self.state is None else self.state
         cache = next((a for a in (*args, *kw.values()) if any(a is c for c in self.caches)), None)
+        shared = shared_argument(args, kw) if self.dataflow.shares_state else None
         if index < self.index:
+            contents_of(shared).update(carried.get("shared", {}))
+            last = tree_map(lambda leaf: shared if leaf is Ellipsis else leaf, last)
             if cache is not None and f"cache {index}" in carried:
                 cache.update_and_fetch(*carried[f"cache {index}"])
             if index == self.index - 1:
@@ -120,6 +124,9 @@ class Call:
             kept[f"result {index}"] = tuple(result[1:])
         if cache is not None and index in self.dataflow.caches:
             kept[f"cache {index}"] = tuple(arrays_of(cache.keys_and_values()))
+        if shared is not None:  # its contents travel, and a mark stands where it was returned
+            kept["shared"] = dict(contents_of(shared))
+            result = tree_map(lambda leaf: Ellipsis if leaf is shared else leaf, result)
         self.trace.result = result, kept
         raise Finished
 
@@ -145,6 +152,7 @@ class Call:
     def experts(
         self, path: str, forward: Callable[..., mx.array], x: mx.array, routes: mx.array, **kw: Any
     ) -> mx.array:
+        routes = mx.broadcast_to(routes, mx.broadcast_shapes(x.shape[:-2], routes.shape))
         self.trace.routes[path] = routes
         stack = self.weights.get(f"{path}.weight")
         if not isinstance(stack, Experts):

@@ -26,6 +26,7 @@ class Dataflow:
     state_floats: per token, the most that lies between two blocks.
     by_token: the tables that are looked up by the tokens themselves, and by nothing else.
     window_axis: of the hidden state. None if windows cannot run together.
+    shares_state: every block is given one object, in which it may leave arrays for later ones.
     """
 
     reads: dict[str, tuple[int, float]] = field(default_factory=dict)
@@ -36,6 +37,23 @@ class Dataflow:
     head: str | None = None
     by_token: set[str] = field(default_factory=set)
     window_axis: int | None = 0
+    shares_state: bool = False
+
+
+def holds_state(argument: object) -> bool:
+    """A dictionary or a plain object, unlike an array, a module or a cache."""
+    is_plain = hasattr(argument, "__dict__") and not (
+        callable(argument) or hasattr(argument, "state")
+    )
+    return type(argument) is dict or (is_plain and not isinstance(argument, mx.array))
+
+
+def shared_argument(args: tuple[Any, ...], kw: dict[str, Any]) -> Any:
+    return next(filter(holds_state, (*args, *kw.values())), None)
+
+
+def contents_of(shared: Any) -> dict[str, Any]:
+    return shared if isinstance(shared, dict) else getattr(shared, "__dict__", {})
 
 
 class DataflowProbe:
@@ -60,13 +78,15 @@ class DataflowProbe:
             first = self._first_seen_by.setdefault(id(argument), index)
             if first < index and id(argument) in self._caches:
                 self.dataflow.caches[first] = index
-            elif first < index and type(argument) is dict:
-                raise Untraceable("its blocks pass state to one another through a dictionary")
+            elif first < index and holds_state(argument):
+                self.dataflow.shares_state, self.dataflow.window_axis = True, None
         for array in arrays_of((args, kw)):
             if self._made_by.get(id(array), index) < index - 1:
                 self.dataflow.results[self._made_by[id(array)]] = index
         result = forward(*args, **kw)
-        if not all(isinstance(x, mx.array | int | float | None) for x in leaves_of(result)):
+        given = [id(argument) for argument in (*args, *kw.values()) if holds_state(argument)]
+        plain = mx.array | int | float | None
+        if not all(isinstance(x, plain) or id(x) in given for x in leaves_of(result)):
             raise Untraceable("its blocks return objects that are not arrays")
         for array in arrays_of(result)[1:]:
             self._made_by[id(array)] = index
@@ -75,7 +95,8 @@ class DataflowProbe:
             self.dataflow.window_axis = None
         elif self.dataflow.window_axis is not None:
             self.dataflow.window_axis = shape.index(1)
-        self._floats[index] = sum(array.size for array in arrays_of(result)) // TOKENS
+        state = result, contents_of(shared_argument(args, kw))
+        self._floats[index] = sum(array.size for array in arrays_of(state)) // TOKENS
         self._held += [args, kw, result]
         self.dataflow.head = None
         return result
@@ -85,7 +106,8 @@ class DataflowProbe:
     ) -> Any:
         if role in ("linear", "experts"):
             x = args[0]
-            rows = args[1].size if role == "experts" else x.size // x.shape[-1]
+            rows = x.size // x.shape[-1]
+            rows = max(rows, args[1].size) if role == "experts" else rows
             self.dataflow.reads[path] = id(x), rows / TOKENS
             self.dataflow.head = path
             self._held.append(x)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from distq.methods.grid import Grid
 from distq.methods.weights import Unpacked, Weights
 from distq.tracing.call import Trace
 
@@ -34,7 +33,7 @@ class Fold:
         divisors[mx.array(self.channels)] = scales
         if self.producer in rounded:
             grid, by_row = rounded[self.producer].grid, divisors[:, None, None]
-            grid = Grid(grid.scales / by_row, grid.biases / by_row, grid.bits)
+            grid = replace(grid, scales=grid.scales / by_row, biases=grid.biases / by_row)
             rounded[self.producer] = replace(rounded[self.producer], grid=grid)
         else:
             plain[weight] = ((produced.T + self.offset) / divisors - self.offset).T

@@ -49,5 +49,18 @@ def without_metal_kernels() -> Iterator[None]:
         mx.default_device, mx.metal.is_available = real
 
 
+@contextlib.contextmanager
+def with_constant_choices() -> Iterator[None]:
+    """MLX refuses a gradient that reaches an index, which models that nobody trains let happen."""
+    real = {name: getattr(mx, name) for name in ("argpartition", "argsort", "argmax")}
+    try:
+        for name, choose in real.items():
+            setattr(mx, name, lambda a, *r, f=choose, **k: f(mx.stop_gradient(a), *r, **k))
+        yield
+    finally:
+        for name, choose in real.items():
+            setattr(mx, name, choose)
+
+
 def _extend(module: nn.Module, members: dict[str, Any]) -> None:
     module.__class__ = type(type(module).__name__, (type(module),), members)

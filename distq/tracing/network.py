@@ -93,6 +93,9 @@ class Network:
         for index, block in enumerate(filter(callable, model.layers)):
             hooks.intercept(block, "__call__", self._dispatch, ("block", index))
         self._call: Call | DataflowProbe | None = None
+        # Where a module may keep what it derives from its weights, which here are only lent.
+        unset = ((m, key, value) for m in modules.values() for key, value in vars(m).items())
+        self._derived = [(m, key) for m, key, value in unset if value is None and key[0] == "_"]
 
     @functools.cached_property
     def dataflow(self) -> Dataflow:
@@ -144,7 +147,11 @@ class Network:
 
     @contextlib.contextmanager
     def differentiable(self) -> Iterator[None]:
-        with hooks.without_metal_kernels(), kernels.differentiating():
+        with (
+            hooks.without_metal_kernels(),
+            hooks.with_constant_choices(),
+            kernels.differentiating(),
+        ):
             yield
 
     def lending(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
@@ -238,6 +245,8 @@ class Network:
             yield
         finally:
             self._call = None
+            for module, key in self._derived:
+                setattr(module, key, None)
             for (owner, key), placeholder in zip(slots, absent, strict=True):
                 owner[key] = placeholder
 

@@ -13,13 +13,12 @@ def arrays_of(folder):
     return {k: a for file in folder.glob("*.safetensors") for k, a in mx.load(str(file)).items()}
 
 
-def release(source, folder, shards, fp8=(), **config):
-    """shards: arrays by file name. fp8: the names of byte arrays to declare as FP8."""
+def release(source, folder, shards, fp8=(), e8m0=(), **config):
+    """shards: arrays by file name. fp8: the names of byte arrays to declare as E4M3."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     for name, arrays in shards.items():
         mx.save_safetensors(str(folder / name), arrays)
-        if fp8:
-            _declare_fp8(folder / name, fp8)
+        _declare(folder / name, dict.fromkeys(fp8, "F8_E4M3") | dict.fromkeys(e8m0, "F8_E8M0"))
     config = json.loads((source / "config.json").read_text()) | config
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -40,12 +39,12 @@ def assert_same(found, expected, tolerance=0.0):
         assert mx.all(error <= tolerance * mx.abs(array).max()), name
 
 
-def _declare_fp8(file, names):
+def _declare(file, types):
     """MLX has no FP8 type to save."""
     content = file.read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.loads(content[8:end])
-    for name in names:
-        header[name]["dtype"] = "F8_E4M3"
+    for name, dtype in types.items():
+        header[name]["dtype"] = dtype
     encoded = json.dumps(header).encode()
     file.write_bytes(len(encoded).to_bytes(8, "little") + encoded + content[end:])

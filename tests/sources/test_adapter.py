@@ -181,3 +181,92 @@ def test_an_adapter_in_the_models_own_folder_is_applied_once(llama, tmp_path):
     assert_same(merged(source, source), merged(llama, adapter))
     with pytest.raises(DistqError, match="an adapter of its own"):
         merged(source, peft(adapter, lora_alpha=1))
+
+
+def one_by_one(arrays):
+    """Mixtral's own layout."""
+    found = {name: array for name, array in arrays.items() if "switch_mlp" not in name}
+    for name in arrays.keys() - found.keys():
+        number = 1 + ["gate_proj", "down_proj", "up_proj"].index(name.split(".")[-2])
+        path = name.partition("switch_mlp")[0]
+        found |= {f"{path}experts.{e}.w{number}.weight": a for e, a in enumerate(arrays[name])}
+    return found
+
+
+def fused(arrays, transposed):
+    found = {name: array for name, array in arrays.items() if "switch_mlp" not in name}
+    for path in {name.partition("switch_mlp")[0] for name in arrays.keys() - found.keys()}:
+        gate, up, down = (
+            arrays[f"{path}switch_mlp.{n}_proj.weight"] for n in ("gate", "up", "down")
+        )
+        stacks = {"gate_up_proj": mx.concatenate([gate, up], 1), "down_proj": down}
+        found |= {
+            f"{path}experts.{n}": a.swapaxes(1, 2) if transposed else a for n, a in stacks.items()
+        }
+    return found
+
+
+@pytest.mark.parametrize("base", ["one by one", "fused", "fused and transposed"])
+@pytest.mark.parametrize("saved", ["fused", "fused and transposed", "one by one"])
+def test_an_adapter_on_experts_fits_them_however_either_is_stored(
+    make_model, tmp_path, base, saved
+):
+    """Gate and up together are square, and the router goes by another name than in the files."""
+    source = make_model("mixtral", dtype="float32", intermediate_size=64, num_hidden_layers=1)
+    expected, theirs, ours = (
+        arrays_of(source),
+        "model.layers.0.mlp",
+        "model.layers.0.block_sparse_moe",
+    )
+    stored = one_by_one(expected) if base == "one by one" else fused(expected, "transposed" in base)
+    source = release(source, tmp_path / "source", {"model.safetensors": stored})
+    arrays = {
+        f"{theirs}.gate.lora_A.weight": noise(4, 128),
+        f"{theirs}.gate.lora_B.weight": noise(4, 4),
+    }
+    expected[f"{ours}.gate.weight"] += 2 * noise(4, 4) @ noise(4, 128)
+    for path, layers, inputs in (
+        ("experts.base_layer", ["gate", "up"], 128),
+        ("experts", ["down"], 64),
+    ):
+        a, b = noise(4, 4, inputs), noise(4, 128, 4, seed=inputs)
+        for layer, rows in zip(layers, mx.split(b, len(layers), 1), strict=True):
+            expected[f"{ours}.switch_mlp.{layer}_proj.weight"] += 2 * rows @ a
+            for expert in range(4) if saved == "one by one" else ():
+                own = f"{theirs}.experts.{expert}.{layer}_proj"
+                arrays |= {f"{own}.lora_A.weight": a[expert], f"{own}.lora_B.weight": rows[expert]}
+        a, b = (b.swapaxes(1, 2), a.swapaxes(1, 2)) if "transposed" in saved else (a, b)
+        if saved != "one by one":
+            arrays[f"{theirs}.{path}.lora_A.weight"] = a.flatten(0, 1)
+            arrays[f"{theirs}.{path}.lora_B.weight"] = b.transpose(1, 2, 0).flatten(1)
+    assert_same(merged(source, peft(tmp_path / "adapter", arrays)), expected, 1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_added_tokens_lengthen_the_tables_and_trained_ones_replace_their_rows(
+    make_model, quantize, tmp_path, tied
+):
+    source, longer = make_model(dtype="float32", tie_word_embeddings=tied), noise(392, 128)
+    table = "model.embed_tokens.token_adapter"
+    arrays = {
+        f"{table}.base_layer.weight": longer,
+        f"{table}.trainable_tokens_delta": noise(2, 128),
+    }
+    arrays |= {} if tied else {"lm_head.weight": noise(392, 128, seed=1)}
+    adapter = peft(tmp_path / "adapter", arrays, trainable_token_indices=[390, 5])
+    longer[mx.array([390, 5])] = noise(2, 128)
+    assert mx.array_equal(merged(source, adapter)["model.embed_tokens.weight"], longer)
+    out, _ = quantize(source, "--adapter-path", adapter, "--preset", "nearest")
+    assert load(str(out))[0](mx.array([[391]])).shape == (1, 1, 392)
+
+
+def test_an_adapter_that_was_trained_on_an_mlx_checkpoint_takes_that_as_its_base(
+    llama, quantize, tmp_path
+):
+    base, _ = quantize(llama, "--preset", "nearest", name="base")
+    arrays = {f"{QUERY}.lora_a": noise(128, 4), f"{QUERY}.lora_b": noise(4, 128)}
+    config = {"lora_parameters": {"scale": 3.0}}
+    adapter = save(tmp_path / "adapter", "adapters.safetensors", arrays, config)
+    expected = stock.weights(base)
+    expected[f"{QUERY}.weight"] += 3 * (noise(128, 4) @ noise(4, 128)).T
+    assert_same(merged(base, adapter), expected, 2**-7)

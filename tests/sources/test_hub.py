@@ -125,7 +125,7 @@ def as_pickle(hub):
     [
         (lambda hub: setattr(hub, "gated", True), None, "is gated"),
         (lambda hub: None, "v2", "no revision v2"),
-        (as_pickle, None, "only as pickles"),
+        (as_pickle, None, "only as PyTorch's pickles"),
         (lambda hub: setattr(hub, "files", {"README.md": b".", "q4.gguf": b"."}), None, "as GGUF"),
     ],
 )

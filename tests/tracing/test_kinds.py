@@ -29,8 +29,10 @@ KINDS = {
     "linear attention beside full attention": "qwen3_next",
     "keys shared by return value, per-layer embeddings": "gemma4_text",
     "keys shared through the cache, stacked streams": "gemma3n",
+    "state in an object, and weights that a block derives and keeps": "kimi_k3",
+    "state in a dictionary, choices that a gradient reaches": "deepseek_v41",
 }
-SLOW = ("dbrx", "gemma3n", "gear")
+SLOW = ("dbrx", "gemma3n", "gear", "deepseek_v41")
 
 
 @pytest.mark.parametrize(

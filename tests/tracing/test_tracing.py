@@ -155,7 +155,7 @@ def test_tiles_of_experts_have_the_values_and_gradients_of_mlx_s_own_product(hel
         np.testing.assert_allclose(one, other, atol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["nanbeige", "iquestloopcoder", "kimi_k3"])
+@pytest.mark.parametrize("model_type", ["nanbeige", "iquestloopcoder", "afm7"])
 def test_a_model_that_cannot_be_traced_is_refused_by_name(tmp_path, model_type):
     with pytest.raises(DistqError, match=rf"model type {model_type}\) one block at a time"):
         opened(save_source(tmp_path / "source", model_type))

@@ -99,11 +99,12 @@ def start(options: argparse.Namespace) -> int:
 def _needs_mlx_vlm(settings: QuantizeSettings) -> bool:
     """Whether every rank builds the model through it, and not rank 0 alone."""
     backend.prepare()
-    from distq.sources.folder import locate, require_mlx_vlm
+    from distq.sources.folder import locate
+    from distq.sources.loaders import require_mlx_vlm
 
     with contextlib.suppress(DistqError):  # the job says so in its turn
-        if locate(settings.model, settings.revision).only_mlx_vlm_knows:
-            require_mlx_vlm(settings.model)
+        if locate(settings.model, settings.revision).loader == "mlx-vlm":
+            require_mlx_vlm(settings.model, "is a model that mlx-lm does not run")
             return True
     return False
 
