@@ -19,7 +19,7 @@ from distq.evaluate.report import VerifyReport
 from distq.evaluate.review import Reviewer
 from distq.events import Info, Listener, Notice, labelled
 from distq.parallel.weights import SharedModel
-from distq.plan import budget, fit
+from distq.plan import budget, fit, text
 from distq.plan.forecast import Forecast
 from distq.run import draft_head, ladder, migration, rescoring, start
 from distq.run.log import RunLog
@@ -55,7 +55,8 @@ def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> d
         source = SharedModel(folder, settings.trust_remote_code, cluster)
         reports = [labelled(name, report) for name in sizes]
         asked = [
-            fit.resolved(one, source, r) for one, r in zip(sizes.values(), reports, strict=True)
+            fit.resolved(text.resolved(one, source), source, r)
+            for one, r in zip(sizes.values(), reports, strict=True)
         ]
         recipe = {} if settings.time is None else budget.spend(asked, source, None)
         plans = planned(asked, recipe, source, reports, [None] * len(asked))
@@ -81,11 +82,11 @@ def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> 
                 cluster.lead(lambda: family.write(members, {}))
 
         reviewer = cluster.lead(lambda: reviewer.beside(folder, report))
-        text = cluster.lead(lambda: _long_window(jobs, reviewer, report))
+        window = cluster.lead(lambda: _long_window(jobs, reviewer, report))
 
         def concluded(job: Claimed, made: QuantizeReport) -> Result:
             findings, output = made.findings(job.settings), job.workspace.output
-            review = reviewer.review(findings, locate(str(output)), text, report)
+            review = reviewer.review(findings, locate(str(output)), window, report)
             return Result(made, review, folder)
 
         return [

@@ -98,13 +98,13 @@ def _before_blocks(
 
 
 def _allocated(output: Output, costs: Costs, source: SharedModel) -> Output:
-    """Return the output with the precisions that spend its size target best, if it has one."""
+    """Return the output with the precisions that spend its size best, unless it is uniform."""
     plan, cluster = output.plan, source.cluster
-    if (target := plan.target) is None:
+    if not plan.work.allocates:
         return output
 
     def chosen() -> Entry:
-        layers = cluster.lead(lambda: plan.precisions.choose(target, costs, source.network))
+        layers = cluster.lead(lambda: plan.precisions.choose(plan.target, costs, source.network))
         return Entry(facts={path: [one.bits, one.group_size] for path, one in layers.items()})
 
     choices = resume.once(output.journal, "plan", chosen, cluster).facts

@@ -7,6 +7,7 @@ from pathlib import Path
 from distq.backend import device
 from distq.cluster import Cluster
 from distq.events import ignore
+from distq.plan import text
 from distq.plan.planning import make_plan
 from distq.settings import QuantizeSettings
 from distq.sources.folder import ModelFolder
@@ -80,4 +81,5 @@ def traced(name):
 
 def planned(name, memory, report=ignore, **flags):
     with device.limited(memory):
-        return make_plan(QuantizeSettings(model=name, **flags), traced(name), report, None, 1)
+        settings = text.resolved(QuantizeSettings(model=name, **flags), traced(name))
+        return make_plan(settings, traced(name), report, None, 1)

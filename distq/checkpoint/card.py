@@ -35,13 +35,13 @@ _INHERITED = ("license", "language", "extra_gated_")
 
 @dataclass(frozen=True)
 class About:
-    """command: the words that make the checkpoint again. is_mixed: a size target chose its bits.
+    """command: the words that make the checkpoint again. width: its size, in words.
 
     shares: of the weights, by precision. verdict: None if too few tokens were scored for one.
     """
 
     command: list[str]
-    is_mixed: bool
+    width: str
     shares: dict[Precision, float]
     vision: bool
     caveats: list[str]
@@ -85,7 +85,7 @@ def write(folder: Path, source: ModelFolder, made: Provenance, about: About) -> 
     fits = {f"{fit['memory_gb']} GB": f"{fit['context']:,}" for fit in report["fits"]}
     blocks = [
         f"---\n{CardData(**front).to_yaml()}\n---",
-        f"# {code(name.rpartition('/')[2])}, {_width(report, about.is_mixed)}, for MLX",
+        f"# {code(name.rpartition('/')[2])}, {about.width}, for MLX",
         _HERE,
         f'    {use} --model . --prompt "Hello"',
         table([f"made with distq {distq.__version__}", ""], facts.items()),
@@ -148,13 +148,6 @@ def on_the_hub(text: str, repository: str) -> str:
     return text.replace(_HERE, "To try it, run:", 1).replace(
         " --model . ", f" --model {repository} ", 1
     )
-
-
-def _width(report: dict[str, Any], is_mixed: bool) -> str:
-    if is_mixed:
-        return f"{report['bits_per_weight']:.2f} bits a weight"
-    precision = Precision(**report["precision"])
-    return f"{precision.bits}-bit" if precision.mode == "affine" else precision.mode.upper()
 
 
 def _measured(report: dict[str, Any], verdict: str | None) -> dict[str, str]:

@@ -26,11 +26,11 @@ _KEYS, _VALUES = ".embed_q.weight", ".unembed_out.weight"
 
 
 def with_defaults(settings: QuantizeSettings, folder: ModelFolder) -> QuantizeSettings:
-    """The tables take the blocks' bits where Swift needs that, and no flag says otherwise."""
-    given = settings.embed_bits or settings.head_bits or settings.fit
-    given = given or settings.target_bytes(1) is not None
-    uniform = _needs_one_precision(folder) and not given
-    return replace(settings, embed_bits=settings.bits) if uniform else settings
+    """One precision throughout, where Swift needs that and no flag says otherwise."""
+    given = settings.embed_bits or settings.head_bits or settings.has_target
+    if given or settings.uniform is False or not _needs_one_precision(folder):
+        return settings
+    return replace(settings, embed_bits=settings.bits, uniform=True)
 
 
 def obstacle(folder: ModelFolder, layers: Mapping[str, Precision]) -> str | None:

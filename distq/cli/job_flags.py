@@ -37,10 +37,19 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
 
     stored = Flags(parser, QuantizeSettings, "precision")
     stored.sizes(
-        "bits", int, "N", "2, 3, 4, 5, 6 or 8; a list, as in 3,4,8, makes each", "--q-bits"
+        "bits",
+        int,
+        "N",
+        "the size: 2, 3, 4, 5, 6 or 8; a list, as in 3,4,8, makes each",
+        "--q-bits",
     )
+    stored.toggle("uniform", "give every layer --bits; balanced and best otherwise mix them")
     stored.value(
-        "group_size", int, "N", "weights that share a scale: 32, 64 or 128", "--q-group-size"
+        "group_size",
+        int,
+        "N",
+        "weights that share a scale: 32, 64 or 128 (default: 64, or each layer's best)",
+        "--q-group-size",
     )
     stored.value("mode", str, "NAME", f"affine, {', '.join(FLOAT_MODES)}", "--q-mode")
     stored.toggle("keep_mxfp4", "keep a source's own MXFP4 or INT4 values (default: from 4 bits)")
@@ -62,12 +71,14 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
 
     data = Flags(parser, QuantizeSettings, "calibration")
     add_data_flags(data, "a mix for a chat model, or else wikitext", "--data-path")
-    data.value("num_samples", int, "N", "windows to calibrate on; an eighth more is held out")
+    data.value(
+        "num_samples", int, "N", "windows to calibrate on (default: by the model's widest layer)"
+    )
     data.value(
         "sequence_length",
         int,
         "N",
-        "tokens a window (default: 2048 with TesseraQ, or 512)",
+        "tokens a window (default: 512)",
         "--max-seq-length",
     )
     data.value("batch_size", int, "N", "windows a gradient step, over all ranks")

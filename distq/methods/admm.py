@@ -3,8 +3,11 @@
 With the Hessian H, the output Fisher G and Δ = Ŵ − W, the error is tr(G Δ H Δᵀ). ADMM (Boyd et
 al., 2011) alternates between a free weight, which minimises that error plus ρ times its distance
 from the rounded one, and a rounded weight, which is the nearest on a refitted grid. While ρ is low
-the codes move freely; it rises until they freeze. In the eigenbases of G and H the free step is
-exact, and is four matmuls.
+the codes move freely; it rises until they freeze.
+
+The free weight solves G Y H + ρ Y = R, with G and H scaled to unit diagonals. An exact solution
+needs their eigenvectors, which only a CPU can find. So each step takes one iteration towards it,
+preconditioned by (G + s)⁻¹ and (H + s)⁻¹: three matmuls, which gain as much.
 
 The grid is always one that the checkpoint's dtype holds: at 8 bits, rounding it afterwards to
 bfloat16 would cost several times the codes' own error.
@@ -15,118 +18,152 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from distq.methods.cholesky import diagonal, factorise, flipped
 from distq.methods.grid import Grid, Rounded, round_positions
+from distq.methods.weights import in_groups
 
-_WIDEST_BAND = 2048  # an eigendecomposition runs on the CPU, in cubic time
-_ROWS_WITHOUT_FISHER = 512
-# Values of ρ. Codes freeze between the first two, and a lower one only forgets the start.
-_FIRST_RHO, _LAST_RHO, _FINAL_RHO = 0.4, 0.85, 1.4
+WIDEST_BAND, WEIGHTS_IN_A_STEP, STEPS_IN_A_WAIT = 2048, 2**24, 8
+# Tuned on layers of SmolLM2-135M at 3 bits. Codes freeze between the first two values of ρ.
+_FIRST_RHO, _LAST_RHO, _FINAL_RHO = 0.47, 0.86, 1.2
+_SHIFT, _STRIDE, _BRAKE, _OVERSHOOT = 0.82, 1.8, 0.13, 1.14
+_STABLE = 2.0  # a longer stride would diverge where the curvature is least
 
 
 @dataclass(frozen=True)
-class Basis:
-    """The eigenpairs of H or G, once it is scaled to a unit diagonal. spread²: its own diagonal."""
+class Curvature:
+    """H or G, or a stack of them. spread²: its diagonal. inverse: (it ÷ spread ÷ spreadᵀ + s)⁻¹."""
 
+    matrix: mx.array
     spread: mx.array
-    values: mx.array
-    vectors: mx.array
+    inverse: mx.array
 
     @staticmethod
-    def of(matrix: mx.array) -> "Basis":
-        spread = mx.sqrt(mx.diag(matrix))
-        values, vectors = np.linalg.eigh(np.asarray(matrix / mx.outer(spread, spread)))
-        return Basis(spread, mx.array(values.clip(1e-6)), mx.array(np.ascontiguousarray(vectors)))
+    def of(matrix: mx.array) -> "Curvature":
+        spread, identity = mx.sqrt(diagonal(matrix)), mx.eye(matrix.shape[-1])
+        shifted = matrix / spread[..., None] / spread[..., None, :] + _SHIFT * identity
+        inverse = factorise(shifted).solve(mx.broadcast_to(identity, matrix.shape))
+        mx.eval(inverse)
+        return Curvature(matrix, spread, inverse)
+
+    def some(self, run: slice) -> "Curvature":
+        return Curvature(self.matrix[run], self.spread[run], self.inverse[run])
 
 
-def bands_of(inputs: int) -> list[slice]:
-    """A wide layer is revised one band of columns after another."""
-    width = -(-inputs // (128 * -(-inputs // _WIDEST_BAND))) * 128
-    return [slice(start, start + width) for start in range(0, inputs, width)]
-
-
-def row_bases(output_fisher: mx.array | None) -> list[Basis]:
-    return [] if output_fisher is None else [Basis.of(tile) for tile in output_fisher]
+def bands_of(hessian: mx.array) -> list[tuple[slice, Curvature]]:
+    """A wide layer is revised one band of columns after another. hessian: (..., inputs, inputs)."""
+    inputs = hessian.shape[-1]
+    width = -(-inputs // (128 * -(-inputs // WIDEST_BAND))) * 128
+    bands = (slice(start, start + width) for start in range(0, inputs, width))
+    return [(band, Curvature.of(hessian[..., band, band])) for band in bands]
 
 
 def revise(
     weight: mx.array,
     rounded: Rounded,
     hessian: mx.array,
-    by_band: list[Basis],
-    by_tile: list[Basis],
+    bands: list[tuple[slice, Curvature]],
+    output_fisher: mx.array | None,
     steps: int,
     dtype: mx.Dtype,
 ) -> Rounded:
-    """The result is never worse than `rounded`. weight: (rows, inputs). hessian: (inputs, inputs).
+    """The result is never worse than `rounded`.
 
-    by_band: the Hessian's bases. by_tile: the output Fisher's, whose tiles are independent.
+    weight: (rows, inputs) or (experts, rows, inputs), with a Hessian for each expert.
+    output_fisher: (tiles, tile, tile), for all experts alike.
     """
-    size = len(by_tile[0].values) if by_tile else _ROWS_WITHOUT_FISHER
-    bands, tiles = list(zip(bands_of(len(hessian)), by_band, strict=True)), []
-    for start in range(0, len(weight), size):
-        rows, basis = slice(start, start + size), by_tile[start // size] if by_tile else None
-        tile = _revise_tile(weight[rows], rounded.rows(rows), hessian, bands, basis, steps, dtype)
-        mx.eval(tile.arrays())
-        tiles.append(tile)
-    return Rounded.join(tiles)
+    fisher, done = None if output_fisher is None else Curvature.of(output_fisher), []
+    tile = 1 if output_fisher is None else output_fisher.shape[-1]
+    unit = weight.shape[1] if weight.ndim == 3 else tile  # the rows that must stay together
+    together = max(1, WEIGHTS_IN_A_STEP // (unit * bands[0][1].matrix.shape[-1]))
+    for group in in_groups(len(weight) // (1 if weight.ndim == 3 else tile), together):
+        run = slice(group.start, group.stop)
+        if weight.ndim == 3:
+            given = hessian[run], [(band, one.some(run)) for band, one in bands], fisher
+        else:
+            given = hessian, bands, fisher and fisher.some(run)
+            run = slice(tile * run.start, tile * run.stop)
+        start = rounded.changed(lambda array, run=run: array[run])  # type: ignore[misc]
+        done.append(_revise_bands(weight[run], start, *given, steps, dtype))
+        mx.eval(done[-1].arrays())
+    return Rounded.join(done)
 
 
-def _revise_tile(
+def _revise_bands(
     weight: mx.array,
     rounded: Rounded,
     hessian: mx.array,
-    bands: list[tuple[slice, Basis]],
-    rows: Basis | None,
+    bands: list[tuple[slice, Curvature]],
+    rows: Curvature | None,
     steps: int,
     dtype: mx.Dtype,
 ) -> Rounded:
-    size = weight.shape[1] // rounded.grid.scales.shape[1]
+    size = weight.shape[-1] // rounded.grid.scales.shape[-2]
     parts = [rounded.columns(band, size) for band, _ in bands]
     for index, (band, columns) in enumerate(bands):
-        # The band's best free value, with the other bands as they stand.
-        error = weight - mx.concatenate([part.expand() for part in parts], axis=1)
-        move = (error @ hessian[band].T / columns.spread) @ columns.vectors / columns.values
-        centre = parts[index].expand() + move @ columns.vectors.T / columns.spread
-        parts[index] = _revise_band(centre, parts[index], rows, columns, steps, dtype)
-    return Rounded.join(parts, axis=1)
+        pull = mx.zeros(parts[index].codes.shape)  # of the other bands' errors on this one
+        if len(bands) > 1:
+            errors = mx.concatenate([part.expand() for part in parts], axis=-1) - weight
+            pull = errors @ flipped(hessian[..., band, :]) - errors[..., band] @ columns.matrix
+        parts[index] = _revise_band(
+            weight[..., band], parts[index], pull, rows, columns, steps, dtype
+        )
+    return Rounded.join(parts, axis=weight.ndim - 1)
 
 
 def _revise_band(
-    centre: mx.array,
+    weight: mx.array,
     start: Rounded,
-    rows: Basis | None,
-    columns: Basis,
+    pull: mx.array,
+    rows: Curvature | None,
+    columns: Curvature,
     steps: int,
     dtype: mx.Dtype,
 ) -> Rounded:
-    spread = columns.spread if rows is None else mx.outer(rows.spread, columns.spread)
-    values = columns.values if rows is None else mx.outer(rows.values, columns.values)
-    shares = mx.square(columns.spread).reshape(start.grid.scales.shape[1], -1)
-    shares = shares / shares.sum(-1, keepdims=True)
+    def by_tile(tiles: mx.array, matrix: mx.array) -> mx.array:
+        return (tiles @ mx.unflatten(matrix, -2, (len(tiles), -1))).reshape(matrix.shape)
 
-    def into_basis(change: mx.array) -> mx.array:
-        turned = (change * spread) @ columns.vectors
-        return turned if rows is None else rows.vectors.T @ turned
-
-    def out_of_basis(turned: mx.array) -> mx.array:
-        return (turned if rows is None else rows.vectors @ turned) @ columns.vectors.T / spread
+    def weighed(matrix: mx.array) -> mx.array:
+        return matrix if rows is None else by_tile(rows.matrix, matrix)
 
     def error(rounded: Rounded) -> mx.array:
-        return (values * mx.square(into_basis(rounded.expand() - centre))).sum()
+        miss = rounded.expand() - weight
+        return (weighed(miss) * (miss @ columns.matrix + 2 * pull)).sum((-2, -1), keepdims=True)
 
-    rhos = [*np.geomspace(_FIRST_RHO, _LAST_RHO, steps).tolist(), _FINAL_RHO]
-    grid, snapped, dual = start.grid, start.expand(), mx.zeros(centre.shape)
-    for rho, next_rho in zip(rhos, [*rhos[1:], rhos[-1]], strict=True):
-        base = centre + dual
-        aim = base + out_of_basis(into_basis(snapped - base) * (rho / (values + rho)))
+    def towards(free: mx.array, wanted: mx.array, rho: float) -> mx.array:
+        """One iteration on G Y H + ρ Y = wanted."""
+        if rows is None:
+            return (wanted + (_SHIFT - rho) * free) @ columns.inverse
+        inner = _SHIFT * free - ((_SHIFT**2 + rho) * free - wanted) @ columns.inverse
+        solved = mx.addmm(by_tile(rows.inverse, inner), free, columns.inverse, alpha=_SHIFT)
+        return free + min(_STRIDE, _STABLE * _SHIFT**2 / rho) * (solved - free)
+
+    spread = columns.spread[..., None, :] * (1 if rows is None else rows.spread.reshape(-1, 1))
+    shares = mx.unflatten(mx.square(columns.spread), -1, (start.grid.scales.shape[-2], -1))
+    shares = (shares / shares.sum(-1, keepdims=True))[..., None, :, :]
+    rhos, pushed = (
+        [*np.geomspace(_FIRST_RHO, _LAST_RHO, steps).tolist(), _FINAL_RHO],
+        weighed(pull) / spread,
+    )
+    grid, snapped, dual = start.grid, start.expand(), mx.zeros(weight.shape)
+    free = before = 0.4 * (snapped - weight) * spread
+    for step, (rho, next_rho) in enumerate(zip(rhos, [*rhos[1:], rhos[-1]], strict=True)):
+        wanted = rho * (snapped - weight - dual) * spread - pushed
+        free, before = towards(free - _BRAKE * (free - before), wanted, rho), free
+        aim = snapped + _OVERSHOOT * (weight + free / spread - snapped) + dual
         positions = grid.positions(aim)
         codes = grid.nearest(positions)
         grid = _fitted(grid, grid.grouped(codes), grid.grouped(aim), shares).settled(dtype)
         snapped = grid.expand(codes)
         dual = (aim - snapped) * (rho / next_rho)
-        mx.eval(snapped, dual, grid.scales, grid.biases)
+        if step % STEPS_IN_A_WAIT == STEPS_IN_A_WAIT - 1:
+            mx.eval(snapped, dual, free, before, grid.scales, grid.biases)
     found = round_positions(grid, positions)
-    return found if error(found) < error(start) else start
+    gains, new = error(found) < error(start), found.arrays()
+    chosen = {
+        key: mx.where(gains[..., None] if key in ("scales", "biases") else gains, new[key], old)
+        for key, old in start.arrays().items()
+    }
+    return Rounded.from_arrays(chosen, grid)
 
 
 def _fitted(grid: Grid, codes: mx.array, aims: mx.array, shares: mx.array) -> Grid:

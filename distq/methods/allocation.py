@@ -14,6 +14,7 @@ import numpy as np
 
 from distq.methods import cholesky
 from distq.methods.clipping import group_errors, search_range
+from distq.methods.output_fisher import tile_size
 from distq.settings import Precision
 
 _SAMPLED_ROWS = 48
@@ -27,18 +28,23 @@ class Option:
     precision: Precision
 
 
-def importance_under_gptq(hessian: mx.array, tokens: int) -> mx.array:
+def tile_hessians(inputs: mx.array, weights: mx.array) -> mx.array:
+    """Tiles on the Hessian's diagonal: (tiles, size, size). inputs: (tokens, inputs).
+
+    A survey has too few tokens for the whole of a wide layer's. weights: (tokens, 1).
+    """
+    tiles = mx.unflatten(inputs, 1, (-1, tile_size(inputs.shape[1]))).swapaxes(0, 1)
+    return cholesky.flipped(tiles * weights) @ tiles
+
+
+def importance_under_gptq(tiles: mx.array, tokens: int) -> mx.array:
     """What a miss in each column costs once GPTQ has made up for it: (inputs,).
 
-    A survey has so few tokens that the damping can be many times H, and more in a wider layer.
-    So it is divided out again, or layers would be priced by their width.
+    The damping is divided out again, or layers would be priced by the size of their tiles.
     """
-    damped = cholesky.plus_diagonal(
-        hessian, cholesky.damping(cholesky.bulk_diagonal(hessian), tokens)
-    )
-    return cholesky.factorise(damped).importance / (
-        1 + cholesky.damping_share(len(hessian), tokens)
-    )
+    damping = cholesky.damping(cholesky.bulk_diagonal(tiles), tokens)
+    importance = cholesky.factorise(cholesky.plus_diagonal(tiles, damping)).importance
+    return importance.reshape(-1) / (1 + cholesky.damping_share(tiles.shape[-1], tokens))
 
 
 def expected_costs(

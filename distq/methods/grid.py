@@ -96,9 +96,11 @@ class Rounded:
     def columns(self, span: slice, group_size: int) -> "Rounded":
         groups = slice(span.start // group_size, span.stop // group_size)
         grid = replace(
-            self.grid, scales=self.grid.scales[:, groups], biases=self.grid.biases[:, groups]
+            self.grid,
+            scales=self.grid.scales[..., groups, :],
+            biases=self.grid.biases[..., groups, :],
         )
-        return Rounded(grid, self.codes[:, span], self.offsets[:, span])
+        return Rounded(grid, self.codes[..., span], self.offsets[..., span])
 
     def through(self, dtype: mx.Dtype) -> "Rounded":
         return Rounded(self.grid.settled(dtype), self.codes, self.offsets)

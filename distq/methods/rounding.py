@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 import mlx.core as mx
 
@@ -45,29 +44,19 @@ class Rounder:
     finds_grids: bool = False
 
     def calibrated(self, linears: dict[int, Linear], factors: Factors) -> dict[int, Rounded]:
-        """Linears that share a Hessian. Those of one precision go through GPTQ together."""
+        """Linears, or stacks of experts, that share their input and so their Hessian."""
         results: dict[int, Rounded] = {}
         for precision in sorted({linear.precision for linear in linears.values()}):
             alike = {i: one for i, one in linears.items() if one.precision == precision}
             together = self._together(list(alike.values()), precision, factors)
             results |= zip(alike, together, strict=True)
-        return results
-
-    def experts(self, stacks: Sequence[Linear], factors: Factors) -> list[Rounded]:
-        """Layers of experts that share their input. factors: of each expert's Hessian."""
-        rounded = self.calibrated(dict(enumerate(stacks)), factors)
         steps = self.recipe.anneal_steps
-        if not (steps and all(one.grid.is_affine for one in rounded.values())):
-            return [rounded[i] for i in range(len(stacks))]
-        revised: list[list[Rounded]] = [[] for _ in stacks]
-        by_tile = [admm.row_bases(stack.output_fisher) for stack in stacks]
-        for expert, hessian in enumerate(factors.hessian):
-            by_band = [admm.Basis.of(hessian[band, band]) for band in admm.bands_of(len(hessian))]
-            for i, stack in enumerate(stacks):
-                weight, start = stack.weight[expert], rounded[i].changed(itemgetter(expert))
-                done = admm.revise(weight, start, hessian, by_band, by_tile[i], steps, self.dtype)
-                revised[i].append(done.changed(itemgetter(None)))
-        return [Rounded.join(experts) for experts in revised]
+        revised = [i for i, one in results.items() if steps and one.grid.is_affine]
+        bands = admm.bands_of(factors.hessian) if revised else []
+        for i in revised:
+            given = linears[i].weight, results[i], factors.hessian, bands, linears[i].output_fisher
+            results[i] = admm.revise(*given, steps, self.dtype)
+        return results
 
     def nearest(self, linear: Linear, importance: mx.array | None = None) -> Rounded:
         """Round each weight by itself. importance: (inputs,), for clipping; by default even."""

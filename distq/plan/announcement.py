@@ -12,7 +12,6 @@ from distq.plan.precisions import Precisions
 from distq.plan.sharing import Sharing
 from distq.plan.work import Work
 from distq.settings import QuantizeSettings
-from distq.settings.quantize import LENGTH_WITH_TESSERAQ
 from distq.sources.folder import ModelFolder
 from distq.tracing.model import TracedModel
 
@@ -28,7 +27,8 @@ def announce(
 ) -> None:
     network, length = source.network, work.length
     ranks = len(plan.ranks)
-    width = "mixed precision" if precisions.choices else f"{settings.bits} bits"
+    width = f"the size of {settings.bits} bits" if precisions.choices else f"{settings.bits} bits"
+    width = "mixed precision" if settings.has_target else width
     width = width if settings.mode == "affine" else settings.mode
     report(
         Info(
@@ -36,13 +36,10 @@ def announce(
             f"with preset {settings.preset} on {ranks} rank{'s' * (ranks > 1)}."
         )
     )
-    if settings.sequence_length is None:
-        why = f"the default without TesseraQ, which takes {LENGTH_WITH_TESSERAQ}"
-        if length < settings.default_sequence_length:
-            why = "the model's whole context"
-        elif work.recipe.tesseraq_steps:
-            why = "the default with TesseraQ"
-        report(Info(f"Windows: {length} tokens, {why}. --sequence-length sets another length."))
+    if work.train:
+        widest = max(one.inputs for block in work.blocks for one in block)
+        each = f"{work.train * length / widest:.3g} for each input of the widest layer"
+        report(Info(f"Windows: {work.train} of {length} tokens, which is {each}."))
     for event in in_words(plan, chosen, work):
         report(event)
     if (

@@ -18,7 +18,7 @@ from distq.plan.announcement import duration
 from distq.plan.machines import Machine
 from distq.plan.work import Work
 from distq.settings import PRESETS, QuantizeSettings, Recipe, flag
-from distq.settings.quantize import held_out_of
+from distq.settings.quantize import DEFAULT_LENGTH, held_out_of
 from distq.tracing.model import TracedModel
 
 _LEAST_WINDOWS, _MOST_TOKENS = 8, 2**26
@@ -37,10 +37,17 @@ def spend(
     precisions = planning.precisions_of(first, source)
     guess = precisions.guessed(first.target_bytes(network.weight_count), network)
     measured = machines.measure(first, cluster, source.is_local)
-    plain = replace(first, preset="fast", sequence_length=_length(first, source))
+    plain = replace(first, preset="fast", num_samples=128, sequence_length=_length(first, source))
     work = planning.work_of(plain, source, guess, len(sizes))
     bits, tokens = guess.commonest.bits, most_tokens or _MOST_TOKENS
-    return cluster.lead(lambda: _best(first, work, bits, measured, tokens))
+
+    def chosen() -> dict[str, Any]:
+        # How the ranks share a job depends on its recipe, so the second choice follows the first.
+        best = _best(first, _best(first, work, bits, measured, tokens), bits, measured, tokens)
+        windows = {"num_samples": best.train, "sequence_length": best.length}
+        return windows | {"batch_size": best.batch} | asdict(best.recipe)
+
+    return cluster.lead(chosen)
 
 
 def followed(
@@ -64,14 +71,14 @@ def followed(
 
 
 def _length(settings: QuantizeSettings, source: TracedModel) -> int:
-    return window_length(source.folder, settings.sequence_length, settings.default_sequence_length)
+    return window_length(source.folder, settings.sequence_length, DEFAULT_LENGTH)
 
 
 def _best(
     settings: QuantizeSettings, work: Work, bits: int, measured: list[Machine], most_tokens: int
-) -> dict[str, Any]:
+) -> Work:
     allowed = _SPENT * (settings.seconds or 0)
-    pinned = settings.num_samples != QuantizeSettings.num_samples
+    pinned = settings.num_samples
     layout = sharing.choose(work, measured, settings).layout
     # Streams that do not fit in memory wait on disk.
     space = sum(
@@ -80,9 +87,7 @@ def _best(
     )
     drawn = min(most_tokens // work.length, space * work.windows // memory.streams(work, 1))
     most = drawn - held_out_of(drawn) - 2
-    counts = (
-        [settings.num_samples] if pinned else range(_LEAST_WINDOWS, max(most, _LEAST_WINDOWS) + 1)
-    )
+    counts = [pinned] if pinned else range(_LEAST_WINDOWS, max(most, _LEAST_WINDOWS) + 1)
     batch = settings.batch_size
     if batch == QuantizeSettings.batch_size:
         batch = max(batch, layout.leaders, 1024 // work.length)
@@ -119,8 +124,7 @@ def _best(
             f"{duration(least)}. Give --time {math.ceil(1.2 * least / 60)}m, or --preset nearest "
             "without --time."
         )
-    windows = {"num_samples": best.train, "sequence_length": best.length, "batch_size": batch}
-    return windows | asdict(best.recipe)
+    return best
 
 
 def _has_room(work: Work, lead: Machine, ranks: int) -> bool:

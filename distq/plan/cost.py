@@ -7,10 +7,11 @@ the factors on elementwise passes are fitted to `benchmarks/speed.py`.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distq.backend.speed import Speed
 from distq.cluster.collectives import Link
+from distq.methods import admm
 from distq.methods.cholesky import WIDEST_PANEL
 from distq.methods.gptq import COLUMNS_IN_A_WAIT, columns_in_a_step
 from distq.methods.rounding import ROW_CHUNKS, WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
@@ -250,8 +251,13 @@ def _rounding(work: Work, one: SetShape, two_sided: bool) -> Cost:
     if recipe.awq and not one.experts:
         cost += Cost(passes=5 * 48 * 200 * inputs * one.layers, waits=3 * one.layers)
     if recipe.anneal_steps:
-        turned = min(inputs, 2048) + two_sided * _OUTPUT_TILE
-        cost += (recipe.anneal_steps + 2) * Cost(4 * weights * turned, 30 * weights)
-        cost += max(one.experts, 1) * Cost(host=inputs * min(inputs, 2048) ** 2 / 4)
+        band = min(inputs, admm.WIDEST_BAND)
+        width = band + two_sided * (band + _OUTPUT_TILE)
+        waits = weights / admm.WEIGHTS_IN_A_STEP / admm.STEPS_IN_A_WAIT
+        cost += (recipe.anneal_steps + 3) * Cost(2 * weights * width, 36 * weights, waits=waits)
+        inverting = _factorising(replace(one, inputs=band)) + Cost(
+            2 * band**3 * max(one.experts, 1)
+        )
+        cost += inputs / band * inverting
     gathered = weights / 4 if one.experts else weights * (1.6 if recipe.tesseraq_steps else 0.6)
     return cost + Cost(summed=gathered, meetings=12)

@@ -24,6 +24,7 @@ from distq.plan.precisions import Precisions, choose_precisions
 from distq.plan.sharing import Begun, Sharing
 from distq.plan.work import Work, describe
 from distq.settings import Precision, QuantizeSettings, Recipe
+from distq.settings.quantize import DEFAULT_LENGTH
 from distq.sources.folder import ModelFolder, hub_cache
 from distq.tracing import window
 from distq.tracing.model import TracedModel
@@ -104,7 +105,7 @@ def work_of(
     settings: QuantizeSettings, source: TracedModel, guess: Precisions, outputs: int
 ) -> Work:
     folder = source.folder
-    length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
+    length = window_length(folder, settings.sequence_length, DEFAULT_LENGTH)
     float_bytes = layer_bytes(1, None, folder.declared_dtype)
     return replace(describe(source.network, guess, settings, length, float_bytes), outputs=outputs)
 

@@ -1,6 +1,7 @@
 """What a job will store: each layer's precision, and the size that results."""
 
 import fnmatch
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Set
@@ -17,6 +18,7 @@ from distq.sources.weights import Dtypes
 from distq.tracing.network import Layer, Network
 
 _SIDE_LAYER_BITS = 8  # position tables, routers and the like: small, and much depends on them
+_HANDICAPS = {32: 1.25}  # on KL, by group size: groups of 32 are reported to decode 7 to 14% slower
 _SLIGHT_SHARE = 0.005
 Costs = dict[str, dict[Precision, float]]  # by path, the expected KL at each precision
 
@@ -25,7 +27,8 @@ Costs = dict[str, dict[Precision, float]]  # by path, the expected KL at each pr
 class Precisions:
     """layers: by path, for the layers to quantize. notes: where they deviate, and why.
 
-    choices: by path, what a size target may still choose from.
+    choices: by path, what allocation may still choose from.
+    plain: those layers at --bits, whose size they share unless there is a target.
     precise: parameters that stay in float32, as the model asks or as the source has them.
     carried_bytes: of weights that are copied whole, such as a vision tower's.
     twice: layers that are stored a second time, under another name.
@@ -39,6 +42,7 @@ class Precisions:
     dtype: str
     notes: dict[str, str]
     choices: dict[str, list[Precision]]
+    plain: dict[str, Precision]
     precise: frozenset[str] = frozenset()
     carried_bytes: int = 0
     twice: frozenset[str] = frozenset()
@@ -97,8 +101,8 @@ class Precisions:
         return network.layers[self.head].kind == "linear" or stands_out
 
     def guessed(self, target: int | None, network: Network) -> "Precisions":
-        """What a size target would choose if every weight mattered equally."""
-        if target is None:
+        """What allocation would choose if every weight mattered equally."""
+        if not self.choices:
             return self
         costs = {
             path: {
@@ -128,21 +132,28 @@ class Precisions:
                 f"--target-bits {bits}, or --target-size {math.ceil(least / 1e3) / 1e3}MB."
             )
 
-    def choose(self, target: int, costs: Costs, network: Network) -> dict[str, Precision]:
-        """Make every choice that a size target leaves open."""
+    def choose(self, target: int | None, costs: Costs, network: Network) -> dict[str, Precision]:
+        """Make every choice that is open. Small groups decode more slowly, so must clearly pay."""
         counted = self._counted
 
         def size(path: str, precision: Precision) -> int:
             return counted.bytes_of(f"{path}.weight", network, precision)
 
+        def cost(path: str, precision: Precision) -> float:
+            return costs.get(path, {}).get(precision, 0) * _HANDICAPS.get(precision.group_size, 1)
+
         options = {
-            path: [Option(size(path, p), costs.get(path, {}).get(p, 0), p) for p in precisions]
+            path: [Option(size(path, p), cost(path, p), p) for p in precisions]
             for path, precisions in self.choices.items()
         }
         fixed = counted.stored_bytes(network) - sum(size(p, self.layers[p]) for p in options)
         weights = {path: math.prod(network.layers[path].shape) for path in self.layers}
         pinned = {path: one for path, one in self.layers.items() if path not in options}
-        return allocate(options, target - fixed, weights, pinned)
+        plain = sum(size(path, self.plain[path]) for path in options)
+        chosen = allocate(options, plain if target is None else target - fixed, weights, pinned)
+        even = {path: self.plain[path] for path in options}
+        kl, even_kl = (sum(itertools.starmap(cost, one.items())) for one in (chosen, even))
+        return even if target is None and even_kl <= kl else chosen
 
 
 def choose_precisions(
@@ -154,7 +165,7 @@ def choose_precisions(
     """exact: by path, the precisions in which the source's own values can be kept."""
     dtype = settings.dtype or folder.declared_dtype
     head, pins = network.dataflow.head, _pinned_bits(network, settings)
-    has_target = settings.target_bytes(network.weight_count) is not None
+    allocates, plain = settings.allocates, {}
     precisions, notes, choices, raised = {}, {}, {}, Counter[str]()
     kept = {p: one for p, one in _kept(network, settings, exact).items() if p not in pins}
     for path, layer in network.layers.items():
@@ -178,7 +189,8 @@ def choose_precisions(
         if asked and asked > wanted.bits and path not in pins and not _is_slight(network, path):
             pattern = path if layer.part is None else f"*.{network.local_name(path)}"
             added = math.prod(layer.shape) * (asked - wanted.bits) // 8
-            raised[f"--layer-bits '{pattern}={wanted.bits}'"] += added * (not (has_target and free))
+            raised[f"--layer-bits '{pattern}={wanted.bits}'"] += added * (not (allocates and free))
+        asked_for = wanted.bits
         if asked:
             wanted = replace(wanted, bits=max(asked, wanted.bits))
             free = free and not _is_slight(network, path)
@@ -186,18 +198,21 @@ def choose_precisions(
             precisions[path] = wanted
             continue
         if wanted.mode != "affine":  # other bits are asked for, which only the affine mode has
-            wanted = Precision(wanted.bits, settings.group_size)
+            wanted = Precision(wanted.bits, settings.usual_group_size)
         fit = max(size for size in sizes if size <= wanted.group_size)
         precisions[path] = Precision(pins.get(path, wanted.bits), fit)
-        if has_target and free and path not in pins:
+        if allocates and free and path not in pins:
+            sizes, plain[path] = [fit] if settings.group_size else sizes, Precision(asked_for, fit)
             choices[path] = [Precision(bits, size) for bits in BITS for size in sizes]
-        elif fit != wanted.group_size:
+        if path not in choices and fit != wanted.group_size:
             notes[path] = f"groups of {fit}: {wanted.group_size} does not divide {width}"
     if not precisions:
         raise DistqError(
             f"No layer of {settings.model} has a width that 32 divides and a form that MLX can "
             "quantize. Give another model."
         )
+    if not settings.has_target and all(plain[p] == min(choices[p], key=_smallness) for p in plain):
+        precisions, choices = precisions | plain, {}  # no layer has a bit to give
     casts = getattr(network.model, "cast_predicate", None) or bool  # not a decay rate, say
     precise = (
         name for name in network.shapes if _layer(name) not in precisions and not casts(name)
@@ -208,6 +223,7 @@ def choose_precisions(
         dtype,
         notes,
         choices,
+        plain,
         frozenset(precise),
         counts_all=settings.target_bits is None,
         raised=+raised,
@@ -268,12 +284,12 @@ def _wanted(
     embed_free = (settings.embed_bits or settings.embed_group_size) is None
     head_free = embed_free and (settings.head_bits or settings.head_group_size) is None
     if layer.part is not None and not _is_router(network, layer):
-        return settings.block_precision, layer.kind in ("linear", "experts")
+        return settings.block_precision, layer.kind != "table"
     if path == head:
         return _tied(settings) if layer.kind == "table" else settings.head_precision, head_free
     if layer.kind == "table" and (head is None or layer.shape[0] >= network.layers[head].shape[0]):
         return settings.embed_precision, embed_free
-    return Precision(_SIDE_LAYER_BITS, settings.group_size), False
+    return Precision(_SIDE_LAYER_BITS, settings.usual_group_size), False
 
 
 def _is_router(network: Network, layer: Layer) -> bool:

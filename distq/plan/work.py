@@ -154,7 +154,7 @@ def describe(
     in_blocks = precisions.of_the_language_model.stored_bytes(network) - outer_bytes
     is_untied = precisions.head is not None and network.layers[precisions.head].kind == "linear"
     head = (1, 1) if precisions.head is None else network.layers[precisions.head].shape
-    train = settings.num_samples if settings.needs_calibration else 0
+    train = (settings.num_samples or 0) * settings.needs_calibration
     together = min(_TOKENS_IN_A_BATCH // length, max(train, settings.held_out_samples))
     return Work(
         blocks=Counter(map(tuple, blocks)),
@@ -173,7 +173,7 @@ def describe(
         train=train,
         held_out=settings.held_out_samples,
         length=length,
-        batch=min(settings.batch_size, settings.num_samples),
+        batch=min(settings.batch_size, max(train, 1)),
         together=1 if network.dataflow.window_axis is None else max(1, together),
         experts_in_a_run=network.experts_in_a_run,
         is_tied=precisions.head is not None and not is_untied,

@@ -15,12 +15,15 @@ from distq.calibration.locating import data_identity, dataset_folder, spelled
 from distq.checkpoint import swift
 from distq.errors import DistqError
 from distq.events import Info, Listener
+from distq.plan import text
 from distq.settings import QuantizeSettings, flag
 from distq.settings.data import DataSettings
 from distq.settings.gates import GateSettings
+from distq.settings.quantize import DEFAULT_LENGTH
 from distq.sources import few_bits
 from distq.sources.folder import ModelFolder
 from distq.sources.identity import identity, template_digest, tokenizer_digest
+from distq.tracing.model import TracedModel
 
 Fingerprint = dict[str, Any]
 
@@ -42,7 +45,9 @@ _FIRST_PRESETS = {
     "tesseraq_steps": ({0}, {0}, {16, 32}, {16, 64}),
     "distill_steps": ({0}, {0}, {0}, {24, 48}),
 }
-_FIRST_UNSET = ("embed_bits", "embed_group_size", "head_bits", "head_group_size", "sequence_length")
+_TABLES = ("embed_bits", "embed_group_size", "head_bits", "head_group_size")
+_DERIVED = ("num_samples", "group_size", *_TABLES)
+_FIRST_UNSET = (*_TABLES, "sequence_length")
 
 
 def fingerprint(
@@ -57,7 +62,7 @@ def fingerprint(
     job |= {"mode": None} if settings.mode == "affine" else {}
     job |= {"context": None} if settings.fit is None else {}
     effective = _effective(settings, folder)
-    derived = [name for name in effective if job[name] is None]
+    derived = [name for name in dict.fromkeys([*effective, *_DERIVED]) if job[name] is None]
     derived += ["parallel"] * (settings.parallel == "auto")
     job |= effective | {"data": data_identity(settings), "derived": derived}
     try:
@@ -74,11 +79,13 @@ def fingerprint(
 def _effective(settings: QuantizeSettings, folder: ModelFolder) -> dict[str, Any]:
     """The settings that distq may derive. A size target leaves the tables' precisions open."""
     settings = swift.with_defaults(settings, folder)
-    length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
+    length = window_length(folder, settings.sequence_length, DEFAULT_LENGTH)
     # What --time chooses is kept with the text.
     found = ({} if settings.time else dataclasses.asdict(settings.recipe)) | {
         "sequence_length": length
     }
+    found["uniform"] = not settings.allocates
+    found |= {} if settings.allocates else {"group_size": settings.usual_group_size}
     if exact := few_bits.promised(folder.config, folder.quantization):
         found["keep_mxfp4"] = settings.keeps(exact.bits) and folder.adapter is None
     for table, precision in (
@@ -87,19 +94,24 @@ def _effective(settings: QuantizeSettings, folder: ModelFolder) -> dict[str, Any
     ):
         for key, value in (("bits", precision.bits), ("group_size", precision.group_size)):
             follows_head = folder.ties_head and getattr(settings, f"head_{key}")
-            if (
-                settings.target_bytes(1) is None
-                and not settings.fit
-                and not (table == "embed" and follows_head)
-            ):
+            if not (settings.allocates or (table == "embed" and follows_head)):
                 found[f"{table}_{key}"] = value
     return found
 
 
 def upgraded(job: Fingerprint, embed_bits: int | None = None) -> Fingerprint:
     """A fingerprint of any release, in today's form. embed_bits: that release's default."""
-    if "derived" in job:
+    job = job if "derived" in job else _with_derived(job, embed_bits)
+    if "uniform" in job:
         return job
+    # Until then these were not derived, and every layer had the same bits.
+    former = {"num_samples": 128, "group_size": 64}
+    derived = [*job["derived"], *(name for name, was in former.items() if job.get(name) == was)]
+    is_uniform = not job.keys() & {"target_bits", "target_size", "fit"}
+    return job | {"uniform": is_uniform, "derived": [*derived, "uniform"]}
+
+
+def _with_derived(job: Fingerprint, embed_bits: int | None) -> Fingerprint:
     preset = ("nearest", "fast", "balanced", "best").index(job["preset"])
     stages = {stage: job.get(stage, 0 if "steps" in stage else False) for stage in _FIRST_PRESETS}
     derived = [stage for stage, on in stages.items() if on in _FIRST_PRESETS[stage][preset]]
@@ -136,11 +148,18 @@ def difference(stored: Fingerprint, now: Fingerprint) -> str | None:
 
 
 def as_begun(
-    settings: QuantizeSettings, job: Fingerprint, folder: ModelFolder, report: Listener
+    settings: QuantizeSettings, job: Fingerprint, source: TracedModel, report: Listener
 ) -> QuantizeSettings:
     """Return the settings with the defaults that held when the job began, if they have changed."""
     kept = {}
-    for name, value in _effective(settings, folder).items():
+    if job["uniform"] and swift.with_defaults(settings, source.folder).allocates:
+        report(
+            Info("Every layer keeps the same bits, as this job began; the default now mixes them.")
+        )
+        settings = dataclasses.replace(settings, uniform=True)
+    settings = text.resolved(settings, source)
+    windows = {"num_samples": settings.num_samples} if settings.num_samples else {}
+    for name, value in (_effective(settings, source.folder) | windows).items():
         # A stage that the job does not name came with a later release.
         was = job.get(
             name, type(value)() if hasattr(settings.recipe, name) or name == "keep_mxfp4" else value

@@ -161,7 +161,7 @@ def read_header(workspace: Workspace) -> tuple[Fingerprint, str] | None:
         if not workspace.holds_work():
             return None
         if header["format_version"] > 1:
-            return job, header["root"]
+            return upgraded(job), header["root"]
         # The first release wrote no layout, and gave embeddings at least 6 bits.
         later, bits = (workspace.folder / "layout.safetensors").exists(), job["bits"]
         return upgraded(job, max(bits, min(max(bits + 1, 4), 6) if later else 6)), digest(job)

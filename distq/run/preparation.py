@@ -11,6 +11,7 @@ from distq.calibration.corpus import Corpus, Reader, window_length
 from distq.calibration.drawing import TooLittleText
 from distq.events import Info, Listener
 from distq.plan import budget, fit, planning
+from distq.plan import text as text_rule
 from distq.plan.planning import Plan
 from distq.plan.sharing import Begun
 from distq.run import fingerprint, resume, timing
@@ -19,6 +20,7 @@ from distq.run.journal import Entry, Journal
 from distq.run.output import Output
 from distq.run.start import Claimed
 from distq.settings import QuantizeSettings
+from distq.settings.quantize import DEFAULT_LENGTH
 from distq.sources.folder import ModelFolder
 from distq.tracing.model import TracedModel
 
@@ -43,7 +45,12 @@ class Prepared:
     @property
     def fingerprint(self) -> Fingerprint:
         cuts = self.output.plan.sharing.layout.cuts
-        return self.claim.start.job | {"parallel": "blocks" if cuts else "data"}
+        job, settings = self.claim.start.job, self.settings
+        found = {
+            "num_samples": settings.num_samples,
+            "tesseraq_steps": settings.recipe.tesseraq_steps,
+        }
+        return job | ({} if "time" in job else found) | {"parallel": "blocks" if cuts else "data"}
 
     def begin(self) -> None:
         """On rank 0. Only now that the job is known to start does it touch an earlier journal."""
@@ -66,7 +73,12 @@ def prepare(jobs: list[Claimed], source: TracedModel, report: Listener) -> list[
 
     begun = [resume.begun_with(one) if one else None for one in earlier("layout")]
     texts = earlier("text")
-    asked = [fingerprint.as_begun(j.settings, j.start.job, source.folder, j.log) for j in jobs]
+    asked = [
+        fingerprint.as_begun(job.settings, job.start.job, source, job.log)
+        if drawn
+        else text_rule.resolved(job.settings, source)
+        for job, drawn in zip(jobs, texts, strict=True)
+    ]
     asked = [fit.resolved(one, source, job.log) for one, job in zip(asked, jobs, strict=True)]
     reports: list[Listener] = [job.log for job in jobs]
     recipes = (text.facts["recipe"] for text in texts if text and "recipe" in text.facts)
@@ -122,11 +134,11 @@ def planned(
 
 def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listener) -> Corpus:
     """The windows that a job calibrates on, followed by those that it holds out."""
-    length = window_length(folder, settings.sequence_length, settings.default_sequence_length)
+    length = window_length(folder, settings.sequence_length, DEFAULT_LENGTH)
     reader = Reader(folder, settings.trust_remote_code, report)
     if not settings.needs_calibration and settings.data is None:
         return reader.built_in(length)
-    count = settings.num_samples * settings.needs_calibration + settings.held_out_samples
+    count = (settings.num_samples or 0) * settings.needs_calibration + settings.held_out_samples
     return reader.for_calibration(settings, count, length, settings.seed)
 
 

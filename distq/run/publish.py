@@ -21,7 +21,7 @@ from distq.run.output import Finished
 from distq.run.preparation import Prepared
 from distq.run.report import QuantizeReport
 from distq.run.timing import timed
-from distq.settings import Precision
+from distq.settings import Precision, QuantizeSettings
 from distq.sources import companions, misreadings
 from distq.sources.folder import Config
 from distq.tracing.model import TracedModel
@@ -80,7 +80,7 @@ def publish(job: Prepared, finished: Finished, source: TracedModel) -> QuantizeR
         ]
         about = card.About(
             command=command.of(settings, folder, plan, job.corpus),
-            is_mixed=plan.target is not None,
+            width=f"{made.bits_per_weight:.2f} bits a weight" if plan.target else _width(settings),
             shares=shares,
             vision=bool(source.files.tower),
             caveats=list(filter(None, caveats)),
@@ -94,6 +94,10 @@ def publish(job: Prepared, finished: Finished, source: TracedModel) -> QuantizeR
             )
         log.keep_private(journal.workspace.output, provenance)
     return made
+
+
+def _width(settings: QuantizeSettings) -> str:
+    return f"{settings.bits}-bit" if settings.mode == "affine" else settings.mode.upper()
 
 
 def _arrays(journal: Journal, finished: Finished, source: TracedModel) -> Iterator[Weights]:

@@ -25,7 +25,7 @@ GROUP_SIZES = (32, 64, 128)
 PARALLEL_MODES = ("auto", "data", "blocks")
 BACKENDS = ("mpi", "ring", "jaccl")
 DTYPES = ("bfloat16", "float16", "float32")
-LENGTH_WITH_TESSERAQ = 2048
+DEFAULT_GROUP_SIZE, DEFAULT_LENGTH = 64, 512
 DEFAULT_CONTEXT = 8192
 # By the blocks' bits: about where a further bit buys as much in the tables as in the blocks.
 _EMBED_BITS = {2: 4, 3: 4, 4: 5, 5: 6, 6: 6, 8: 8}
@@ -82,15 +82,18 @@ class Recipe:
 # AWQ's scales gain nothing beside GPTQ, and change the basis that adapters rely on.
 _FAST = Recipe(range_search=True, compensation=True, correction=True)
 _AWQ = Recipe(awq=True, range_search=True)
-_BALANCED = dataclasses.replace(_FAST, sensitivity=True, tesseraq_steps=16)
+_BALANCED = dataclasses.replace(_FAST, sensitivity=True, anneal_steps=16, tesseraq_steps=4)
 PRESETS = {
     "nearest": Recipe(),
     "fast": _FAST,
     "balanced": _BALANCED,
-    "best": dataclasses.replace(_BALANCED, anneal_steps=24, distill_steps=24),
+    "best": dataclasses.replace(_BALANCED, anneal_steps=48, tesseraq_steps=16, distill_steps=24),
     "awq": _AWQ,
     "tesseraq": dataclasses.replace(_AWQ, tesseraq_steps=5000),
 }
+_MIXING = ("balanced", "best")  # the others take no gradients, or are their papers' methods
+# From 6 bits up so little is lost that the default leaves out the stages that take longest.
+_LIGHTER = {6: _FAST, 8: dataclasses.replace(_FAST, correction=False)}
 
 
 def held_out_of(windows: int) -> int:
@@ -106,7 +109,8 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     mlx_path: str = "mlx_model"
     preset: str = "balanced"
     bits: int = 4
-    group_size: int = 64
+    uniform: bool | None = None
+    group_size: int | None = None
     mode: str = "affine"
     keep_mxfp4: bool | None = None
     embed_bits: int | None = None
@@ -121,7 +125,7 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     sizes: str | None = None
     dtype: str | None = None
     time: str | None = None
-    num_samples: int = 128
+    num_samples: int | None = None
     sequence_length: int | None = None
     batch_size: int = 2
     seed: int = 123
@@ -182,11 +186,13 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
         fields = ("target_bits", "target_size", "fit", "sizes")
         given = [flag(field) for field in fields if getattr(self, field) is not None]
         given += [f"--mode {self.mode}"] * (self.mode != "affine")
+        if self.uniform and (self.target_bits or self.target_size or self.fit):
+            raise UsageError(f"{given[0]} chooses each layer's bits. Drop it, or --uniform.")
         if len(given) > 1:
             raise UsageError(f"{given[0]} and {given[1]} both set the size. Give only one.")
         for field in ("bits", "group_size") if self.mode != "affine" else ():
             value, fixed = getattr(self, field), getattr(FLOAT_MODES[self.mode], field)
-            if value not in (fixed, getattr(QuantizeSettings, field)):
+            if value not in (fixed, getattr(QuantizeSettings, field), DEFAULT_GROUP_SIZE):
                 raise UsageError(
                     f"--mode {self.mode} always has {flag(field)} {fixed}. Drop that flag."
                 )
@@ -244,37 +250,48 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
 
     @property
     def needs_calibration(self) -> bool:
-        return (
-            self.recipe != Recipe(rotation=self.recipe.rotation) or self.target_bytes(1) is not None
-        )
+        return self.recipe != Recipe(rotation=self.recipe.rotation) or self.allocates
+
+    @property
+    def has_target(self) -> bool:
+        """Whether a size is asked for in place of --bits."""
+        return self.target_bytes(1) is not None or self.fit is not None
+
+    @property
+    def allocates(self) -> bool:
+        """Whether distq chooses each layer's precision: for a target, or the size of --bits."""
+        mixes = self.preset in _MIXING if self.uniform is None else not self.uniform
+        return self.has_target or (mixes and self.bits < max(BITS) and self.mode == "affine")
 
     @property
     def recipe(self) -> Recipe:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Recipe)}
         overrides = {name: value for name, value in given.items() if value is not None}
-        return dataclasses.replace(PRESETS[self.preset], **overrides)
+        is_light = self.preset == "balanced" and not (self.has_target or self.time)
+        preset = _LIGHTER.get(self.block_precision.bits * is_light, PRESETS[self.preset])
+        return dataclasses.replace(preset, **overrides)
 
     def keeps(self, bits: int) -> bool:
         """Whether a source's own values of so many bits stay as they are."""
-        roomy = self.block_precision.bits >= bits and self.target_bytes(1) is None and not self.fit
+        roomy = self.block_precision.bits >= bits and not self.has_target
         return roomy if self.keep_mxfp4 is None else self.keep_mxfp4
 
     @property
     def held_out_samples(self) -> int:
-        return held_out_of(self.num_samples)
+        return held_out_of(self.num_samples or 128)
 
     @property
-    def default_sequence_length(self) -> int:
-        return LENGTH_WITH_TESSERAQ if self.recipe.tesseraq_steps else 512
+    def usual_group_size(self) -> int:
+        return self.group_size or DEFAULT_GROUP_SIZE
 
     @property
     def block_precision(self) -> Precision:
-        return FLOAT_MODES.get(self.mode) or Precision(self.bits, self.group_size)
+        return FLOAT_MODES.get(self.mode) or Precision(self.bits, self.usual_group_size)
 
     @property
     def embed_precision(self) -> Precision:
         bits = self.embed_bits or _EMBED_BITS[self.block_precision.bits]
-        return Precision(bits, self.embed_group_size or self.group_size)
+        return Precision(bits, self.embed_group_size or self.usual_group_size)
 
     @property
     def head_precision(self) -> Precision:

@@ -172,9 +172,10 @@ def _sampled_steps(
 def _rounded(
     linears: dict[str, Linear], factors: Factors | None, rounder: Rounder
 ) -> dict[str, Rounded]:
-    stacks = list(linears.values())
-    done = rounder.experts(stacks, factors) if factors else map(rounder.nearest, stacks)
-    return dict(zip(linears, done, strict=True))
+    if factors is None:
+        return {path: rounder.nearest(stack) for path, stack in linears.items()}
+    done = rounder.calibrated(dict(enumerate(linears.values())), factors)
+    return {path: done[i] for i, path in enumerate(linears)}
 
 
 def _packed(layers: dict[str, Rounded], chunk: range, context: Context) -> Weights:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
 
-from distq.methods import admm, asymmetric
+from distq.methods import asymmetric
 from distq.methods.cholesky import Factors
 from distq.methods.grid import Rounded, no_offsets
 from distq.methods.hessians import Observation, Statistics
@@ -84,16 +84,9 @@ def calibrated(
     share: Share, linears: Sequence[Linear], factors: Factors | None, context: Context
 ) -> list[Rounded]:
     """Round this rank's share by the Hessian, and return every linear whole."""
-    rounded = context.rounder.calibrated(share, factors) if factors else {}
-    if steps := context.recipe.anneal_steps:
-        by_band = _column_bases(factors, linears, context)
-        for i, one in share.items():
-            if factors and one.precision.mode == "affine":
-                bases = by_band, admm.row_bases(one.output_fisher)
-                rounded[i] = admm.revise(
-                    one.weight, rounded[i], factors.hessian, *bases, steps, context.dtype
-                )
-    return _gathered(rounded, linears, context)
+    return _gathered(
+        context.rounder.calibrated(share, factors) if factors else {}, linears, context
+    )
 
 
 def round_the_rest(unpacked: Unpacked, context: Context) -> Unpacked:
@@ -109,21 +102,6 @@ def round_the_rest(unpacked: Unpacked, context: Context) -> Unpacked:
         else:  # quicker to round on every rank than to send
             rounded[path] = context.rounder.nearest(whole)
     return Unpacked(rounded, plain).through(context.dtype)
-
-
-def _column_bases(
-    factors: Factors | None, linears: Sequence[Linear], context: Context
-) -> list[admm.Basis]:
-    """The eigenbasis of each band of the Hessian. The ranks that have it take bands in turn."""
-    bands, ranks = admm.bands_of(linears[0].weight.shape[1]), owners(linears, context)
-    mine = {
-        f"{i} {key}": array
-        for i, band in enumerate(bands)
-        if factors and ranks[i % len(ranks)] == context.cluster.rank
-        for key, array in vars(admm.Basis.of(factors.hessian[band, band])).items()
-    }
-    shared, keys = context.cluster.share(mine), admm.Basis.__annotations__
-    return [admm.Basis(*(shared[f"{i} {key}"] for key in keys)) for i in range(len(bands))]
 
 
 def _gathered(

@@ -1,10 +1,11 @@
 """A pass through the source and back on a few windows, to learn where errors matter.
 
-It gives each block's output Fishers, and the price of each precision for a size target.
+It gives each block's output Fishers, and the price of each precision for allocation.
 """
 
 import functools
 from collections.abc import Iterator
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +14,7 @@ from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.events import Listener, Progress
 from distq.methods import allocation, output_fisher
+from distq.methods.cholesky import diagonal
 from distq.methods.weights import Weights
 from distq.plan.planning import Plan
 from distq.plan.precisions import Costs
@@ -40,7 +42,7 @@ def is_due(output: Output) -> bool:
     """On rank 0: whether the journal lacks anything that the output needs of a survey."""
     plan, journal = output.plan, output.journal
     names = [f"survey-{index}" for index in range(plan.work.depth) if plan.recipe.sensitivity]
-    return not all(map(journal.read, [*names, *["plan"] * (plan.target is not None)]))
+    return not all(map(journal.read, [*names, *["plan"] * plan.work.allocates]))
 
 
 def fishers(output: Output, index: int, cluster: Cluster) -> Weights:
@@ -99,6 +101,8 @@ def _backwards(
         linears = [head] if (head := plan.precisions.head) in choices else []
     else:
         linears = [p for p in context.layers if layers[p].kind == "linear" or p in choices]
+    others = [p for p in context.layers if p in choices and layers[p].kind == "other"]
+    linears = [path for path in linears if path not in others]
     tables = [path for path in choices if layers[path].kind == "table" and stream.index == 0]
     entering = SpillMap(stream.budget)
 
@@ -115,13 +119,17 @@ def _backwards(
                 weights,
                 window,
                 at_output,
+                of_weights={f"{p}.weight": cast(mx.array, weights[f"{p}.weight"]) for p in others},
                 of_outputs=[p for p in linears if p in trace.outputs and p not in trace.repeated],
                 of_lookups=[path for path in tables if path in trace.lookups],
                 seen=trace,
                 positions=positions,
             )
             state = [a + b for a, b in zip(state, back.state, strict=True)] if state else back.state
-            yield {f"lookup {p}": mx.square(by_token(g)).sum(0) for p, g in back.lookups.items()}
+            yield {f"columns {p}": mx.square(by_token(g)).sum(0) for p, g in back.lookups.items()}
+            for name, gradient in back.weights.items():  # where the inputs cannot be seen
+                squares, path = mx.square(gradient).flatten(0, -2), name.removesuffix(".weight")
+                yield {f"rows {path}": squares.sum(1), f"columns {path}": squares.sum(0)}
             for path, gradient in (back.outputs | {BLOCK_OUTPUT: at_output[0]}).items():
                 if path in choices:
                     yield _price_terms(trace, path, gradient)
@@ -135,7 +143,7 @@ def _backwards(
     for name in [name for name, total in sums.items() if not mx.isfinite(total.sum())]:
         raise DistqError(
             f"The source's gradients are not finite at {name.partition(' ')[2]}. Check its "
-            "weights, or run without --sensitivity and a size target."
+            "weights, or pass --preset fast, without a size target."
         )
     fishers = {}
     for path in (name.removeprefix("half0 ") for name in sums if name.startswith("half0 ")):
@@ -143,7 +151,7 @@ def _backwards(
         fishers[path] = output_fisher.from_halves(first, sums.get(f"half1 {path}", 0 * first))
         mx.eval(fishers[path])
     floats = {**stream.expanded_outer, **weights}
-    priced = [p for p in linears + tables if p in choices]
+    priced = [p for p in dict.fromkeys(linears + others + tables) if p in choices]
     costs = {p: _prices(p, floats[f"{p}.weight"], sums, fishers.get(p), context) for p in priced}
     return entering, fishers, {path: prices for path, prices in costs.items() if prices}
 
@@ -163,7 +171,7 @@ def _price_terms(trace: Trace, path: str, gradient: mx.array) -> Weights:
     inputs = trace.inputs[path]
     inputs = by_token(mx.broadcast_to(inputs, (*gradient.shape[:-1], inputs.shape[-1])))
     squares = mx.square(by_token(gradient))
-    hessian = (inputs * squares.sum(1, keepdims=True)).T @ inputs
+    hessian = allocation.tile_hessians(inputs, squares.sum(1, keepdims=True))
     return {f"rows {path}": squares.sum(0), f"hessian {path}": hessian}
 
 
@@ -177,11 +185,13 @@ def _prices(
         sampled = range(0, weight.shape[0], max(1, weight.shape[0] // _SAMPLED_EXPERTS))
         matrices = [weight.matrices(range(e, e + 1))[0] for e in sampled]
         weight, copies = mx.concatenate(matrices), len(sampled)
-    if f"lookup {path}" in sums:
-        by_row, by_column = mx.ones(len(weight)), sums[f"lookup {path}"] / tokens
+    weight = weight.flatten(0, -2)
+    if f"columns {path}" in sums:
+        by_row = sums.get(f"rows {path}", mx.ones(len(weight)))
+        by_column = sums[f"columns {path}"] / tokens
     elif f"hessian {path}" in sums:
         by_row, hessian = mx.tile(sums[f"rows {path}"], copies), sums[f"hessian {path}"] / tokens
-        by_column = mx.diag(hessian)
+        by_column = diagonal(hessian).reshape(-1)
         if context.recipe.compensation:
             by_column = allocation.importance_under_gptq(hessian, tokens)
             by_column = by_column * (

@@ -83,7 +83,7 @@ def test_bad_flags_are_refused_with_a_remedy(
         (lambda m: (m / "tokenizer.json").unlink(), "tokenizer"),
         (
             lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"),
-            "safetensors release",
+            "PyTorch",
         ),
         (lambda m: truncate(m / "model.safetensors"), "damaged"),
         (lambda m: (m / "model.safetensors").write_text("version https://git-lfs"), "git lfs pull"),
@@ -95,7 +95,13 @@ def test_bad_flags_are_refused_with_a_remedy(
         (lambda m: only_an_index(m, "pytorch_model.bin"), "no safetensors file"),
         (lambda m: edit_config(m, architectures=["LlamaForSequenceClassification"]), "classifier"),
         (lambda m: edit_config(m, model_type="t5", is_encoder_decoder=True), "encoder"),
-        (lambda m: edit_config(m, quantization_config={"quant_method": "gptq"}), "already quant"),
+        (
+            lambda m: (
+                edit_config(m, quantization_config={"quant_method": "gptq"}),
+                edit_weights(m, lambda w: w.update(qweight=mx.zeros((4, 4), mx.int32))),
+            ),
+            "already quant",
+        ),
         (lambda m: (m / "config.json").rename(m / "adapter_config.json"), "--adapter-path"),
         (
             lambda m: edit_weights(

@@ -40,12 +40,7 @@ def collect(x, *rest):
 
 def rounded_by(linear, train, admm_steps=0, dtype=mx.bfloat16):
     rounder = Rounder(dataclasses.replace(PRESETS["fast"], anneal_steps=admm_steps), dtype)
-    rounded = rounder.calibrated({0: linear}, factorise(train.hessian))[0]
-    if not admm_steps:
-        return rounded
-    by_band = [admm.Basis.of(train.hessian[b, b]) for b in admm.bands_of(len(train.hessian))]
-    bases = by_band, admm.row_bases(linear.output_fisher)
-    return admm.revise(linear.weight, rounded, train.hessian, *bases, admm_steps, dtype)
+    return rounder.calibrated({0: linear}, factorise(train.hessian))[0]
 
 
 def awq_scales(weight, importance, margin=0, powers_of_two=False):
@@ -215,7 +210,7 @@ def test_an_indefinite_matrix_is_damped_until_it_factorises():
 
 @pytest.mark.parametrize("widest_band", [128, 2048])
 def test_admm_beats_gptq(monkeypatch, widest_band):
-    monkeypatch.setattr(admm, "_WIDEST_BAND", widest_band)
+    monkeypatch.setattr(admm, "WIDEST_BAND", widest_band)
     weight, x = problem(0, rows=96, inputs=256, tokens=4000)
     pulls = problem(1)[1]
     output_fisher = pulls.T @ pulls
@@ -314,7 +309,7 @@ def test_experts_in_one_batch_are_rounded_as_each_is_alone(steps, monkeypatch):
     recipe = dataclasses.replace(PRESETS["fast"], anneal_steps=steps)
     rounder = Rounder(recipe, mx.bfloat16)
     stack = Linear(mx.stack([weight for weight, _ in problems]), THREE_BITS)
-    (together,) = rounder.experts([stack], factorise(hessians))
+    together = rounder.calibrated({0: stack}, factorise(hessians))[0]
     for expert, x in enumerate(tokens):
         seen = [Observation(x, None, mx.rsqrt(mx.square(x).mean(1, keepdims=True)))] * bool(len(x))
         own = statistics(seen, 96, Cluster())

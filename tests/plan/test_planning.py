@@ -13,7 +13,7 @@ from distq.backend.speed import Speed
 from distq.checkpoint import places
 from distq.cluster import Cluster
 from distq.cluster.collectives import Link, owner_of
-from distq.plan import layouts, machines, memory, sharing
+from distq.plan import layouts, machines, memory, sharing, text
 from distq.settings import QuantizeSettings
 from distq.sources.folder import ModelFolder
 from distq.tracing import window
@@ -75,15 +75,12 @@ def test_a_job_that_cannot_run_is_refused(distq, llama, text_file, tmp_path, fla
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
-    [
-        ([], "2048 tokens, the default with TesseraQ"),
-        (["--tesseraq-steps", 0], "512 tokens, the default without TesseraQ, which takes 2048"),
-    ],
+    ("name", "inputs"), [("Llama-3-8B", 14336), ("Llama-3-70B", 28672), ("Qwen3-30B-A3B", 768 * 16)]
 )
-def test_the_plan_says_why_windows_have_their_length(distq, make_model, tmp_path, flags, said):
-    job = ["quantize", "-m", make_model(max_position_embeddings=4096), "--mlx-path", tmp_path / "o"]
-    assert said in distq(*job, "--dry-run", *flags)[2]
+def test_the_text_follows_the_widest_layer_or_an_experts_share_whatever_the_stages(name, inputs):
+    for preset in ("fast", "balanced", "best"):
+        work = planned(name, 128 * 10**9, preset=preset).work
+        assert (work.train * work.length, work.length) == (text.TOKENS_AN_INPUT * inputs, 512)
 
 
 def test_a_small_disk_is_refused_before_any_work(distq, llama, text_file, tmp_path, monkeypatch):

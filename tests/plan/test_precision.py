@@ -8,6 +8,7 @@ from mlx_lm import load
 
 from benchmarks.sweep.sources import save_source
 from tests import stock, tiny, vision
+from tests.shapes import planned
 from tests.sources.saving import arrays_of, release
 
 
@@ -115,3 +116,37 @@ def test_a_layer_that_no_gradient_reaches_is_not_starved(quantize, llama, tmp_pa
     out, _ = quantize(source, "--target-bits", 5)
     entries = json.loads((out / "config.json").read_text())["quantization"]
     assert all(entries.get(f"{attention}.{name}_proj", entries)["bits"] >= 5 for name in "qkv")
+
+
+def test_bits_is_a_size_that_the_default_spends_better_than_uniform_bits(quantize, llama):
+    flags = ["--preset", "balanced", "--bits", 3, "--anneal-steps", 0, "--tesseraq-steps", 0]
+    mixed, ours = quantize(llama, *flags)
+    uniform, plain = quantize(llama, *flags, "--uniform", name="uniform")
+    windows = np.arange(192).reshape(6, 32)
+    assert 0.98 * plain["size_bytes"] < ours["size_bytes"] <= plain["size_bytes"]
+    assert stock.kl(llama, mixed, windows) < 0.9 * stock.kl(llama, uniform, windows)
+    assert "3-bit, for MLX" in (mixed / "README.md").read_text()
+
+
+def test_flags_hold_when_the_default_mixes_and_the_plain_presets_do_not_mix():
+    pins = {"group_size": 64, "embed_bits": 8, "layer_bits": ("*.0.self_attn.q_proj=2",)}
+    precisions = planned("Llama-3-8B", 128 * 10**9, **pins).precisions
+    assert {one.group_size for options in precisions.choices.values() for one in options} == {64}
+    pinned = precisions.layers.keys() - precisions.choices.keys()
+    assert pinned == {"model.embed_tokens", "lm_head", "model.layers.0.self_attn.q_proj"}
+    for flags in ({"preset": "fast"}, {"preset": "awq"}, {"bits": 8}, {"uniform": True}):
+        assert not planned("Llama-3-8B", 128 * 10**9, **flags).precisions.choices
+
+
+def test_a_layer_whose_inputs_cannot_be_seen_is_priced_by_its_weights_gradient(quantize, tmp_path):
+    source = save_source(tmp_path / "source", "glm4_moe_lite")
+    arrays = arrays_of(source)
+    for name in arrays:  # so that all that attention adds goes through a value layer that matters
+        arrays[name] *= 30 if name.endswith("0.self_attn.unembed_out.weight") else 1
+    source = release(source, tmp_path / "loud", {"model.safetensors": arrays})
+    out, _ = quantize(source, "--preset", "nearest", "--no-uniform", "--bits", 3)
+    entries = json.loads((out / "config.json").read_text())["quantization"]
+    first, second = (
+        entries.get(f"model.layers.{i}.self_attn.unembed_out", entries) for i in (0, 1)
+    )
+    assert first["bits"] > second["bits"]

@@ -15,6 +15,8 @@ from tests.releases import record
 HERE = Path(__file__).parent
 RELEASES = sorted(journal.parent.name for journal in HERE.glob("*/journal"))
 WITH_AN_API = sorted(file.parent.name for file in HERE.glob("*/surface.txt"))
+# Defaults that now follow the model. CHANGELOG.md has the upgrade steps.
+NEW_DEFAULTS = ("num_samples=128", "group_size=64")
 
 
 @pytest.fixture
@@ -42,7 +44,10 @@ def test_the_releases_are_found():
 
 @pytest.mark.parametrize("release", WITH_AN_API)
 def test_flags_names_keys_and_statuses_are_kept(stored):
-    assert set((stored / "surface.txt").read_text().splitlines()) - set(record.surface()) == set()
+    gone = set((stored / "surface.txt").read_text().splitlines()) - set(record.surface())
+    assert gone == {
+        f"argument: {f}({old})" for f in ("quantize", "dry_run") for old in NEW_DEFAULTS
+    }
 
 
 @pytest.mark.parametrize("release", RELEASES)
