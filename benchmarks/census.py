@@ -1,7 +1,7 @@
 """Count the work in a job that a GPU would not make quicker, on one random block of real shape.
 
-The job has the default number of windows, cut to 32 tokens. Prints one JSON line, with what the
-plan's cost model expects beside each count:
+The job has 128 windows of 32 tokens, and chooses between devices as for a GPU. Prints one JSON
+line, with what the plan's cost model expects beside each count:
 
     waits         times that Python waited for MLX; on a Mac, each is a round trip to the GPU
     numpy_gb      what was handed from MLX to NumPy
@@ -31,6 +31,7 @@ import mlx.core as mx  # noqa: E402
 import numpy as np  # noqa: E402
 
 from distq import cli  # noqa: E402
+from distq.backend import device  # noqa: E402
 from distq.plan import cost, planning  # noqa: E402
 from tests import tiny  # noqa: E402
 from tests.shapes import SHAPES  # noqa: E402
@@ -80,6 +81,7 @@ def main() -> int:
     options, flags = parser.parse_known_args()
     config = SHAPES[BLOCKS[options.block]][1] | {"num_hidden_layers": 1}
     config["vocab_size"] = tiny.VOCABULARY
+    device.on_cpu = lambda: False
     plans, fitted = [], planning.fitted
     planning.fitted = lambda *given: plans.append(fitted(*given)) or plans[-1]
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(sys.stderr):

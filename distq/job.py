@@ -26,6 +26,7 @@ from distq.stages.context import Context
 from distq.stages.targets import Targets, run_source
 from distq.tracing.spill import Budget
 from distq.tracing.streams import Stream
+from distq.tracing.tables import thinned
 from distq.tracing.wiring import Tracer
 
 
@@ -53,10 +54,13 @@ def quantize(
         original, tracer = targets.after, targets.tracer
         del targets  # before the next block is read
 
-    finished = [
-        _after_blocks(original, quantized.pop(0), output, windows, run.source.cluster)
-        for output in (run.outputs if run.stop == source.network.depth else ())
-    ]
+    finished = []
+    if run.stop == source.network.depth:
+        original = original.with_outer(run.source.read(None))
+        for output in run.outputs:
+            finished.append(
+                _after_blocks(original, quantized.pop(0), output, windows, run.source.cluster)
+            )
     return [
         distillation.distill(replace(output, plan=one.plan), one, original, windows, cluster)
         if one.plan.recipe.distill_steps
@@ -91,8 +95,9 @@ def _before_blocks(
                 (at_head,) = deque(survey.forwards(source, original, output.plan, report), 1)
             entry = tables.embeddings(outer, at_head, Context.of(output, None, network, cluster))
             entry = resume.record(output.journal, "embeddings", entry, cluster)
-        quantized.append(original.with_outer(entry.arrays))
-    probe = Tracer.probe_of(network, outer, windows[0], cluster)
+        quantized.append(original.with_outer(thinned(entry.arrays, network, windows)))
+    original = original.with_outer(thinned(outer, network, windows))
+    probe = Tracer.probe_of(network, original.outer, windows[0], cluster)
     tracer = Tracer(probe, plan.recipe, cluster, plan.precisions.dtypes)
     return outputs, Streams(original, tracer, quantized)
 
@@ -137,6 +142,7 @@ def _after_blocks(
 ) -> Finished:
     """Quantize an untied head, and score the whole model on the held-out windows."""
     plan, journal, network = output.plan, output.journal, original.network
+    stream = stream.with_outer(resume.load(journal, "embeddings", cluster).arrays)
     entering = original.with_outer(stream.outer) if plan.recipe.follows_source else stream
     context = Context.of(output, None, network, cluster)
     parts = [f"block-{index}" for index in range(network.depth)]

@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import nullcontext
 
 # Tests run side by side with the ranks that they start.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -33,6 +34,12 @@ def fused(monkeypatch):
 def fused_if_slow(request):
     if request.node.get_closest_marker("slow"):
         request.getfixturevalue("fused")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu_if_bytewise(request):
+    with tiny.on_the_cpu() if request.node.get_closest_marker("bytewise") else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

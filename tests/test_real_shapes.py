@@ -68,7 +68,7 @@ def test_an_array_that_overflows_mlx_s_dimensions_is_still_bytes():
 
 
 @pytest.mark.parametrize(
-    ("name", "memory"), [("Llama-3-70B", 9), ("Llama-3-70B", 30), ("Llama-3-8B", 6)]
+    ("name", "memory"), [("Llama-3-70B", 9), ("Llama-3-70B", 26), ("Llama-3-8B", 6)]
 )
 def test_each_remedy_for_too_little_memory_works(name, memory):
     with pytest.raises(DistqError, match="This job needs") as refused:
@@ -83,9 +83,9 @@ def test_each_remedy_for_too_little_memory_works(name, memory):
 
 def test_the_plan_says_what_distillation_lacks():
     said = []
-    planned("Qwen3-32B", 48 * 10**9, said.append, preset="best", target_size="9.5GB")
+    planned("Qwen3-32B", 46 * 10**9, said.append, preset="best", target_size="9.5GB")
     (notice,) = (e.text for e in said if isinstance(e, Notice) and "Distillation" in e.text)
-    assert float(re.search(r"gradients.* need ([\d.]+) GB", notice)[1]) > 48
+    assert float(re.search(r"gradients.* need ([\d.]+) GB", notice)[1]) > 46
 
 
 def test_an_array_beyond_metal_s_buffer_limit_is_refused(monkeypatch):

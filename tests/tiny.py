@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import os
 from unittest import mock
 
 import mlx.core as mx
@@ -159,4 +160,11 @@ def interrupted_after(entry):
             raise KeyboardInterrupt
 
     with mock.patch.object(Journal, "write", then_stop):
+        yield
+
+
+@contextlib.contextmanager
+def on_the_cpu():
+    """This process, and those that it starts."""
+    with mock.patch.dict(os.environ, DISTQ_DEVICE="cpu"), mx.stream(mx.cpu):
         yield

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from distq.cluster import Cluster
-from distq.parallel.tables import thinned
 from distq.sources.folder import locate
 from distq.tracing.model import TracedModel
 from distq.tracing.streams import Stream
+from distq.tracing.tables import thinned
 
 
 def change_in_a_batch(source: Path, windows: np.ndarray) -> float:
@@ -20,6 +20,6 @@ def change_in_a_batch(source: Path, windows: np.ndarray) -> float:
         stream = Stream.begin(network, tables, windows, Cluster(), together=together)
         for index in range(network.depth):
             stream = stream.advanced(model.read_block(index, stream.budget).load())
-        logits.append([stream.with_outer(outer).logits(w, slice(None)) for w in stream.tokens])
+        logits.append([stream.with_outer(outer).logits((w,), slice(None)) for w in stream.tokens])
     # Some models rule tokens out with -inf.
     return float(np.median(np.abs(np.subtract(*np.maximum(logits, -1e30))), axis=(1, 2)).max())

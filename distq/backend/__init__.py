@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import sys
 
 from distq.backend import openblas
@@ -10,8 +11,8 @@ from distq.backend import openblas
 @functools.cache
 def prepare() -> str | None:
     """Set up the process before MLX loads. Returns a warning if it will be slow."""
-    if sys.platform != "linux":
-        return None
+    if platform.system() == "Darwin":
+        return _prepare_metal()
     if "mlx.core" in sys.modules:
         return _slow("mlx was imported before distq", "Put `from distq import load` first")
     _share_cores()
@@ -22,8 +23,20 @@ def prepare() -> str | None:
     return None
 
 
+def _prepare_metal() -> str | None:
+    # With a display on, macOS would kill a long command buffer for "Impacting Interactivity".
+    os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
+    import mlx.core as mx
+
+    is_virtual = "Paravirtual" in str(mx.device_info().get("device_name"))
+    if is_virtual or os.environ.get("DISTQ_DEVICE") == "cpu":
+        mx.set_default_device(mx.Device(mx.cpu))
+    why = "MLX hangs on a virtual machine's GPU, so this runs on the CPU, many times slower."
+    return why if is_virtual else None
+
+
 def ask_for_exact_products() -> None:
-    """For jobs that factorise, or compare two models. It turns off the matrix units of M5 chips.
+    """For jobs that factorise, or compare two models. Products in 16 bits are not affected.
 
     MLX reads this once, at its first product, so it cannot be had for some products alone.
     """

@@ -6,6 +6,7 @@ import gc
 import os
 import platform
 import resource
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,11 +18,16 @@ GROWTH = 35_000_000  # compiled kernels, BLAS's buffers, and what the allocator 
 
 _default_device = mx.default_device  # models are told otherwise while a gradient is taken
 _limit: int | None = None
-_earlier_peak = 0
+_earlier_peak = _without_buffers = 0
+
+
+def has_only_a_cpu() -> bool:
+    return _default_device() == mx.cpu
 
 
 def on_cpu() -> bool:
-    return _default_device() == mx.cpu
+    """For choices between devices. The census replaces this, to make them as for a GPU."""
+    return has_only_a_cpu()
 
 
 def chip() -> str:
@@ -51,7 +57,17 @@ def free_per_rank() -> int:
     """This rank's share of what other programs leave free, which Metal's own advice ignores."""
     host, ranks = psutil.virtual_memory(), int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1"))
     usable = int(mx.device_info().get("max_recommended_working_set_size", host.total * 0.75))
-    return min(usable // ranks, host.available // ranks + resident_bytes())
+    return min(usable // ranks, max(host.available, _free_on_macos()) // ranks + resident_bytes())
+
+
+def _free_on_macos() -> int:
+    """With the file cache, which psutil leaves out there, and which a download has just filled."""
+    if platform.system() != "Darwin":
+        return 0
+    names = ("hw.pagesize", "vm.page_free_count", "vm.page_pageable_external_count")
+    found = subprocess.run(["sysctl", "-n", *names], capture_output=True, text=True, check=False)
+    page, *counts = map(int, found.stdout.split() or ["0"])
+    return page * sum(counts)
 
 
 def largest_array() -> int:
@@ -101,8 +117,14 @@ def give_back_memory() -> None:
 
 
 def resident_bytes() -> int:
-    """This process's memory, with Metal's buffers, which the system may not count."""
-    return int(psutil.Process().memory_info().rss) + (0 if on_cpu() else mx.get_active_memory())
+    """This process's memory. The system counts some of a GPU's buffers, none, or all."""
+    global _without_buffers
+    counted = int(psutil.Process().memory_info().rss)
+    if has_only_a_cpu():
+        return counted
+    buffers = mx.get_active_memory()
+    _without_buffers = max(_without_buffers, counted - buffers - mx.get_cache_memory())
+    return max(counted, _without_buffers + buffers)
 
 
 def restart_peak() -> None:

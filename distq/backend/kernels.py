@@ -18,7 +18,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from distq.backend import device
+from distq.backend import compute, device
 
 _sigmoid, _tanh = mx.sigmoid, mx.tanh
 _attention = mx.fast.scaled_dot_product_attention
@@ -52,8 +52,7 @@ def _constant(x: mx.array) -> mx.array:
     """A copy that MLX will fuse, as it does nothing that stems from a gradient's variables."""
     if _differentiating.get():
         with contextlib.suppress(ValueError):  # inside a function that is being fused
-            mx.eval(x)
-            return mx.array(np.asarray(x))
+            return compute.detached(x)
     return mx.stop_gradient(x)
 
 
@@ -82,13 +81,15 @@ def _rational_tanh(x: mx.array) -> mx.array:
     return x * (whole - mx.square(even - odd)) / ((size + 1e-30) * whole)
 
 
-def _is_float32(x: object) -> bool:
-    return isinstance(x, mx.array) and x.dtype == mx.float32
+def _is_float(x: object) -> bool:
+    return isinstance(x, mx.array) and x.dtype in (mx.float32, mx.bfloat16)
 
 
 def _fast_tanh(x: mx.array, **options: Any) -> mx.array:
-    if not _is_float32(x):
+    if not _is_float(x):
         return _tanh(x, **options)
+    if x.dtype != mx.float32:
+        return _fast_tanh(x.astype(mx.float32)).astype(x.dtype)
     # The slope is attached by hand: mx.custom_function fails inside models' compiled functions.
     fixed = _constant(x)
     value = _rational_tanh(fixed)
@@ -96,7 +97,9 @@ def _fast_tanh(x: mx.array, **options: Any) -> mx.array:
 
 
 def _fast_sigmoid(x: mx.array, **options: Any) -> mx.array:
-    return 0.5 + 0.5 * _fast_tanh(0.5 * x) if _is_float32(x) else _sigmoid(x, **options)
+    if not _is_float(x):
+        return _sigmoid(x, **options)
+    return (0.5 + 0.5 * _fast_tanh(0.5 * x.astype(mx.float32))).astype(x.dtype)
 
 
 @_fused
@@ -158,9 +161,9 @@ def _future(start: int, stop: int, sharing: int) -> np.ndarray:
 def _fast_attention(
     q: mx.array, k: mx.array, v: mx.array, *, scale: float, mask: Any = None, **options: Any
 ) -> mx.array:
-    if q.dtype == k.dtype == v.dtype == mx.float16 and not isinstance(mask, mx.array):
-        q, k, v = (x.astype(mx.float32) for x in (q, k, v))  # as a GPU's kernel does inside
-        return _fast_attention(q, k, v, scale=scale, mask=mask, **options).astype(mx.float16)
+    if q.dtype == k.dtype == v.dtype != mx.float32 and not isinstance(mask, mx.array):
+        wide = (x.astype(mx.float32) for x in (q, k, v))  # as a GPU's kernel does inside
+        return _fast_attention(*wide, scale=scale, mask=mask, **options).astype(q.dtype)
     batch, heads, length, _ = q.shape
     plain_causal = isinstance(mask, str) and all(value is None for value in options.values())
     if not (plain_causal and length == k.shape[2] and q.dtype == mx.float32):

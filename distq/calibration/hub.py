@@ -19,8 +19,8 @@ from distq.settings.data import Source
 from distq.sources.hub import reason_of
 
 _PATIENCE_SECONDS = 5
-_LEAST_CHARACTERS = 2**26  # to stream, of a dataset that has more
-_PLACES = 16  # that share those, in a dataset with so many files or row groups
+_ROOMS_STREAMED = 2  # so that the sample is a choice among the rows
+_PLACES = 16  # that share what is streamed, in a dataset with so many files or row groups
 
 
 class Unreachable(DistqError):
@@ -88,7 +88,7 @@ class Dataset:
     def records(self, room: int, seed: int, report: Listener) -> Iterator[Record]:
         """All of a small dataset. Of a large one, rows of files and row groups taken at random."""
         random = np.random.default_rng(seed)
-        allowed = max(_LEAST_CHARACTERS, 4 * room)
+        allowed = _ROOMS_STREAMED * room
         with self._failures():
             for file, share, places in self._parts(self._rows, allowed, _PLACES, random):
                 for group, part, _ in self._parts(file.reshard(), share, places, random):

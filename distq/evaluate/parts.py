@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distq.backend import compute
 from distq.cluster import Cluster
-from distq.evaluate.scores import logit_rows
 from distq.tracing.streams import Stream
 from distq.tracing.trees import hidden
 
@@ -80,8 +80,10 @@ class Gauge:
         """The error of logits around their means, which the softmax ignores."""
 
         def of_window(window: int) -> Iterable[float]:
-            for q, p in zip(logit_rows(found, window), logit_rows(wanted, window), strict=True):
-                yield float(_ratio(np.var(q - p), np.var(p)))
+            for run in found.position_runs((window,)):
+                logits = (one.logits((window,), run) for one in (found, wanted))
+                spreads = compute.by_rows(lambda _, q, p: ((q - p).var(-1), p.var(-1)), *logits)
+                yield from _ratio(*map(np.asarray, spreads)).tolist()
 
         return self._mean(of_window)
 

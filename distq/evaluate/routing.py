@@ -7,15 +7,15 @@ from distq.tracing.call import Steer
 from distq.tracing.experts import Loaded
 from distq.tracing.streams import Stream
 
-Choices = list[np.ndarray]  # (tokens, experts a token), for each window and mixture
+Choices = list[np.ndarray]  # (tokens, experts a token), for each batch and mixture
 
 
 def choices(stream: Stream, weights: Loaded) -> Choices:
     """The experts that the stream's next block chooses for this rank's windows. None is run."""
     network, found = stream.network, []
     for path in (path for path in network.mixtures if network.part_of(path) == stream.index):
-        for window in stream.tokens:
-            if mixed := stream.trace(weights, window, Steer(until=path)).mixtures.get(path):
+        for batch in stream.batches:
+            if mixed := stream.trace(weights, batch, Steer(until=path)).mixtures.get(path):
                 found.append(np.asarray(mixed.choices).reshape(-1, mixed.choices.shape[-1]))
     return found
 

@@ -1,11 +1,12 @@
 """What a checkpoint and its source make of each token."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
+from distq.backend import compute
 from distq.cluster import Cluster
 from distq.events import Listener, Progress, ignore
 from distq.tracing.streams import Stream
@@ -18,6 +19,7 @@ _TOKEN = np.dtype(
         *((name, np.int32) for name in ("token", "choice", "source_choice")),
     ]
 )
+_FIGURES = ("loss", "choice", "source_loss", "source_choice", "kl", "ahead")
 
 
 @dataclass(frozen=True)
@@ -43,38 +45,41 @@ def score(
     Every rank gets every token's figures, so nothing drawn from them depends on the rank count.
     """
     mine: dict[int, np.ndarray] = {}
-    owned = list((source or quantized).tokens)
-    for window in owned:
-        report(Progress("Scoring", len(mine), len(owned)))
-        wanted = windows[window, 1:]
-        teacher = itertools.repeat(None) if source is None else logit_rows(source, window)
-        rows = zip(wanted[wanted >= 0], logit_rows(quantized, window), teacher, strict=False)
-        with np.errstate(all="ignore"):  # a broken model's NaN becomes a "ruined" verdict
-            mine[window] = np.array([_of_token(*row) for row in rows], _TOKEN)
-    report(Progress("Scoring", len(owned), len(owned)))
+    owned = source or quantized
+    for batch in owned.batches:
+        report(Progress("Scoring", len(mine), len(owned.tokens)))
+        wanted = windows[list(batch), 1:]
+        wanted = wanted[:, wanted[0] >= 0]
+        found = np.zeros(wanted.shape, _TOKEN)
+        found[:] = *[np.nan] * 4, 0, 0, -1
+        for run in quantized.position_runs(batch):
+            if (run := slice(run.start, min(run.stop, wanted.shape[1]))).start < run.stop:
+                logits = (one.logits(batch, run) for one in (quantized, source) if one)
+                figures = compute.by_rows(
+                    _figures, *logits, mx.array(wanted[:, run].reshape(-1, 1))
+                )
+                mx.eval(figures)
+                for name, figure in zip(_FIGURES, figures, strict=False):
+                    found[name][:, run] = np.asarray(figure).reshape(len(batch), -1)
+        found["token"] = wanted
+        mine |= zip(batch, found, strict=True)
+    report(Progress("Scoring", len(mine), len(mine)))
     everyone = {
         window: found for part in cluster.all_gather(mine) for window, found in part.items()
     }
     return Scores([everyone[window] for window in sorted(everyone)], source is not None)
 
 
-def logit_rows(stream: Stream, window: int) -> Iterator[np.ndarray]:
-    """(vocabulary,) for each position. One row stays in the cache while it is worked on."""
-    return itertools.chain.from_iterable(stream.logit_chunks(window))
-
-
-def _of_token(token: int, student: np.ndarray, teacher: np.ndarray | None) -> tuple[float, ...]:
-    q = _log_softmax(student)
-    if teacher is None:
-        return -q[token], np.nan, np.nan, np.nan, token, int(q.argmax()), -1
-    p = _log_softmax(teacher)
-    kl = np.maximum((np.exp(p) * (p - q)).sum(), 0)  # rounding can leave it just below
-    best = int(p.argmax())
-    ahead = np.count_nonzero(q[:best] >= q[best]) + np.count_nonzero(q[best:] > q[best])
-    place = float(ahead) if np.isfinite(kl) else np.nan
-    return -q[token], -p[token], kl, place, token, int(q.argmax()), best
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max()
-    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+def _figures(xp: Any, student: Any, *others: Any) -> list[Any]:
+    """`_FIGURES` by token. others: the source's logits, if there are any, and the next tokens."""
+    q, tokens = compute.log_softmax(xp, student), others[-1]
+    figures = [-xp.take_along_axis(q, tokens, -1), q.argmax(-1)]
+    if len(others) == 1:
+        return figures
+    p = compute.log_softmax(xp, others[0])
+    kl = xp.maximum((xp.exp(p) * (p - q)).sum(-1), 0)  # rounding can leave it just below
+    best = p.argmax(-1)[:, None]
+    bar = xp.take_along_axis(q, best, -1)
+    ahead = ((q > bar) | ((q == bar) & (xp.arange(q.shape[1]) < best))).sum(-1)
+    # A broken model's NaN becomes a "ruined" verdict.
+    return [*figures, -xp.take_along_axis(p, tokens, -1), best, kl, ahead + 0 * kl]

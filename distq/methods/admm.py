@@ -13,13 +13,14 @@ The grid is always one that the checkpoint's dtype holds: at 8 bits, rounding it
 bfloat16 would cost several times the codes' own error.
 """
 
+import functools
 from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
 from distq.methods.cholesky import diagonal, factorise, flipped
-from distq.methods.grid import Grid, Rounded, round_positions
+from distq.methods.grid import Grid, Rounded, group_sums, round_positions
 from distq.methods.weights import in_groups
 
 WIDEST_BAND, WEIGHTS_IN_A_STEP, STEPS_IN_A_WAIT = 2048, 2**24, 8
@@ -147,9 +148,9 @@ def _revise_band(
     grid, snapped, dual = start.grid, start.expand(), mx.zeros(weight.shape)
     free = before = 0.4 * (snapped - weight) * spread
     for step, (rho, next_rho) in enumerate(zip(rhos, [*rhos[1:], rhos[-1]], strict=True)):
-        wanted = rho * (snapped - weight - dual) * spread - pushed
-        free, before = towards(free - _BRAKE * (free - before), wanted, rho), free
-        aim = snapped + _OVERSHOOT * (weight + free / spread - snapped) + dual
+        wanted = _wanted(snapped, weight, dual, spread, pushed, mx.array(rho))
+        free, before = towards(_braked(free, before), wanted, rho), free
+        aim = _aim(snapped, weight, dual, spread, free)
         positions = grid.positions(aim)
         codes = grid.nearest(positions)
         grid = _fitted(grid, grid.grouped(codes), grid.grouped(aim), shares).settled(dtype)
@@ -166,11 +167,38 @@ def _revise_band(
     return Rounded.from_arrays(chosen, grid)
 
 
+_fused = functools.partial(mx.compile, shapeless=True)
+
+
+@_fused
+def _wanted(
+    snapped: mx.array,
+    weight: mx.array,
+    dual: mx.array,
+    spread: mx.array,
+    pushed: mx.array,
+    rho: mx.array,
+) -> mx.array:
+    return rho * (snapped - weight - dual) * spread - pushed
+
+
+@_fused
+def _braked(free: mx.array, before: mx.array) -> mx.array:
+    return free - _BRAKE * (free - before)
+
+
+@_fused
+def _aim(
+    snapped: mx.array, weight: mx.array, dual: mx.array, spread: mx.array, free: mx.array
+) -> mx.array:
+    return snapped + _OVERSHOOT * (weight + free / spread - snapped) + dual
+
+
 def _fitted(grid: Grid, codes: mx.array, aims: mx.array, shares: mx.array) -> Grid:
     """Each group's least-squares line from codes to aims. Equal codes keep their scale."""
-    middle = (codes * shares).sum(-1, keepdims=True)
+    middle = group_sums(codes * shares)
     centred = codes - middle
     weighted = centred * shares
-    rise = (weighted * aims).sum(-1, keepdims=True) + 1e-3 * grid.scales
-    scales = rise / ((weighted * centred).sum(-1, keepdims=True) + 1e-3)
-    return Grid(scales, (aims * shares).sum(-1, keepdims=True) - scales * middle, grid.bits)
+    rise = group_sums(weighted * aims) + 1e-3 * grid.scales
+    scales = rise / (group_sums(weighted * centred) + 1e-3)
+    return Grid(scales, group_sums(aims * shares) - scales * middle, grid.bits)

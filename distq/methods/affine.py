@@ -91,26 +91,25 @@ def unpack_layer(leaves: Weights, precision: Precision) -> Rounded:
 
 
 def rows_of(
-    stored: Weights, path: str, width: int, index: mx.array | int | slice | None
+    stored: Weights,
+    path: str,
+    width: int,
+    index: mx.array | int | slice | None,
+    in_float32: bool = True,
 ) -> mx.array:
-    """A layer's weight in float32, packed or not, or what `index` picks along its first axis."""
+    """A layer's weight, packed or not, or what `index` picks along its first axis.
 
-    def picked(leaf: str) -> mx.array:
-        array = stored[f"{path}.{leaf}"]
-        return to_float32(array if index is None else array[index])
-
-    if f"{path}.scales" not in stored:
-        return picked("weight")
+    in_float32: or else in the float type that it is stored in.
+    """
+    leaves = {k: a if index is None else a[index] for k, a in leaves_of(stored, path).items()}
+    leaves = {k: to_float32(a) for k, a in leaves.items()} if in_float32 else leaves
+    if "scales" not in leaves:
+        return leaves["weight"]
     precision = precision_of(stored, path, width)
-    leaves = {leaf: picked(leaf) for leaf in leaves_of(stored, path)}
-    if precision.mode == "affine" and not device.on_cpu():
-        return mx.dequantize(
-            leaves["weight"],
-            leaves["scales"],
-            leaves["biases"],
-            precision.group_size,
-            precision.bits,
-        )
+    if precision.mode == "affine" and not device.has_only_a_cpu():
+        given = leaves["weight"], leaves["scales"], leaves["biases"]
+        return mx.dequantize(*given, precision.group_size, precision.bits)
     # On a CPU, MLX's own way takes up to four bytes for every bit.
     rounded = unpack_layer(leaves, precision)
-    return rounded.grid.expand(rounded.codes)
+    narrow = leaves["scales"].dtype if precision.mode == "affine" else mx.bfloat16
+    return rounded.grid.expand(rounded.codes).astype(mx.float32 if in_float32 else narrow)

@@ -15,9 +15,10 @@ import numpy as np
 from distq.methods import cholesky
 from distq.methods.clipping import group_errors, search_range
 from distq.methods.output_fisher import tile_size
+from distq.methods.weights import in_groups
 from distq.settings import Precision
 
-_SAMPLED_ROWS = 48
+_SAMPLED_ROWS, _WEIGHTS_AT_ONCE = 48, 2**24
 _NEGLIGIBLE = 1e-30
 
 
@@ -54,14 +55,23 @@ def expected_costs(
 
     Rows are sampled in proportion to what they are likely to cost.
     """
-    power = mx.square(weight).mean(1) + 1e-30
-    mass = np.asarray(by_row * power, np.float64).cumsum()
-    marks = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * mass[-1]
-    rows = mx.array(np.searchsorted(mass, marks).clip(0, len(mass) - 1))
+    power = row_power(weight) + 1e-30
+    mass = mx.cumsum(by_row * power)
+    marks = (mx.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * mass[-1]
+    rows = mx.minimum(mx.searchsorted(mass, marks), len(mass) - 1)
     sample = weight[rows] * mx.rsqrt(power[rows])[:, None]
     grids = (search_range(sample, by_column, precision) for precision in precisions)
-    errors = (group_errors(sample, by_column, grid).sum() / _SAMPLED_ROWS for grid in grids)
-    return [float(error) * float(mass[-1]) / 2 for error in errors]
+    errors = mx.stack([group_errors(sample, by_column, grid).sum() for grid in grids])
+    return [error * float(mass[-1]) / 2 / _SAMPLED_ROWS for error in np.asarray(errors).tolist()]
+
+
+def row_power(weight: mx.array) -> mx.array:
+    """Each row's mean square. A table is never whole in float32."""
+    powers = []
+    for run in in_groups(len(weight), max(1, _WEIGHTS_AT_ONCE // weight.shape[1])):
+        powers.append(mx.square(weight[run.start : run.stop].astype(mx.float32)).mean(1))
+        mx.eval(powers[-1])
+    return mx.concatenate(powers)
 
 
 def allocate(

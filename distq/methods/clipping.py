@@ -90,7 +90,6 @@ def search_range(weight: mx.array, importance: mx.array, precision: Precision) -
     for steps in (2, -2, 1, -1):
         consider(low + steps * step, high)
         consider(low, high - steps * step)
-    mx.eval(low, high)
     return _spanning(low, high, precision.bits)
 
 

@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import mlx.core as mx
-import numpy as np
 
 from distq.methods import cholesky, hessians
 from distq.methods.weights import AllSum, Weights
@@ -28,7 +27,7 @@ class Gating:
     weights: (tokens, 1). misses: (tokens, width), the errors in the block's output.
     """
 
-    slots: np.ndarray
+    slots: mx.array
     gates: mx.array
     weights: mx.array
     misses: mx.array | None
@@ -54,7 +53,7 @@ def products(seen: Routed, experts: range) -> Weights:
         weights = mx.rsqrt(mx.square(x).mean(-1, keepdims=True) + 1e-20)
         shares = mx.ones((len(x), 1))
     else:
-        slots = mx.array(gating.slots[own])
+        slots = gating.slots[own]
         tokens, gates = slots // gating.gates.shape[1], gating.gates.reshape(-1, 1)[slots]
         shares = mx.square(gates)
         weights = gating.weights[tokens] * shares
@@ -124,13 +123,12 @@ def best_share(
 
     def parabola(seen: Routed) -> Weights:
         assert seen.gating is not None and seen.gating.misses is not None
-        gating, owners = seen.gating, np.repeat(np.arange(count), np.diff(seen.edges))
+        gating, places = seen.gating, mx.arange(len(seen.rows))
+        owners = mx.searchsorted(mx.array(seen.edges[1:]), places, side="right").astype(mx.int32)
         ours = (experts.start <= owners) & (owners < experts.stop)
-        which = mx.array(((owners - experts.start) * ours).astype(np.uint32))
+        which = ((owners - experts.start) * ours).astype(mx.uint32)
         moves = mx.gather_mm(seen.rows[:, None], cholesky.flipped(steps), rhs_indices=which)[:, 0]
-        moves = mx.where(mx.array(ours.tolist())[:, None], moves, 0)[
-            mx.array(np.argsort(gating.slots))
-        ]
+        moves = mx.where(ours[:, None], moves, 0)[mx.argsort(gating.slots)]
         moves = moves.reshape(*gating.gates.shape, -1) * gating.gates[..., None]
         misses, joint = seen.gating.misses, moves.sum(1)
         return {

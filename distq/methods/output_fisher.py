@@ -54,7 +54,7 @@ def weigh(errors: mx.array, fisher: mx.array) -> mx.array:
 
 def _factorise(fisher: mx.array, weight: mx.array) -> tuple[mx.array, mx.array, mx.array]:
     """By tile: its order of rows, costliest first, and in that order their power and G = U Uᵀ."""
-    power = mx.square(weight).mean(1).reshape(fisher.shape[:2])
+    power = mx.square(weight.astype(mx.float32)).mean(1).reshape(fisher.shape[:2])
     backwards = mx.argsort(diagonal(fisher) * power)
     reordered = reorder(fisher, backwards, backwards)
     mx.eval(reordered)

@@ -14,8 +14,9 @@ from distq.settings import Precision, Recipe
 
 WEIGHTS_AT_ONCE = 2**23
 WEIGHTS_IN_A_SWEEP = 2**27  # far more, since each sweep over the columns has a fixed cost
+_SEARCHES_IN_A_WAIT = 4
 ROW_CHUNKS, _LEAST_CHUNK = 8, 48
-_REVISIONS = 2
+_REVISIONS, _STEPS_THAT_REPLACE = 2, 12
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,11 @@ class Rounder:
         if self.finds_grids or not self.recipe.range_search:
             return clipping.stock_range(weight, precision).through(self.dtype)
         runs = (weight[..., rows, :] for rows in _runs(weight, WEIGHTS_AT_ONCE))
-        grids = [clipping.search_range(run, importance, precision) for run in runs]
+        grids = []
+        for number, run in enumerate(runs, 1):
+            grids.append(clipping.search_range(run, importance, precision))
+            if number % _SEARCHES_IN_A_WAIT == 0:
+                mx.eval([(grid.scales, grid.biases) for grid in grids])
         scales = mx.concatenate([grid.scales for grid in grids], axis=-3)
         biases = mx.concatenate([grid.biases for grid in grids], axis=-3)
         return Grid(scales, biases, precision.bits, precision.mode).through(self.dtype)
@@ -83,10 +88,15 @@ class Rounder:
         """(inputs,): the cost of a unit of squared error in each column."""
         return factors.importance if self.recipe.compensation else diagonal(factors.hessian)
 
+    def _leaves_the_rest_to_admm(self, precision: Precision) -> bool:
+        """ADMM ends as low from one plain sweep of GPTQ as from feedback by rows and revisions."""
+        return self.recipe.anneal_steps >= _STEPS_THAT_REPLACE and precision.mode == "affine"
+
     def _together(
         self, linears: list[Linear], precision: Precision, factors: Factors
     ) -> list[Rounded]:
-        if not self.recipe.compensation or all(x.output_fisher is None for x in linears):
+        is_one_sided = all(x.output_fisher is None for x in linears)
+        if is_one_sided or self._leaves_the_rest_to_admm(precision) or not self.recipe.compensation:
             weights = [linear.weight for linear in linears]
             rounded = self._rows(mx.concatenate(weights, axis=-2), precision, factors)
             return [rounded.rows(rows) for rows in spans(weights)]
@@ -103,11 +113,12 @@ class Rounder:
         importance = self.importance(factors)[..., None, :]
         if not self.recipe.compensation:
             return self.nearest(Linear(weight, precision), importance)
-        swept = []
+        swept, is_last = [], not self._leaves_the_rest_to_admm(precision)
+        revisions = _REVISIONS * (is_last and precision.mode == "affine")
         for rows in _runs(weight, WEIGHTS_IN_A_SWEEP):
             some = weight[..., rows, :]
             swept.append(gptq.round_columns(some, factors, self.grid(some, importance, precision)))
-            for _ in range(_REVISIONS * swept[-1].grid.is_affine):
+            for _ in range(revisions):
                 swept[-1] = gptq.revise(some, factors.hessian, swept[-1], self.dtype)
             mx.eval(swept[-1].arrays())
         return Rounded.join(swept, weight.ndim - 2)

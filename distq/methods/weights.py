@@ -50,3 +50,11 @@ def cast_floats(array: mx.array, dtype: mx.Dtype) -> mx.array:
 
 def to_float32(array: mx.array) -> mx.array:
     return cast_floats(array, mx.float32)
+
+
+def first_not_finite(arrays: Weights) -> str | None:
+    """Its name. By the extremes, since a mask of a whole table would take as much memory again."""
+    floats = {name: array for name, array in arrays.items() if is_float(array) and array.size}
+    sound = {name: mx.isfinite(a.max() * 0 + a.min() * 0) for name, a in floats.items()}
+    mx.eval(sound)
+    return next((name for name, is_sound in sound.items() if not is_sound), None)

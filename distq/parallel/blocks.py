@@ -20,7 +20,6 @@ import numpy as np
 from distq.cluster import Cluster, wire
 from distq.events import BlockDone, Event, Listener, Notice, Progress, Replayed
 from distq.parallel.channel import Arrival, Channel, opened
-from distq.parallel.tables import thinned
 from distq.parallel.weights import SharedModel
 from distq.run import resume
 from distq.run.journal import Entry
@@ -80,7 +79,7 @@ def share(
     if start:
         outputs, streams = start
         streams, results = _lead(
-            source.on(streams.tracer.cluster), outputs, streams, windows, channel, report
+            source.on(streams.tracer.cluster), outputs, streams, channel, report
         )
     source, own = source.on(Cluster()), runs[cluster.rank]
     if cluster.rank:
@@ -108,7 +107,6 @@ def _lead(
     source: SharedModel,
     outputs: list[Output],
     streams: Streams,
-    windows: np.ndarray,
     channel: Channel,
     report: Listener,
 ) -> tuple[Streams, "_Results"]:
@@ -120,7 +118,7 @@ def _lead(
         if run.start:
             channel.send_windows(original, worker)
         if rank == 0:
-            outers = [thinned(s.outer, s.network, windows) for s in (original, *quantized)]
+            outers = [stream.outer for stream in (original, *quantized)]
             entries = [results.expect(n, output, worker, run) for n, output in enumerate(outputs)]
             facts = [(output.plan, output.journal.done) for output in outputs]
             channel.send(f"task {worker}", [(facts, outers, tracer.probe.states[0], entries)])

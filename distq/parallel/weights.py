@@ -33,7 +33,11 @@ class SharedModel(TracedModel):
 
     The ranks of one cluster read the same parts in the same order, and pass them on in a tree. So
     rank 0 sends a part once, however many ranks lack it.
+
+    keeps_blocks: blocks that have come stay on disk, to be read again. The tables always do.
     """
+
+    keeps_blocks = False
 
     def __init__(
         self, folder: ModelFolder, trusted: bool, cluster: Cluster, work_dir: str | None = None
@@ -47,6 +51,7 @@ class SharedModel(TracedModel):
         self._tensors: dict[str, Tensor] = {}
         self._arriving: dict[Part, Future[IO[bytes]]] = {}
         self._kept: dict[Part, Future[IO[bytes]]] = {}
+        self._held: dict[Part, IO[bytes]] = {}
 
     def fetch(self) -> Dtypes:
         """Once rank 0 has the weights, the others look for a copy of their own."""
@@ -82,7 +87,7 @@ class SharedModel(TracedModel):
 
     def prefetch(self, part: Part, keep: bool = False) -> None:
         """Have a part travel while this rank works. keep: it will read the part again, alone."""
-        if self.is_local or self._transfers is None:
+        if self.is_local or self._transfers is None or part in self._held:
             return
         transfers, name, receivers = self._transfers, f"{self._prefix}{part}", self._receivers
 
@@ -99,9 +104,12 @@ class SharedModel(TracedModel):
     def _release(self, part: Part, then: int) -> Callable[[], reading.Release]:
         """Waits for a part that this rank lacks. The other parts' tensors then read as zeros."""
         self.prefetch(part)
-        file = self._arriving.pop(part).result() if part in self._arriving else None
-        if then in range(self.network.depth):
-            self.prefetch(then)
+        file = self._held.get(part)
+        if part in self._arriving:
+            file = self._arriving.pop(part).result()
+            self._held |= {part: file} if part is None or self.keeps_blocks else {}
+            if then in range(self.network.depth):
+                self.prefetch(then)
 
         def opened() -> reading.Release:
             if file is None:

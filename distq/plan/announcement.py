@@ -37,7 +37,7 @@ def announce(
         )
     )
     if work.train:
-        widest = max(one.inputs for block in work.blocks for one in block)
+        widest = max((one.inputs for block in work.blocks for one in block), default=work.state)
         each = f"{work.train * length / widest:.3g} for each input of the widest layer"
         report(Info(f"Windows: {work.train} of {length} tokens, which is {each}."))
     for event in in_words(plan, chosen, work):

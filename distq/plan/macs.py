@@ -12,6 +12,8 @@ from distq.tracing.model import TracedModel
 
 _GIB = 2**30
 _MEMORY_OF_MACS = (8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
+# From so many GB up, as Macs report it on macOS 26.
+_WORKING_SETS = ((128, 0.84), (64, 0.81), (32, 0.78), (16, 0.74), (0, 2 / 3))
 _LEAST_CONTEXT, _CONTEXT_IF_UNKNOWN = 1024, 2**17
 
 
@@ -51,7 +53,7 @@ class CacheSize:
 
 def working_set(memory: int) -> int:
     """What macOS lets the GPU have by default."""
-    return memory * 2 // 3 if memory <= 32 * _GIB else memory * 3 // 4
+    return int(memory * next(share for least, share in _WORKING_SETS if memory >= least * _GIB))
 
 
 def room_on(memory: int) -> int:

@@ -1,5 +1,6 @@
 """The bytes that each stage needs on a rank. The factors are fitted to measured peaks."""
 
+import math
 from dataclasses import dataclass
 
 from distq.methods.rounding import WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
@@ -10,6 +11,7 @@ from distq.tracing.window import Peaks
 # Float32 for itself, its best value, its gradient twice, and Adam's two sums.
 _BYTES_PER_VARIABLE = 24
 _BYTES_PER_TUNED_WEIGHT = 26
+_MOST_DISTINCT = 100  # times the root of a text's tokens (Heaps' law), and ample for prose and code
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ def needs(work: Work) -> Needs:
     # Other outputs' tables have at most 9 bits a weight.
     outer = work.float_bytes * work.outer_weights + work.outer_stored_bytes
     outer += (work.outputs - 1) * work.outer_weights * 9 // 8
+    # While blocks are quantized, a table has only the rows that the windows look up.
+    looked_up = min(1, _MOST_DISTINCT * math.sqrt(work.windows * work.length) / work.head[0])
     blocks = max(_block(work, block) for block in work.blocks) + max(measured, tuned)
+    blocks += int(outer * looked_up / (1 if work.is_tied else 2)) - outer
+    blocks = max(blocks, *(_surveying(work, block) for block in work.blocks))
     if work.recipe.rotation and work.may_rotate:  # the tables in both bases, and one being joined
         blocks = max(blocks, 3 * work.float_bytes * work.outer_weights // 2)
     rows, inputs = work.head
@@ -48,8 +54,6 @@ def needs(work: Work) -> Needs:
     # A table's packed runs are held beside their join.
     tables = max(rounding, 32 * run * inputs) + work.outer_stored_bytes // 2
     head, whole_head = (max(10 * count * inputs + logits, tables) for count in (run, rows))
-    if work.allocates:  # pricing a table takes all of it
-        head = whole_head = whole_head + 4 * rows * inputs
     widest = max(sum(one.weights for one in block) for block in work.blocks)
     variables = _BYTES_PER_VARIABLE * 2 * work.block_weights // work.group_size
     student = work.stored_bytes - work.outer_stored_bytes + variables
@@ -75,8 +79,8 @@ def streams(work: Work, share: float) -> int:
 
 
 def held_experts(work: Work) -> int:
-    """A block's experts in float32, as the source and as the checkpoint have them."""
-    return 8 * work.expert_weights
+    """A block's experts ready to run, as the source and as the checkpoint have them."""
+    return 2 * work.compute_bytes * work.expert_weights
 
 
 def caches(work: Work, share: float) -> int:
@@ -84,7 +88,10 @@ def caches(work: Work, share: float) -> int:
     widths = [[one.inputs for one in block if not one.experts] or [0] for block in work.blocks]
     floats = max(max(w) + work.state * (1 + len(w) * work.recipe.correction) for w in widths)
     floats += max(map(sum, widths)) * (work.recipe.follows_source or work.outputs > 1)
-    return int(4 * floats * work.length * work.windows * share) * work.recipe.needs_statistics
+    return (
+        int(work.compute_bytes * floats * work.length * work.windows * share)
+        * work.recipe.needs_statistics
+    )
 
 
 def _block(work: Work, block: BlockShape) -> int:
@@ -100,8 +107,6 @@ def _block(work: Work, block: BlockShape) -> int:
             cells = one.inputs * (0.6 * one.inputs + min(one.inputs, one.rows))
             peaks += [4 * dense + int(10 * cells) + window]
             peaks += [] if one.experts else [_rounding(work, one)]
-    if work.surveyed:
-        peaks.append(4 * dense + backward)
     if work.recipe.tesseraq_steps:
         peaks.append(_BYTES_PER_TUNED_WEIGHT * dense + backward)
     if work.finetuning_steps(block):  # the aims, old and new, are held through the rounding too
@@ -111,6 +116,16 @@ def _block(work: Work, block: BlockShape) -> int:
             4 * dense + 32 * tail + 4 * block[-2].inputs ** 2 + backward,
         ]
     return int((work.float_bytes + 3) * dense + packed_experts + max(peaks))
+
+
+def _surveying(work: Work, block: BlockShape) -> int:
+    """Also a tied table's pass to the head."""
+    dense = sum(one.weights for one in block if not one.experts)
+    run = work.experts_in_a_run * max((one.matrix for one in block if one.experts), default=0)
+    sides = sum(2 * one.rows + one.layers * one.inputs for one in block)
+    tiles = 16 * sides * min(work.state, 1024) * bool(work.surveyed)
+    window = window_of(work).backward if work.surveyed else work.together * window_of(work).forward
+    return (work.float_bytes + 4) * dense + 6 * run + tiles + window
 
 
 def window_of(work: Work) -> Peaks:

@@ -1,6 +1,5 @@
 """Plan a job from the model's config and the machines, and refuse one that cannot fit."""
 
-import functools
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from distq.backend import device
+from distq.backend import compute, device
 from distq.calibration.corpus import Corpus, window_length
 from distq.checkpoint import places, swift
 from distq.cluster import Cluster
@@ -62,8 +61,9 @@ class Plan:
         cluster: Cluster,
         budget: Budget,
     ) -> Stream:
-        together = self.work.together
-        return Stream.begin(network, outer, windows, cluster, budget, together, self.held_out)
+        dtypes = replace(self.precisions.dtypes, main=self.work.compute_dtype)
+        batches = self.work.together, self.held_out
+        return Stream.begin(network, outer, windows, cluster, budget, *batches, dtypes)
 
     def calibrated_head(self, network: Network) -> str | None:
         """The kind of layer that the head is, if it gets statistics."""
@@ -185,7 +185,12 @@ def _laid_out(
     recipe = settings.recipe
     target = settings.target_bytes(network.weight_count)
     guess = precisions.guessed(target, network)
-    describing = functools.partial(work_of, source=source, guess=guess, outputs=outputs)
+    on_cpu = measured[0].speed.on_cpu
+    dtype = cluster.lead(lambda: compute.dtype_for(precisions.dtype, on_cpu))
+
+    def describing(settings: QuantizeSettings) -> Work:
+        return replace(work_of(settings, source, guess, outputs), compute_dtype=dtype)
+
     work = replace(describing(settings), window=peaks)
     cluster.lead(lambda: refusal.require_room(work, measured[0], settings, describing))
     shared = cluster.lead(lambda: sharing.choose(work, measured, settings, begun))

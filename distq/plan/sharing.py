@@ -26,6 +26,7 @@ class Sharing:
     reason: why the layout was chosen. slowing: the ranks that it leaves out for their time.
     rooms: bytes of memory left for streams and caches. for_streams: the streams' part of that.
     experts_measured, experts_tuned: how many experts are handled at a time.
+    gradient_windows: how many windows a gradient is taken on at once.
     spreads: in distillation each rank has a run of blocks, since rank 0 cannot hold them all.
     """
 
@@ -38,6 +39,7 @@ class Sharing:
     spreads: bool
     experts_measured: int
     experts_tuned: int
+    gradient_windows: int
     splits: Splits
 
     def part_of_windows(self, place: int) -> float:
@@ -55,6 +57,7 @@ class Begun:
     launched: int
     experts_measured: int
     experts_tuned: int
+    gradient_windows: int
     layers: dict[str, Precision]
     dtype: str | None
 
@@ -92,6 +95,10 @@ def choose(
     for_experts = max((measured - 1) * needs.measured_expert, (tuned - 1) * needs.tuned_run)
     holds_experts = 0 < 2 * memory.held_experts(work) < min(spare) - for_experts
     for_experts += holds_experts * memory.held_experts(work)
+    a_window = memory.window_of(work).backward * work.takes_gradients
+    windows = min(work.together, 1 + (min(spare) - for_experts) // 3 // max(a_window, 1))
+    windows = min(windows, begun.gradient_windows) if begun else windows
+    at_once = for_experts + (windows - 1) * a_window
 
     able = (machines[rank] for rank in layout.ranks[: layout.leaders])
     fits = [i for i, m in enumerate(able) if overhead(m) + needs.distilling <= m.memory]
@@ -102,8 +109,7 @@ def choose(
         spreads = all(overhead(machines[r]) + for_distilling <= machines[r].memory for r in line)
         distilling = tuple(range(len(line))) * spreads
     extra = [
-        max(for_experts, (for_distilling - needs.least) * (i in distilling))
-        for i in range(len(spare))
+        max(at_once, (for_distilling - needs.least) * (i in distilling)) for i in range(len(spare))
     ]
     left = min(room - more for room, more in zip(spare, extra, strict=True))
     splits, taken = Splits.within(left, needs.whole_head - needs.least, work.head[1])
@@ -119,6 +125,7 @@ def choose(
         spreads=spreads,
         experts_measured=measured,
         experts_tuned=tuned * run,
+        gradient_windows=windows,
         splits=replace(splits, holds_experts=holds_experts),
     )
 

@@ -52,7 +52,7 @@ class Work:
     outer_*: of what lies outside the blocks. float_bytes: of a source weight.
     largest_array: in bytes, of those that must be whole. window: its peaks, once measured.
     together: the windows in a batch. experts_in_a_run: see `Network`.
-    outputs: how many checkpoints are made at once.
+    outputs: how many checkpoints are made at once. compute_dtype: of passes through the model.
     may_rotate: its head is untied, and it loses enough for that to be worth the source's adapters.
     """
 
@@ -80,6 +80,11 @@ class Work:
     largest_array: int
     window: Peaks | None = None
     outputs: int = 1
+    compute_dtype: str = "float32"
+
+    @property
+    def compute_bytes(self) -> int:
+        return 4 if self.compute_dtype == "float32" else 2
 
     @property
     def depth(self) -> int:
@@ -106,7 +111,7 @@ class Work:
 
     @property
     def window_bytes(self) -> int:
-        return 4 * self.length * self.state
+        return self.compute_bytes * self.length * self.state
 
     @property
     def experts(self) -> int:

@@ -108,6 +108,7 @@ def choices_of(plan: Plan) -> Entry:
         "dtype": plan.precisions.dtype,
     }
     facts |= {"experts_measured": sharing.experts_measured, "experts_tuned": sharing.experts_tuned}
+    facts |= {"gradient_windows": sharing.gradient_windows}
     layers = {path: astuple(precision) for path, precision in plan.precisions.layers.items()}
     return Entry(facts=facts | {"layers": layers})
 
@@ -120,4 +121,5 @@ def begun_with(choices: Entry) -> Begun:
         layout = Layout(ranks, shares, cuts, facts["scouts"])
     layers = {path: Precision(*fields) for path, fields in facts.get("layers", {}).items()}
     experts = facts.get("experts_measured", sys.maxsize), facts["experts_tuned"]
-    return Begun(layout, facts.get("launched", 0), *experts, layers, facts.get("dtype"))
+    at_once = *experts, facts.get("gradient_windows", 1)
+    return Begun(layout, facts.get("launched", 0), *at_once, layers, facts.get("dtype"))

@@ -87,6 +87,7 @@ def set_up(
     cluster.use_backend(settings.backend)
     cluster.shares = plan.sharing.layout.shares
     network.splits = plan.sharing.splits
+    network.loads_float32 = plan.work.compute_dtype == "float32"
     room, for_streams = plan.sharing.rooms[cluster.rank], plan.sharing.for_streams[cluster.rank]
     return Budget(for_streams, settings.spill_folder), Budget(room - for_streams)
 

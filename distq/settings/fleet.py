@@ -33,6 +33,9 @@ CHIPS = {
     "m5": Chip(4.5, 153),
     "m5-pro": Chip(9, 307),
     "m5-max": Chip(18, 614),
+    "m5-ultra": Chip(36, 1200),
+    "m6": Chip(5.4, 170),
+    "a18-pro": Chip(1.9, 60),
 }
 # Bytes a second, and the seconds of one way.
 LINKS = {
@@ -41,7 +44,9 @@ LINKS = {
     "10gbe": (1.1e9, 1.5e-4),
     "thunderbolt": (2e9, 1e-4),
 }
-_MAC = re.compile(r"(m\d+)[ -]?([a-z]*?) ?[: ] ?(\d{1,4}) ?gi?b(?: ?[x×*] ?([1-9]\d?))?", re.ASCII)
+_MAC = re.compile(
+    r"([am]\d+)[ -]?([a-z]*?) ?[: ] ?(\d{1,4}) ?gi?b(?: ?[x×*] ?([1-9]\d?))?", re.ASCII
+)
 _EXAMPLE = "Write it like 'm4-max:128GB x2, m2-pro:32GB, thunderbolt'"
 
 

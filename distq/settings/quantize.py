@@ -82,7 +82,7 @@ class Recipe:
 # AWQ's scales gain nothing beside GPTQ, and change the basis that adapters rely on.
 _FAST = Recipe(range_search=True, compensation=True, correction=True)
 _AWQ = Recipe(awq=True, range_search=True)
-_BALANCED = dataclasses.replace(_FAST, sensitivity=True, anneal_steps=16, tesseraq_steps=4)
+_BALANCED = dataclasses.replace(_FAST, sensitivity=True, anneal_steps=24, tesseraq_steps=4)
 PRESETS = {
     "nearest": Recipe(),
     "fast": _FAST,

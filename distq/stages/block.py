@@ -63,7 +63,7 @@ def calibrate(
             packed = packed | done
             best = replace(best, coverage=best.coverage | {one.linears[0]: tokens})
     unpacked, stored = _completed(block, calibration.unpacked(), packed, context)
-    observed, final = calibration.weights(), unpacked.expand()
+    observed, final = calibration.weights(), context.runnable(unpacked.expand())
     is_as_observed = not block.experts and all(
         mx.array_equal(final.pop(name), observed.pop(name)) for name in list(final)
     )

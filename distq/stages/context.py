@@ -14,7 +14,7 @@ from distq.events import Listener, Notice
 from distq.methods import affine
 from distq.methods.cholesky import Factors, factorise
 from distq.methods.rounding import Rounder
-from distq.methods.weights import Unpacked, Weights, cast_floats, is_float
+from distq.methods.weights import Unpacked, Weights, cast_floats, first_not_finite
 from distq.plan.planning import Plan
 from distq.run.output import Output
 from distq.settings import Precision, Recipe
@@ -96,15 +96,14 @@ class Context:
             rows = (whole if math.prod(whole) == rounded.codes.size else rounded.codes.shape)[:-1]
             for leaf, array in affine.pack_layer(rounded, self.dtype).items():
                 stored[f"{path}.{leaf}"] = array.reshape(*rows, -1)
-        for name, array in stored.items():
-            # By its extremes, since a mask of a whole table would take as much memory again.
-            if (
-                is_float(array)
-                and array.size
-                and not mx.isfinite(array.max() * 0 + array.min() * 0)
-            ):
-                raise DistqError(
-                    f"{name} is not finite as {self.plan.precisions.dtype}. If the source's "
-                    "weights are finite, they are too large for that type: pass --dtype bfloat16."
-                )
+        if name := first_not_finite(stored):
+            raise DistqError(
+                f"{name} is not finite as {self.plan.precisions.dtype}. If the source's "
+                "weights are finite, they are too large for that type: pass --dtype bfloat16."
+            )
         return stored
+
+    def runnable(self, weights: Weights) -> Weights:
+        """Float32 weights as `Network.load` would hold them, had they been stored."""
+        dtype = mx.float32 if self.network.loads_float32 else self.dtype
+        return {name: cast_floats(weight, dtype) for name, weight in weights.items()}

@@ -54,7 +54,7 @@ class Calibration:
 
     def weights(self) -> Weights:
         """The weights so far, as they will be stored."""
-        return self.unpacked().through(self.context.dtype).expand()
+        return self.context.runnable(self.unpacked().through(self.context.dtype).expand())
 
     def with_corrected(self, one: InputSet, frozen: Loaded, is_final: bool) -> "Calibration":
         """Give a set its asymmetric calibration, and leave it float. is_final: its inputs are."""

@@ -12,7 +12,7 @@ from distq.methods.weights import Weights
 from distq.settings import Recipe
 from distq.stages.targets import Targets, by_token, residual, token_weights
 from distq.tracing.call import Steer, Trace
-from distq.tracing.experts import Loaded, by_expert
+from distq.tracing.experts import Loaded
 from distq.tracing.mixtures import gates_of, slots_by_expert
 from distq.tracing.spill import SpillMap
 from distq.tracing.streams import Batch, Stream
@@ -61,14 +61,13 @@ class BlockObserver:
             inputs, target = trace.inputs[path], None
             kept = _branch_ends(trace, earlier, after.shape[-1])
             if self._corrects:
-                target = targets.target_of(source, batch, one)
+                target = by_token(targets.target_of(source, batch, one))
                 if one.gain is not None:
                     # It should also make up for what the residual has lost so far.
-                    lost = residual(trace, [s for s in earlier if s.writes_residual])
+                    lost = by_token(residual(trace, [s for s in earlier if s.writes_residual]))
                     bias = weights.get(f"{path}.bias")
                     target = target - lost if one.gain == 1 else (target - lost) / one.gain
                     target = target - bias if isinstance(bias, mx.array) else target
-                target = by_token(target)
             del trace  # or all that the block computes would stay in memory
             if is_final:
                 self._remember(batch, dict.fromkeys(one.linears, inputs), kept)
@@ -103,10 +102,11 @@ class BlockObserver:
                 trace = self._before_experts(weights, batch, path, experts)
             else:
                 trace = self._before_experts(weights, batch, None)
-                misses = by_token(after - hidden(trace.result))
+                misses = by_token(after) - by_token(hidden(trace.result))
                 if len(experts) < count and self._misses.offer(batch[0], misses):
                     mx.eval(misses)
-            rows, edges, _ = by_expert(trace.inputs[path], trace.routes[path], count)
+            rows = by_token(trace.by_expert(path, trace.inputs[path]))
+            edges = trace.sortings[path]().edges
             mixed = trace.mixtures[place.mixture] if place else None
             del trace
             if not (place and place.gated and mixed):

@@ -47,7 +47,7 @@ class BlockResult:
         """Score a stage's weights, and keep them if they are the best."""
         context, entering = self.context, self.objective.entering
         with timed("scoring"):
-            weights = unpacked.expand()
+            weights = context.runnable(unpacked.expand())
             if cached is None:
                 mx.eval(weights)
             of_batch = self.objective.loss(context.network.load(stored), cached)

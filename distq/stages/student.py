@@ -73,11 +73,13 @@ class Student:
         tuned = {name: weight for name, weight in weights.items() if weight.dtype == mx.float32}
         loaded, terms, entering = self._fixed(stream.index) | weights, [], {}
         for window, ids in stream.tokens.items():
-            through = partial(pull_through, stream, loaded, window, of_weights=tuned)
+            through = partial(pull_through, stream, loaded, (window,), of_weights=tuned)
             backs = [through(leaving[window])] if leaving else []
-            for run in () if leaving else stream.position_runs(window):
-                miss = stream.probabilities(window, run) - teacher.probabilities(window, run)
-                backs.append(through([mx.array(miss)[None]], positions=run))
+            for run in () if leaving else stream.position_runs((window,)):
+                miss = mx.softmax(stream.logits((window,), run), -1) - mx.softmax(
+                    teacher.logits((window,), run), -1
+                )
+                backs.append(through([miss[None]], positions=run))
             states = zip(*(back.state for back in backs), strict=True)
             entering[window] = [reduce(mx.add, parts) for parts in states]
             summed = {n: reduce(mx.add, (b.weights[n] for b in backs)) for n in backs[0].weights}

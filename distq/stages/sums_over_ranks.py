@@ -21,20 +21,26 @@ def mean_loss(loss: Loss, weights: Weights, batches: Sequence[Batch], cluster: C
     return float(sums["loss"] / sums["tokens"])
 
 
-def mean_gradients(loss: Loss, minibatches: Iterator[range], cluster: Cluster) -> descent.Gradients:
-    """A function that gives the gradient of the loss per token, each time on the next minibatch."""
+def mean_gradients(
+    loss: Loss, minibatches: Iterator[list[Batch]], cluster: Cluster
+) -> descent.Gradients:
+    """A function that gives the gradient of the loss per token, each time on the next minibatch.
 
-    def of_window(expand: descent.Expand, variables: Weights, window: int) -> tuple[Weights, int]:
-        def window_loss(variables: Weights) -> tuple[mx.array, mx.array]:
-            total, tokens = loss(expand(variables), (window,))
-            return total, mx.array(tokens)
+    minibatches: this rank's windows of each, as they run together.
+    """
 
-        (_, tokens), gradients = mx.value_and_grad(window_loss)(variables)
-        mx.eval(gradients)
-        return gradients, int(tokens)
+    def of_batch(expand: descent.Expand, variables: Weights, batch: Batch) -> tuple[Weights, int]:
+        counted: list[int] = []
+
+        def batch_loss(variables: Weights) -> mx.array:
+            total, tokens = loss(expand(variables), batch)
+            counted.append(tokens)
+            return total
+
+        return mx.grad(batch_loss)(variables), counted[0]
 
     return lambda expand, variables: average(
-        (of_window(expand, variables, w) for w in next(minibatches) if cluster.owns(w)), cluster
+        (of_batch(expand, variables, batch) for batch in next(minibatches)), cluster
     )
 
 

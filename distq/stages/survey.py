@@ -5,17 +5,18 @@ It gives each block's output Fishers, and the price of each precision for alloca
 
 import functools
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
 
+from distq.backend import compute
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.events import Listener, Progress
 from distq.methods import allocation, output_fisher
 from distq.methods.cholesky import diagonal
-from distq.methods.weights import Weights
+from distq.methods.weights import Weights, first_not_finite
 from distq.plan.planning import Plan
 from distq.plan.precisions import Costs
 from distq.plan.work import surveyed_windows
@@ -31,7 +32,7 @@ from distq.tracing.call import Steer, Trace
 from distq.tracing.experts import Experts, Loaded
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import SpillMap
-from distq.tracing.streams import Stream
+from distq.tracing.streams import Batch, Stream
 
 BLOCK_OUTPUT = "block output"  # stands for a path among a block's output Fishers
 _SAMPLED_EXPERTS = 4
@@ -94,7 +95,7 @@ def _backwards(
 ) -> tuple[SpillMap, Weights, Costs]:
     """Take the gradients back through one part. Also returns its output Fishers and its prices.
 
-    leaving: by window, the gradients of the state that leaves the part. None for the head.
+    leaving: by a batch's first window, the gradients of the part's result. None for the head.
     """
     plan, layers, choices = context.plan, context.network.layers, context.plan.precisions.choices
     if leaving is None:
@@ -104,20 +105,20 @@ def _backwards(
     others = [p for p in context.layers if p in choices and layers[p].kind == "other"]
     linears = [path for path in linears if path not in others]
     tables = [path for path in choices if layers[path].kind == "table" and stream.index == 0]
-    entering = SpillMap(stream.budget)
+    entering, stream = SpillMap(stream.budget), stream.in_batches(plan.sharing.gradient_windows)
 
-    def terms_of(window: int) -> Iterator[Weights]:
+    def terms_of(batch: Batch) -> Iterator[Weights]:
         state: list[mx.array] = []
-        for positions in stream.position_runs(window) if leaving is None else [None]:
-            trace = stream.trace(weights, window, Steer(positions=positions))
+        for positions in stream.position_runs(batch) if leaving is None else [None]:
+            trace = stream.trace(weights, batch, Steer(positions=positions))
             if leaving is not None:
-                at_output = leaving[window]
+                at_output = leaving[batch[0]]
             elif positions is not None:
-                at_output = [_at_logits(stream, window, positions, plan.seed)]
+                at_output = [_at_logits(stream, batch, positions, plan.seed)]
             back = pull_through(
                 stream,
                 weights,
-                window,
+                batch,
                 at_output,
                 of_weights={f"{p}.weight": cast(mx.array, weights[f"{p}.weight"]) for p in others},
                 of_outputs=[p for p in linears if p in trace.outputs and p not in trace.repeated],
@@ -126,21 +127,21 @@ def _backwards(
                 positions=positions,
             )
             state = [a + b for a, b in zip(state, back.state, strict=True)] if state else back.state
-            yield {f"columns {p}": mx.square(by_token(g)).sum(0) for p, g in back.lookups.items()}
+            terms = {f"columns {p}": mx.square(by_token(g)).sum(0) for p, g in back.lookups.items()}
             for name, gradient in back.weights.items():  # where the inputs cannot be seen
-                squares, path = mx.square(gradient).flatten(0, -2), name.removesuffix(".weight")
-                yield {f"rows {path}": squares.sum(1), f"columns {path}": squares.sum(0)}
+                squares, path = mx.square(by_token(gradient)), name.removesuffix(".weight")
+                terms |= {f"rows {path}": squares.sum(1), f"columns {path}": squares.sum(0)}
             for path, gradient in (back.outputs | {BLOCK_OUTPUT: at_output[0]}).items():
                 if path in choices:
-                    yield _price_terms(trace, path, gradient)
+                    terms |= _price_terms(trace, path, gradient)
                 if context.recipe.sensitivity and leaving is not None and path not in trace.routes:
-                    yield {
-                        f"half{window % 2} {path}": output_fisher.tile_products(by_token(gradient))
-                    }
-        entering.put(window, state)
+                    terms |= _fisher_terms(path, gradient, batch)
+            del trace, back, at_output
+            yield terms
+        entering.put(batch[0], state)
 
-    sums = context.cluster.all_sum(t for window in stream.tokens for t in terms_of(window))
-    for name in [name for name, total in sums.items() if not mx.isfinite(total.sum())]:
+    sums = context.cluster.all_sum(t for batch in stream.batches for t in terms_of(batch))
+    if name := first_not_finite(sums):
         raise DistqError(
             f"The source's gradients are not finite at {name.partition(' ')[2]}. Check its "
             "weights, or pass --preset fast, without a size target."
@@ -149,21 +150,39 @@ def _backwards(
     for path in (name.removeprefix("half0 ") for name in sums if name.startswith("half0 ")):
         first = sums[f"half0 {path}"]
         fishers[path] = output_fisher.from_halves(first, sums.get(f"half1 {path}", 0 * first))
-        mx.eval(fishers[path])
-    floats = {**stream.expanded_outer, **weights}
+    mx.eval(fishers)
+    floats = {**stream.network.expand(stream.outer, in_float32=False), **weights}
     priced = [p for p in dict.fromkeys(linears + others + tables) if p in choices]
     costs = {p: _prices(p, floats[f"{p}.weight"], sums, fishers.get(p), context) for p in priced}
     return entering, fishers, {path: prices for path, prices in costs.items() if prices}
 
 
-def _at_logits(stream: Stream, window: int, positions: slice, seed: int) -> mx.array:
+def _at_logits(stream: Stream, batch: Batch, positions: slice, seed: int) -> mx.array:
     """The gradient at the logits of the loss on labels that the source itself draws."""
-    shares = stream.probabilities(window, positions)
-    draws = np.random.default_rng((seed, _LABEL_DRAW, window)).random(positions.stop)[positions]
-    pairs = zip(shares, draws, strict=True)
-    labels = [np.searchsorted(row.cumsum(dtype=np.float64), draw) for row, draw in pairs]
-    shares[np.arange(len(shares)), np.minimum(labels, shares.shape[1] - 1)] -= 1
-    return mx.array(shares)[None]
+
+    def gradient(xp: Any, logits: Any, draws: Any) -> list[Any]:
+        shares = xp.exp(logits - logits.max(-1, keepdims=True))
+        reached = xp.cumsum(shares, -1)
+        labels = (reached < draws * reached[:, -1:]).sum(-1, keepdims=True)
+        return [shares / reached[:, -1:] - (xp.arange(shares.shape[1]) == labels)]
+
+    randoms = (np.random.default_rng((seed, _LABEL_DRAW, window)) for window in batch)
+    draws = np.concatenate([random.random(positions.stop)[positions] for random in randoms])
+    logits = stream.logits(batch, positions)
+    (found,) = compute.by_rows(gradient, logits, mx.array(draws[:, None].astype(np.float32)))
+    return mx.unflatten(found, 0, (len(batch), -1))
+
+
+def _fisher_terms(path: str, gradient: mx.array, batch: Batch) -> Weights:
+    """Apart for even and odd windows. gradient: with the batch's tokens in order."""
+    tokens, terms = by_token(gradient), {}
+    if len(tokens) % len(batch):  # the rows of a layer that sees only some tokens
+        batch = batch[:1]
+    by_window = mx.unflatten(tokens, 0, (len(batch), -1))
+    for half in sorted({window % 2 for window in batch}):
+        own = mx.array([place for place, window in enumerate(batch) if window % 2 == half])
+        terms[f"half{half} {path}"] = output_fisher.tile_products(by_window[own].flatten(0, 1))
+    return terms
 
 
 def _price_terms(trace: Trace, path: str, gradient: mx.array) -> Weights:

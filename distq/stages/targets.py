@@ -104,7 +104,7 @@ def relative_error(output: mx.array, target: mx.array, fisher: mx.array | None) 
     At 2 bits a stray token can set off the huge activation that is meant for a first token.
     Its error, in the hundreds, would outvote all other tokens on which stage to keep.
     """
-    miss = by_token(output - target)
+    miss = by_token(output) - by_token(target)
     weighted = miss if fisher is None else weigh(miss, fisher)
     half = (miss * mx.stop_gradient(weighted * (token_weights(target) / miss.shape[-1]))).sum(-1)
     errors = mx.stop_gradient(half)
@@ -127,7 +127,8 @@ def residual(trace: Trace, writers: list[InputSet]) -> mx.array:
 
 
 def by_token(activations: mx.array) -> mx.array:
-    return activations.reshape(-1, activations.shape[-1])
+    """(tokens, width), in float32, whatever the passes run in."""
+    return activations.reshape(-1, activations.shape[-1]).astype(mx.float32)
 
 
 def _reads_tokens(one: InputSet) -> bool:

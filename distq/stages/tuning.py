@@ -18,6 +18,7 @@ from distq.stages.sums_over_ranks import Loss, mean_gradients, mean_loss
 from distq.stages.targets import Objective
 from distq.tracing.experts import Loaded, run_path
 from distq.tracing.network import Network
+from distq.tracing.streams import Stream
 from distq.tracing.wiring import InputSet
 
 _FINETUNING_DRAW = 1  # so that its minibatches are not TesseraQ's
@@ -41,9 +42,7 @@ def finetune(
     context, entering, start = calibration.context, objective.entering, calibration.aims
     rest = {name: w for name, w in calibration.weights().items() if name not in start}
     mx.eval(rest)
-    gradients = _gradients(
-        objective.loss({**frozen, **rest}), context, entering.index, _FINETUNING_DRAW
-    )
+    gradients = _gradients(objective.loss({**frozen, **rest}), context, entering, _FINETUNING_DRAW)
     with timed("fine-tuning"), context.network.differentiable():
         for step, tuned in enumerate(block_finetuning.tune(start, gradients, steps)):  # noqa: B007
             context.report(Progress("Fine-tuning", step + 1, steps))
@@ -72,7 +71,7 @@ def with_tesseraq(best: BlockResult) -> BlockResult:
         if not (start := Unpacked(dense.rounded | runs, dense.plain)).rounded:
             break
         loss = best.objective.loss({**network.load(stored), **resting.expand()})
-        gradients = _gradients(loss, context, best.objective.entering.index)
+        gradients = _gradients(loss, context, best.objective.entering)
         course = (
             tesseraq.tune(start, gradients, steps, context.cluster.spread)
             if tunes_codes
@@ -87,9 +86,10 @@ def with_tesseraq(best: BlockResult) -> BlockResult:
     return best
 
 
-def _gradients(loss: Loss, context: Context, *draw: int) -> descent.Gradients:
-    plan = context.plan
-    minibatches = descent.minibatches(len(plan.train), plan.batch_size, (plan.seed, *draw))
+def _gradients(loss: Loss, context: Context, stream: Stream, *draw: int) -> descent.Gradients:
+    plan, together = context.plan, context.plan.sharing.gradient_windows
+    runs = descent.minibatches(len(plan.train), plan.batch_size, (plan.seed, stream.index, *draw))
+    minibatches = (stream.only(run).in_batches(together).batches for run in runs)
     return mean_gradients(loss, minibatches, context.cluster)
 
 

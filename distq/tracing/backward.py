@@ -8,13 +8,13 @@ import mlx.core as mx
 from distq.methods.weights import Weights, is_float
 from distq.tracing.call import Steer, Trace, lookup_of
 from distq.tracing.experts import Loaded
-from distq.tracing.streams import Stream
+from distq.tracing.streams import Batch, Stream
 from distq.tracing.trees import arrays_of, map_arrays
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """Gradients for one window. state: of each float array that entered the part."""
+    """Gradients for one batch. state: of each float array that entered the part."""
 
     state: list[mx.array]
     weights: Weights
@@ -25,7 +25,7 @@ class Gradients:
 def pull_through(
     stream: Stream,
     weights: Loaded,
-    window: int,
+    batch: Batch,
     pulls: list[mx.array],
     *,
     of_weights: Weights | None = None,
@@ -39,7 +39,7 @@ def pull_through(
     The part's forward pass runs again, as far as the gradients need it.
     seen: a trace, for the shapes of outputs and lookups. positions: those of the logits pulled.
     """
-    state = stream.states[window]
+    state = stream.state(batch)
     seen = seen or Trace()
 
     def pulled(primals: tuple[list[mx.array], Weights, Weights, Weights]) -> mx.array:
@@ -47,15 +47,15 @@ def pull_through(
         nudges = primals[2] | {lookup_of(path): nudge for path, nudge in primals[3].items()}
         traced_state = map_arrays(lambda a: next(entering) if is_float(a) else a, state)
         steer = Steer(nudges=nudges, positions=positions)
-        trace = stream.trace({**weights, **tuned}, window, steer, traced_state)
+        trace = stream.trace({**weights, **tuned}, batch, steer, traced_state)
         products = zip(floats_of(trace.result), pulls, strict=True)
         return mx.stack([(result * pull).sum() for result, pull in products]).sum()
 
     primals = (
         floats_of(state),
         of_weights or {},
-        {path: mx.zeros(seen.outputs[path].shape) for path in of_outputs},
-        {path: mx.zeros(seen.lookups[path].shape) for path in of_lookups},
+        {path: mx.zeros_like(seen.outputs[path]) for path in of_outputs},
+        {path: mx.zeros_like(seen.lookups[path]) for path in of_lookups},
     )
     if not any(primals):
         return Gradients([], {}, {}, {})

@@ -9,13 +9,17 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
+from distq.backend.device import dtype_named
 from distq.methods.affine import rows_of
 from distq.methods.weights import Weights, is_float
+from distq.sources.weights import Dtypes
 from distq.tracing.dataflow import Dataflow, contents_of, shared_argument
-from distq.tracing.experts import Experts, Loaded, run_experts, run_path
+from distq.tracing.experts import Experts, Loaded, Sorting, run_experts, run_path
 from distq.tracing.linear import linear
 from distq.tracing.pieces import frozen
 from distq.tracing.trees import State, arrays_of, hidden, map_arrays, poisoned
+
+FLOAT32 = Dtypes("float32", frozenset())
 
 
 @dataclass
@@ -45,9 +49,14 @@ class Trace:
     inputs: Weights = field(default_factory=dict)
     outputs: Weights = field(default_factory=dict)
     routes: Weights = field(default_factory=dict)
+    sortings: dict[str, Callable[[], Sorting]] = field(default_factory=dict)
     mixtures: dict[str, Mixed] = field(default_factory=dict)
     lookups: Weights = field(default_factory=dict)
     repeated: set[str] = field(default_factory=set)
+
+    def by_expert(self, path: str, rows: mx.array) -> mx.array:
+        """A layer's inputs or outputs, sorted by expert."""
+        return self.sortings[path]().rows(rows, self.routes[path])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +65,7 @@ class Steer:
 
     nudges: added to outputs. until: the layer or mixture whose input ends the run.
     experts: the only ones to compute. positions: the only ones to make logits for.
-    float16_but: if given, the run is in float16, but for these parameters. Products are still
-    summed in float32, as a GPU sums them.
+    dtypes: those that the parameters are given, and so those of the run.
     """
 
     inputs: Mapping[str, mx.array] = field(default_factory=dict)
@@ -66,10 +74,10 @@ class Steer:
     until: str | None = None
     experts: range | None = None
     positions: slice | None = None
-    float16_but: frozenset[str] | None = None
+    dtypes: Dtypes = FLOAT32
 
-    def narrows(self, name: str) -> bool:
-        return self.float16_but is not None and name not in self.float16_but
+    def dtype_of(self, name: str) -> mx.Dtype:
+        return mx.float32 if name in self.dtypes.wide else dtype_named(self.dtypes.main)
 
 
 PLAINLY = Steer()
@@ -91,6 +99,7 @@ class Call:
     caches: list[Any]
     trace: Trace
     head_rows: int | None
+    sorts: dict[object, tuple[mx.array, Callable[[], Sorting]]] = field(default_factory=dict)
 
     def block(self, index: int, forward: Callable[..., State], *args: Any, **kw: Any) -> State:
         last, carried = (None, _NOTHING) if self.state is None else self.state
@@ -137,7 +146,7 @@ class Call:
         plain = method in (nn.Linear.__call__, nn.Embedding.as_linear)
         if plain and path == self.dataflow.head and self.head_rows:
             forward = functools.partial(self._head_in_runs, path, module)
-        elif method is nn.Linear.__call__:
+        elif plain:
             forward = functools.partial(_linear, module)
         return self._layer(path, forward, x)
 
@@ -147,12 +156,22 @@ class Call:
         runs = (slice(start, start + step) for start in range(0, count, step))
         tables = (functools.partial(rows_of, self.outer, path, x.shape[-1], run) for run in runs)
         logits = mx.concatenate([frozen(mx.matmul, table, x) for table in tables], axis=-1)
+        logits = logits.astype(self.steer.dtype_of(f"{path}.weight"))
         return logits + module["bias"] if "bias" in module else logits
 
     def experts(
         self, path: str, forward: Callable[..., mx.array], x: mx.array, routes: mx.array, **kw: Any
     ) -> mx.array:
+        given = routes
         routes = mx.broadcast_to(routes, mx.broadcast_shapes(x.shape[:-2], routes.shape))
+        # A mixture's layers are given the same routes, which are then sorted only once.
+        key = id(given), routes.shape
+        if key not in self.sorts:
+            count = (
+                self.weights[f"{path}.weight"].shape[0] if f"{path}.weight" in self.weights else 0
+            )
+            self.sorts[key] = given, functools.cache(lambda: Sorting.of(routes, count))
+        self.trace.sortings[path] = sorting = self.sorts[key][1]
         self.trace.routes[path] = routes
         stack = self.weights.get(f"{path}.weight")
         if not isinstance(stack, Experts):
@@ -162,9 +181,13 @@ class Call:
             return self.weights.get(f"{run_path(path, run)}.weight")
 
         def in_runs(x: mx.array) -> mx.array:
-            output = run_experts(stack, tuned, x, routes, self.steer.experts)
+            rows = sorting().rows(x, routes)
+            output = run_experts(stack, tuned, rows, sorting(), self.steer.experts)
+            output = output.reshape(*routes.shape, 1, -1)
             bias = self.weights.get(f"{path}.bias")
-            return output + bias[routes][..., None, :] if isinstance(bias, mx.array) else output
+            if isinstance(bias, mx.array):
+                return output + bias[routes][..., None, :].astype(output.dtype)
+            return output
 
         return self._layer(path, in_runs, x)
 
@@ -190,9 +213,7 @@ class Call:
             rows = rows_of(self.outer, path, width, ids)
         else:
             rows = forward(ids)
-        if self.steer.narrows(f"{path}.weight"):
-            rows = rows.astype(mx.float16)
-        self.trace.lookups[path] = rows
+        self.trace.lookups[path] = rows = rows.astype(self.steer.dtype_of(f"{path}.weight"))
         nudge = self.steer.nudges.get(lookup_of(path))
         return rows[...] if nudge is None else rows + nudge
 
@@ -204,8 +225,6 @@ class Call:
         if path == steer.until:
             raise Finished
         output = steer.outputs[path] if path in steer.outputs else forward(x)
-        if steer.narrows(f"{path}.weight"):
-            output = output.astype(x.dtype)
         trace.outputs[path] = output
         return output + steer.nudges[path] if path in steer.nudges else output[...]
 

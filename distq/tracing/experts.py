@@ -5,13 +5,13 @@ Each expert's tokens are padded to whole tiles, so that `gather_mm` multiplies m
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import mlx.core as mx
 import numpy as np
 
-from distq.backend import kernels
+from distq.backend import compute, kernels
 from distq.methods.cholesky import flipped
 from distq.methods.weights import in_groups
 from distq.tracing.pieces import frozen
@@ -21,22 +21,26 @@ _LEAST_TILE, _GREATEST_TILE = 8, 128
 
 @dataclass(frozen=True)
 class Experts:
-    """A stack of matrices. `expand` makes one of its `runs` in float32, lazily.
+    """A stack of matrices. `read` makes one of its `runs`, lazily.
 
-    held: a run stays in memory once it has been used.
+    in_float32: or else as it is stored. held: a run stays in memory once it has been used.
     """
 
     shape: tuple[int, ...]
     in_a_run: int
-    expand: Callable[[range], mx.array]
+    read: Callable[[range, bool], mx.array]
+    in_float32: bool = True
     held: bool = False
+
+    def expand(self, run: range) -> mx.array:
+        return self.read(run, self.in_float32)
 
     @property
     def runs(self) -> list[range]:
         return in_groups(self.shape[0], self.in_a_run)
 
     def matrices(self, wanted: range) -> mx.array:
-        """The float32 matrices of any consecutive experts: (experts, rows, inputs)."""
+        """The matrices of any consecutive experts: (experts, rows, inputs)."""
         return mx.concatenate(
             [
                 self.expand(run)[max(wanted.start - run.start, 0) : wanted.stop - run.start]
@@ -46,7 +50,7 @@ class Experts:
         )
 
     def holding(self) -> "Experts":
-        return Experts(self.shape, self.in_a_run, functools.cache(self.expand), True)
+        return replace(self, read=functools.cache(self.read), held=True)
 
 
 Loaded = Mapping[str, mx.array | Experts]  # a part's weights by name, ready to run
@@ -57,43 +61,60 @@ def run_path(stack: str, run: range) -> str:
     return f"{stack}.{run.start}"
 
 
-def by_expert(x: mx.array, routes: mx.array, count: int) -> tuple[mx.array, list[int], np.ndarray]:
-    """The inputs sorted by expert, where each expert's begin, and which routes they are.
+@dataclass(frozen=True)
+class Sorting:
+    """order: the flattened routes, by expert. edges: where each expert's begin among those."""
 
-    x: (..., 1, inputs).
-    """
-    chosen = np.asarray(routes).reshape(-1)
-    order = np.argsort(chosen, kind="stable")
-    tokens = np.arange(x.size // x.shape[-1]).reshape(x.shape[:-2])
-    rows = _picked(x.reshape(-1, x.shape[-1]), np.broadcast_to(tokens, routes.shape).flat[order])
-    return rows, np.searchsorted(chosen[order], np.arange(count + 1)).tolist(), order
+    order: mx.array
+    edges: list[int]
+
+    @staticmethod
+    def of(routes: mx.array, count: int) -> "Sorting":
+        """Only the edges come to the host, which needs them to cut the rows into runs."""
+        chosen = mx.stop_gradient(routes.reshape(-1))
+        order = mx.argsort(chosen)
+        edges = mx.searchsorted(chosen[order], mx.arange(count + 1, dtype=chosen.dtype))
+        return Sorting(order, cast(list[int], edges.tolist()))
+
+    def rows(self, x: mx.array, routes: mx.array) -> mx.array:
+        """The inputs, sorted by expert. x: (..., 1, inputs)."""
+        tokens = mx.arange(x.size // x.shape[-1]).reshape(x.shape[:-2])
+        places = mx.broadcast_to(tokens, routes.shape).reshape(-1)[self.order]
+        return x.reshape(-1, x.shape[-1])[places]
 
 
 def run_experts(
     experts: Experts,
     tuned: Callable[[range], mx.array | None],
-    x: mx.array,
-    routes: mx.array,
+    rows: mx.array,
+    sorting: Sorting,
     only: range | None,
 ) -> mx.array:
-    """Runs with no expert of `only` give zeros; `tuned` ones carry gradients."""
-    rows, edges, order = by_expert(x, routes, experts.shape[0])
+    """An output for each route. Runs with no expert of `only` give zeros.
+
+    rows: as `sorting` gives them. tuned: the runs that carry gradients.
+    """
+    edges, dtype = sorting.edges, rows.dtype
     tile = int(np.clip(len(rows) // experts.shape[0] // 16 * 8, _LEAST_TILE, _GREATEST_TILE))
     parts, outputs = mx.split(rows, [edges[run.start] for run in experts.runs[1:]]), []
+
+    def expanded(run: range) -> mx.array:
+        return experts.expand(run).astype(dtype)
+
     for run, part in zip(experts.runs, parts, strict=True):
         tiles = _Tiles(np.array(edges[run.start : run.stop + 1]) - edges[run.start], tile)
         if not len(part) or (only and (run.stop <= only.start or only.stop <= run.start)):
-            outputs.append(mx.zeros((len(part), experts.shape[1])))
+            outputs.append(mx.zeros((len(part), experts.shape[1]), dtype))
         elif (weight := tuned(run)) is not None:
-            outputs.append(tiles.linear(part, weight))
+            outputs.append(tiles.linear(part, weight.astype(dtype)))
         elif experts.held:
-            outputs.append(tiles.linear(part, experts.expand(run)))
+            outputs.append(tiles.linear(part, expanded(run)))
         elif kernels.is_differentiating():
-            outputs.append(frozen(tiles.product, functools.partial(experts.expand, run), part))
+            outputs.append(frozen(tiles.product, functools.partial(expanded, run), part))
         else:
-            outputs.append(tiles.product(part, flipped(experts.expand(run))))
+            outputs.append(tiles.product(part, flipped(expanded(run))))
             mx.eval(outputs[-1])  # before the next run takes memory
-    return _picked(mx.concatenate(outputs), np.argsort(order)).reshape(*routes.shape, 1, -1)
+    return mx.concatenate(outputs)[mx.argsort(sorting.order)]
 
 
 @dataclass(frozen=True)
@@ -112,7 +133,9 @@ class _Tiles:
         padded[places] = np.arange(len(rows))
         experts = mx.array(np.repeat(np.arange(len(counts), dtype=np.uint32), tiles))
         tiled = rows[mx.array(padded.reshape(-1, self.size))]
-        return _picked(mx.gather_mm(tiled, matrices, rhs_indices=experts).flatten(0, 1), places)
+        multiply = functools.partial(mx.gather_mm, rhs_indices=experts)
+        outputs = compute.product(tiled, matrices, multiply).flatten(0, 1)
+        return outputs[mx.array(places.astype(np.int32))]
 
     def linear(self, rows: mx.array, weight: mx.array) -> mx.array:
         """MLX's own gradient would make a matrix for each tile."""
@@ -124,13 +147,7 @@ class _Tiles:
         @linear.vjp
         def _(primals: tuple[mx.array, mx.array], pull: mx.array, _: mx.array) -> list[mx.array]:
             spans = mx.array(np.stack([self.edges[:-1], self.edges[1:]], 1).astype(np.uint32))
-            return [self.product(pull, primals[1]), mx.segmented_mm(pull.T, primals[0], spans)]
+            by_span = functools.partial(mx.segmented_mm, segments=spans)
+            return [self.product(pull, primals[1]), compute.product(pull.T, primals[0], by_span)]
 
         return cast(mx.array, linear(rows, weight))
-
-
-def _picked(rows: mx.array, places: np.ndarray) -> mx.array:
-    """The rows in the given order, without a copy if they are in it already."""
-    if np.array_equal(places, np.arange(len(rows))):
-        return rows
-    return rows[mx.array(places.astype(np.int32))]

@@ -62,5 +62,38 @@ def with_constant_choices() -> Iterator[None]:
             setattr(mx, name, choose)
 
 
+@contextlib.contextmanager
+def with_plain_attention_for_sinks() -> Iterator[None]:
+    """Metal's fused gradient raises if there are attention sinks, as in gpt-oss."""
+    fused = mx.fast.scaled_dot_product_attention
+
+    def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+        sinks = options.pop("sinks", None)
+        return (
+            fused(q, k, v, **options) if sinks is None else _with_sinks(q, k, v, sinks, **options)
+        )
+
+    mx.fast.scaled_dot_product_attention = attention
+    try:
+        yield
+    finally:
+        mx.fast.scaled_dot_product_attention = fused
+
+
+def _with_sinks(
+    q: mx.array, k: mx.array, v: mx.array, sinks: mx.array, scale: float, mask: Any = None
+) -> mx.array:
+    """A sink is one more score for each head, whose share of the attention goes nowhere."""
+    k, v = (mx.repeat(x, q.shape[1] // k.shape[1], axis=1) for x in (k, v))
+    scores = (q @ k.swapaxes(-1, -2)).astype(mx.float32) * scale
+    if isinstance(mask, str):
+        mask = mx.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2], dtype=mx.bool_)
+    if mask is not None:
+        scores = mx.where(mask, scores, -mx.inf) if mask.dtype == mx.bool_ else scores + mask
+    sinks = mx.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))
+    shares = mx.softmax(mx.concatenate([scores, sinks], axis=-1), axis=-1)
+    return shares[..., :-1].astype(v.dtype) @ v
+
+
 def _extend(module: nn.Module, members: dict[str, Any]) -> None:
     module.__class__ = type(type(module).__name__, (type(module),), members)

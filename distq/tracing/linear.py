@@ -4,10 +4,12 @@ from typing import cast
 
 import mlx.core as mx
 
+from distq.backend.compute import product
+
 
 @mx.custom_function
 def _linear(x: mx.array, weight: mx.array) -> mx.array:
-    return x @ weight.T
+    return product(x, weight.T)
 
 
 @_linear.vjp
@@ -15,7 +17,8 @@ def _(
     primals: tuple[mx.array, mx.array], pull: mx.array, _output: mx.array
 ) -> tuple[mx.array, ...]:
     x, weight = primals
-    return pull @ weight, pull.reshape(-1, len(weight)).T @ x.reshape(-1, x.shape[-1])
+    of_weight = product(pull.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1]))
+    return product(pull, weight).astype(x.dtype), of_weight.astype(weight.dtype)
 
 
 def linear(x: mx.array, weight: mx.array) -> mx.array:

@@ -4,10 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
-import numpy as np
 
 from distq.tracing.call import Mixed, Steer, Trace
-from distq.tracing.experts import by_expert
 from distq.tracing.trees import close, hidden
 
 _LOUD = 2.0**40  # drowns all else that a block adds up
@@ -27,17 +25,18 @@ class Place:
     last: bool
 
 
-def slots_by_expert(mixed: Mixed) -> np.ndarray:
-    """For each row that `by_expert` gives, its place among the flattened choices."""
-    return np.argsort(np.asarray(mixed.choices).reshape(-1), kind="stable")
+def slots_by_expert(mixed: Mixed) -> mx.array:
+    """For each row that is sorted by expert, its place among the flattened choices."""
+    return mx.argsort(mixed.choices.reshape(-1))
 
 
 def gates_of(path: str, mixed: Mixed, run: Callable[[Steer], Trace], steer: Steer) -> mx.array:
     """Each choice's gate, (tokens, choices), found by having each write to one channel alone."""
     count, width = mixed.choices.shape[-1], mixed.inputs.shape[-1]
-    sounds = mx.broadcast_to(_LOUD * mx.eye(count, width), (*mixed.choices.shape, width))
+    alone = _LOUD * mx.eye(count, width, dtype=mixed.inputs.dtype)
+    sounds = mx.broadcast_to(alone, (*mixed.choices.shape, width))
     heard = hidden(run(replace(steer, outputs={**steer.outputs, path: sounds})).result)
-    return heard.reshape(-1, heard.shape[-1])[:, :count] / _LOUD
+    return heard.reshape(-1, heard.shape[-1])[:, :count].astype(mx.float32) / _LOUD
 
 
 def silenced(trace: Trace) -> dict[str, mx.array]:
@@ -46,19 +45,17 @@ def silenced(trace: Trace) -> dict[str, mx.array]:
     return {path: mx.zeros_like(outputs) for path, outputs in given.items() if outputs is not None}
 
 
-def place_of(
-    layers: list[str], experts: int, trace: Trace, run: Callable[[Steer], Trace]
-) -> Place | None:
+def place_of(layers: list[str], trace: Trace, run: Callable[[Steer], Trace]) -> Place | None:
     """Find where layers stand in their mixture. None if their rows cannot be matched to tokens."""
     path, lead = layers[0].rpartition(".")[0], layers[0]
     if (mixed := trace.mixtures.get(path)) is None:
         return None
-    order, count = mx.array(slots_by_expert(mixed)), mixed.choices.shape[-1]
+    order, count = slots_by_expert(mixed), mixed.choices.shape[-1]
     if trace.routes[lead].size != order.size:
         return None
 
     def is_sorted(found: mx.array, given: mx.array | None, places: mx.array) -> bool:
-        rows = by_expert(found, trace.routes[lead], experts)[0]
+        rows = trace.by_expert(lead, found)
         return given is not None and close(rows, given.reshape(-1, given.shape[-1])[places])
 
     first = is_sorted(trace.inputs[lead], mixed.inputs, order // count)

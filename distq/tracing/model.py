@@ -47,7 +47,7 @@ class StoredBlock:
         return replace(self, arrays=rotation.applied(self.arrays, self.arrays))
 
     def load(self) -> dict[str, mx.array | Experts]:
-        """Lazy float32 weights. They take up memory from their first use until they are dropped."""
+        """Lazy weights. They take up memory from their first use until they are dropped."""
         experts = {name: self.network.ready(stack) for name, stack in self.experts.items()}
         return {**self.network.load(self.arrays), **experts}
 
@@ -158,8 +158,8 @@ def _drained(arrays: list[mx.array]) -> Iterator[mx.array]:
         yield arrays.pop(0)
 
 
-def _expanded(held: SpillMap, path: str, width: int, run: range) -> mx.array:
-    return rows_of(held[run.start], path, width, None)
+def _expanded(held: SpillMap, path: str, width: int, run: range, in_float32: bool) -> mx.array:
+    return rows_of(held[run.start], path, width, None, in_float32)
 
 
 @contextlib.contextmanager

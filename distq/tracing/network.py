@@ -10,7 +10,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -66,7 +66,12 @@ class Splits:
 
 
 class Network:
-    """A model's structure, without its weights."""
+    """A model's structure, without its weights.
+
+    loads_float32: or else `load` keeps the checkpoint's 16 bits, for passes that run in so many.
+    """
+
+    loads_float32 = True
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -135,11 +140,11 @@ class Network:
         caches = self.model.make_cache() if self.dataflow.caches else None
         rows = self.splits.head_rows
         call = Call(index, weights, outer, state, steer, self.dataflow, caches or [], Trace(), rows)
-        lent = {n: w for n, w in weights.items() if n in self._slots and isinstance(w, mx.array)}
-        for name in filter(steer.narrows, lent):
-            layer = self.layers.get(path := name.removesuffix(".weight"))
-            if layer is None or layer.kind == "other" or path in self.dataflow.exposed:
-                lent[name] = cast_floats(lent[name], mx.float16)  # `Call` sees to the other layers
+        lent = {
+            name: cast_floats(weight, steer.dtype_of(name))
+            for name, weight in weights.items()
+            if name in self._slots and isinstance(weight, mx.array)
+        }
         in_pieces = pieces.of_at_most(self.splits.piece_bytes)
         with self._running(call, lent), in_pieces, contextlib.suppress(Finished):
             call.trace.result = self.model(tokens, cache=caches)
@@ -150,6 +155,7 @@ class Network:
         with (
             hooks.without_metal_kernels(),
             hooks.with_constant_choices(),
+            hooks.with_plain_attention_for_sinks(),
             kernels.differentiating(),
         ):
             yield
@@ -158,25 +164,29 @@ class Network:
         """Give the model these weights for the length of a plain call of the whole of it."""
         return self._running(None, weights)
 
-    def expand(self, stored: Weights) -> Weights:
-        """Float32 weights from the arrays of a checkpoint, packed or not. Lazy."""
-        weights = {name: to_float32(a) for name, a in stored.items() if name in self.shapes}
+    def expand(self, stored: Weights, in_float32: bool = True) -> Weights:
+        """Float weights from the arrays of a checkpoint, packed or not. Lazy."""
+        weights = {
+            n: to_float32(a) if in_float32 else a for n, a in stored.items() if n in self.shapes
+        }
         for path in self.precisions_in(stored):
-            weights[f"{path}.weight"] = rows_of(stored, path, self.layers[path].shape[-1], None)
+            width = self.layers[path].shape[-1]
+            weights[f"{path}.weight"] = rows_of(stored, path, width, None, in_float32)
         return weights
 
     def load(self, stored: Weights) -> dict[str, mx.array | Experts]:
-        """As `expand`, but experts are expanded a run at a time, whenever they are run."""
-        loaded: dict[str, mx.array | Experts] = dict(self.expand(stored))
+        """Weights that are ready to run. Experts are expanded a run at a time, as they are run."""
+        loaded: dict[str, mx.array | Experts] = dict(self.expand(stored, self.loads_float32))
         for name in loaded:
             path = name.removesuffix(".weight")
             if self.holds_experts(name):
                 shape = self.layers[path].shape
-                expand = functools.partial(_run_of, stored, path, shape[-1])
-                loaded[name] = self.ready(Experts(shape, self.experts_in_a_run, expand))
+                read = functools.partial(_run_of, stored, path, shape[-1])
+                loaded[name] = self.ready(Experts(shape, self.experts_in_a_run, read))
         return loaded
 
     def ready(self, experts: Experts) -> Experts:
+        experts = replace(experts, in_float32=self.loads_float32)
         return experts.holding() if self.splits.holds_experts else experts
 
     @functools.cached_property
@@ -251,5 +261,5 @@ class Network:
                 owner[key] = placeholder
 
 
-def _run_of(stored: Weights, path: str, width: int, run: range) -> mx.array:
-    return rows_of(stored, path, width, slice(run.start, run.stop))
+def _run_of(stored: Weights, path: str, width: int, run: range, in_float32: bool) -> mx.array:
+    return rows_of(stored, path, width, slice(run.start, run.stop), in_float32)

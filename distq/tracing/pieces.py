@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx_lm.models import gated_delta
+
+from distq.backend.compute import detached
 
 Function = Callable[..., Sequence[mx.array]]
 
@@ -42,7 +43,7 @@ def frozen(
     """rows · Wᵀ. The graph does not keep W: the backward pass fetches it again."""
 
     def outside_the_graph(left: mx.array, right: mx.array) -> mx.array:
-        result = product(_detached(left), right)
+        result = product(detached(left), right)
         mx.eval(result)
         return result
 
@@ -103,17 +104,13 @@ def _recomputed(function: Function, *arrays: mx.array) -> list[mx.array]:
 
     @mx.custom_function
     def piece(*arrays: mx.array) -> list[mx.array]:
-        return list(map(_detached, listed(*map(_detached, arrays))))
+        return list(map(detached, listed(*map(detached, arrays))))
 
     @piece.vjp
     def _(primals: Sequence[mx.array], pulls: Any, _outputs: Any) -> list[mx.array]:
         pulls = [pulls] if isinstance(pulls, mx.array) else pulls
-        _, gradients = mx.vjp(listed, list(map(_detached, primals)), list(map(_detached, pulls)))
+        _, gradients = mx.vjp(listed, list(map(detached, primals)), list(map(detached, pulls)))
         mx.eval(gradients)
-        return list(map(_detached, gradients))
+        return list(map(detached, gradients))
 
     return piece(*arrays)  # type: ignore[return-value]
-
-
-def _detached(array: mx.array) -> mx.array:
-    return mx.array(np.asarray(array))

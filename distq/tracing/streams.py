@@ -11,7 +11,7 @@ from distq.backend import device
 from distq.cluster import Cluster
 from distq.methods.weights import Weights
 from distq.sources.weights import Dtypes
-from distq.tracing.call import PLAINLY, Steer, Trace
+from distq.tracing.call import FLOAT32, PLAINLY, Steer, Trace
 from distq.tracing.experts import Loaded
 from distq.tracing.network import Network
 from distq.tracing.spill import Budget, SpillMap
@@ -28,7 +28,9 @@ class Stream:
 
     outer: the stored arrays outside the blocks, such as embeddings.
     tokens, states: by window number. `tokens` lists the windows that this rank has.
-    batches: the same windows, as they run together. float16_but: see `Steer`.
+    batches: the same windows, as they run together.
+    dtypes: of the passes. exact: the windows that run in float32 all the same, as does the head.
+    With None, neither does.
     """
 
     network: Network
@@ -40,7 +42,8 @@ class Stream:
     budget: Budget
     length: int
     batches: list[Batch]
-    float16_but: frozenset[str] | None = None
+    dtypes: Dtypes = FLOAT32
+    exact: range | None = None
 
     @staticmethod
     def begin(
@@ -51,10 +54,12 @@ class Stream:
         budget: Budget | None = None,
         together: int = 1,
         held_out: range = range(0),
+        dtypes: Dtypes = FLOAT32,
     ) -> "Stream":
         """windows: (count, length). A shorter one is padded with -1, which is never run.
 
-        together: the most windows in a batch. Those `held_out` have batches of their own.
+        together: the most windows in a batch. Those `held_out` have batches of their own, and run
+        in float32: the noise of 16 bits would hide what 8-bit weights lose.
         """
         tokens = {i: mx.array(ids[ids >= 0]) for i, ids in enumerate(windows) if cluster.owns(i)}
         budget = budget or Budget(device.memory_per_rank() // 4)
@@ -64,35 +69,37 @@ class Stream:
             for _, g in itertools.groupby(tokens, lambda w: (w in held_out, len(tokens[w])))
         )
         batches = [some[i : i + together] for some in alike for i in range(0, len(some), together)]
+        length = windows.shape[1]
         return Stream(
-            network, outer, tokens, states, 0, expanded, budget, windows.shape[1], batches
+            network, outer, tokens, states, 0, expanded, budget, length, batches, dtypes, held_out
         )
 
     def trace(
         self, weights: Loaded, windows: int | Batch, steer: Steer = PLAINLY, state: State = None
     ) -> Trace:
         batch = (windows,) if isinstance(windows, int) else windows
-        weights, state = {**self.expanded_outer, **weights}, state or self._joined(batch)
+        weights, state = {**self.expanded_outer, **weights}, state or self.state(batch)
         tokens = mx.stack([self.tokens[window] for window in batch])
-        steer = replace(steer, float16_but=self.float16_but)
+        at_head = self.index == self.network.depth
+        is_exact = self.exact is not None and (at_head or batch[0] in self.exact)
+        steer = replace(steer, dtypes=FLOAT32 if is_exact else self.dtypes)
         return self.network.trace(self.index, weights, self.outer, tokens, state, steer)
 
     def hidden(self, batch: Batch) -> mx.array:
-        return hidden(self._joined(batch))
+        return hidden(self.state(batch))
 
     def keep(self, state: State, batch: Batch, states: SpillMap, *also: object) -> None:
         """Evaluate a batch's result, and store it in `states` by window."""
-        mx.eval(arrays_of(state), also)
         arrays = arrays_of(state)
         apart = [
             mx.split(array, len(batch), axis) if array.ndim and batch[1:] else [array] * len(batch)
             for array, axis in zip(arrays, self._axes(), strict=False)
         ]
-        mx.eval(apart)
+        mx.eval(apart, also)
         for window, own in zip(batch, zip(*apart, strict=True), strict=True):
             states.put(window, with_arrays(state, own))
 
-    def _joined(self, batch: Batch) -> State:
+    def state(self, batch: Batch) -> State:
         states = [self.states[window] for window in batch]
         if len(states) == 1:
             return states[0]
@@ -104,27 +111,18 @@ class Stream:
         """Along which each of a state's arrays holds the windows."""
         return itertools.chain([self.network.dataflow.window_axis or 0], itertools.repeat(0))
 
-    def position_runs(self, window: int) -> list[slice]:
+    def position_runs(self, batch: Batch) -> list[slice]:
         """Runs of positions whose logits are few enough to hold."""
-        head, length = self.network.dataflow.head, self.tokens[window].size
+        head, length = self.network.dataflow.head, self.tokens[batch[0]].size
         step = length if head is None else LOGITS_AT_ONCE // self.network.layers[head].shape[0]
+        step = max(1, step // len(batch))
         return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
-    def logits(self, window: int, positions: slice) -> np.ndarray:
-        """(positions, vocabulary), once the stream has passed every block."""
-        logits = self.trace({}, window, Steer(positions=positions)).result[0]
-        return np.asarray(logits.astype(mx.float32))
-
-    def logit_chunks(self, window: int) -> Iterator[np.ndarray]:
-        return (self.logits(window, positions) for positions in self.position_runs(window))
-
-    def probabilities(self, window: int, positions: slice) -> np.ndarray:
-        """The softmax of the logits. In NumPy, whose exp is far quicker on a CPU."""
-        logits = self.logits(window, positions)
-        shares: np.ndarray = logits - logits.max(-1, keepdims=True)
-        np.exp(shares, out=shares)
-        shares /= shares.sum(-1, keepdims=True)
-        return shares
+    def logits(self, batch: Batch, positions: slice) -> mx.array:
+        """(tokens, vocabulary), window after window, once the stream has passed every block."""
+        logits: mx.array = self.trace({}, batch, Steer(positions=positions)).result
+        logits = logits[:, positions] if self.network.dataflow.head is None else logits
+        return logits.flatten(0, 1).astype(mx.float32)
 
     def advanced(self, weights: Loaded, cached: Cached | None = None) -> "Stream":
         """The stream after its block."""
@@ -143,12 +141,17 @@ class Stream:
 
     def running_in(self, dtypes: Dtypes) -> "Stream":
         """The stream in float16, if the checkpoint is, so that an overflow shows."""
-        return replace(self, float16_but=dtypes.wide if dtypes.main == "float16" else None)
+        return replace(self, dtypes=dtypes, exact=None) if dtypes.main == "float16" else self
 
     def only(self, windows: range) -> "Stream":
         batches = [tuple(w for w in batch if w in windows) for batch in self.batches]
         tokens = {w: ids for w, ids in self.tokens.items() if w in windows}
         return replace(self, tokens=tokens, batches=list(filter(None, batches)))
+
+    def in_batches(self, size: int) -> "Stream":
+        """The same windows, in batches of at most so many."""
+        batches = [b[i : i + size] for b in self.batches for i in range(0, len(b), size)]
+        return replace(self, batches=batches)
 
     def on_disk(self) -> "Stream":
         states = SpillMap(self.budget)

@@ -103,7 +103,7 @@ def _peaks(stream: Stream, gradients: bool) -> tuple[int, int]:
         if gradients:
             linears = [path for path in trace.outputs if path not in trace.repeated]
             try:
-                pull_through(stream, weights, 0, pulls, of_outputs=linears, seen=trace)
+                pull_through(stream, weights, (0,), pulls, of_outputs=linears, seen=trace)
             except ValueError as error:
                 raise DistqError(
                     f"Block {stream.index} has no gradient on this device: {first_line(error)}. "
@@ -123,5 +123,5 @@ def _lazy(shape: tuple[int, ...]) -> mx.array:
     return mx.broadcast_to(mx.array(0.0), shape)
 
 
-def _experts(shape: tuple[int, ...], run: range) -> mx.array:
+def _experts(shape: tuple[int, ...], run: range, _in_float32: bool) -> mx.array:
     return mx.zeros((len(run), *shape[1:]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from distq.cluster import Cluster
 from distq.errors import DistqError
-from distq.methods.weights import Unpacked, Weights, cast_floats
+from distq.methods.weights import Unpacked, Weights, cast_floats, first_not_finite
 from distq.settings import Recipe
 from distq.sources.weights import Dtypes
 from distq.tracing.call import Steer, Trace
@@ -89,8 +89,7 @@ class Tracer:
         for (_, routed), paths in sets.items():
             folds = self.recipe.awq and not routed
             fold = self._fold(paths, probe, weights, trace) if folds else None
-            experts = probe.network.layers[paths[0]].shape[0]
-            place = place_of(paths, experts, trace, run) if routed else None
+            place = place_of(paths, trace, run) if routed else None
             # Experts before it have already made up for what the residual lost.
             gain = None if any(one.routed for one in found) else writers.get(paths[0])
             found.append(InputSet(tuple(paths), fold, gain, routed, place))
@@ -115,9 +114,8 @@ class Tracer:
 
 
 def _require_finite(probe: Stream, weights: Loaded) -> None:
-    for name, weight in weights.items():
-        if isinstance(weight, mx.array) and weight.size and not mx.isfinite(mx.abs(weight).max()):
-            raise DistqError(f"The source's {name} is not finite. Download the model again.")
+    if name := first_not_finite({n: w for n, w in weights.items() if isinstance(w, mx.array)}):
+        raise DistqError(f"The source's {name} is not finite. Download the model again.")
     if not mx.all(mx.isfinite(hidden(probe.states[0]))):
         raise DistqError(
             f"Block {probe.index - 1} of the source gives values that are not finite. Either its "

@@ -54,7 +54,6 @@ def test_config_and_split_choose_the_rows(reader, dataset, tmp_path):
 
 
 def test_a_large_dataset_is_streamed_in_part_from_all_over(reader, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub, "_LEAST_CHARACTERS", 0)
     monkeypatch.setattr(sampling, "_LEAST_ROOM", 0)
     (tmp_path / "hub").mkdir()
     for file in range(2):

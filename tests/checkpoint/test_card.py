@@ -112,6 +112,7 @@ def command_on(out):
     return shlex.split((out / "README.md").read_text().strip().splitlines()[-1])
 
 
+@pytest.mark.bytewise
 def test_texts_of_one_name_stay_apart_and_their_folders_stay_private(
     distq, llama, tmp_path, monkeypatch
 ):

@@ -11,6 +11,7 @@ import pytest
 from tests import ranks, tiny
 
 
+@pytest.mark.bytewise
 def test_every_sum_of_two_ranks_on_a_ring_and_of_three_unequal_ones_is_that_of_one(
     llama, text_file, tmp_path
 ):

@@ -23,6 +23,7 @@ def usage(output):
     return [record for record in records if record["event"] == "usage"][-1]
 
 
+@pytest.mark.bytewise
 def test_runs_of_blocks_give_the_same_bytes_when_resumed_on_any_ranks(
     make_model, distq, text_file, tmp_path
 ):
@@ -60,6 +61,7 @@ def test_ranks_that_lead_together_pass_the_source_on_and_score_what_is_stored(
     assert report["quality"]["kl"] == pytest.approx(kl, rel=0.01)
 
 
+@pytest.mark.bytewise
 def test_experts_have_owners_and_a_far_source_gives_the_bytes_of_a_near_one(
     make_model, quantize, text_file, tmp_path
 ):
@@ -90,6 +92,7 @@ def test_a_copy_that_differs_where_no_sample_looks_is_refused(llama, text_file, 
     assert done.returncode == 1 and "In block-0, rank 1 on" in done.stderr, done.stderr
 
 
+@pytest.mark.bytewise
 def test_sizes_share_a_pass_by_blocks_and_each_has_the_bytes_that_it_has_alone(
     make_model, text_file, tmp_path
 ):

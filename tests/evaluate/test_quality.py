@@ -2,6 +2,7 @@ import json
 import math
 from dataclasses import dataclass
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -21,9 +22,15 @@ class Ends:
     tokens: dict
     chunk: int = 1000
 
-    def logit_chunks(self, window):
-        logits = self.tokens[window].astype(np.float32)
-        return (logits[start : start + self.chunk] for start in range(0, len(logits), self.chunk))
+    @property
+    def batches(self):
+        return [(window,) for window in self.tokens]
+
+    def position_runs(self, batch):
+        return [slice(s, s + self.chunk) for s in range(0, len(self.tokens[batch[0]]), self.chunk)]
+
+    def logits(self, batch, positions):
+        return mx.array(self.tokens[batch[0]][positions].astype(np.float32))
 
 
 def test_chunks_padding_and_the_last_token_do_not_show():

@@ -19,6 +19,7 @@ def test_gradients_repair_what_no_correction_of_the_last_layer_can():
         return mx.square(output - wanted[batch[0]]).sum(), 64
 
     start = {"first": spoilt, "second": corrected}
-    gradients = mean_gradients(loss, descent.minibatches(16, 2, [0]), Cluster())
+    minibatches = ([(window,) for window in run] for run in descent.minibatches(16, 2, [0]))
+    gradients = mean_gradients(loss, minibatches, Cluster())
     *_, tuned = block_finetuning.tune(start, gradients, 64)
     assert loss(tuned, (16,))[0] < 0.5 * loss(start, (16,))[0]

@@ -76,7 +76,7 @@ def test_gradients_are_those_of_the_mean_over_tokens():
     def loss(weights, batch):
         return mx.square(windows[batch[0]] @ weights["w"].T).sum(), len(windows[batch[0]])
 
-    found = mean_gradients(loss, iter([range(3)]), Cluster())(
+    found = mean_gradients(loss, iter([[(0,), (1,), (2,)]]), Cluster())(
         lambda v: {"w": 2 * v["v"]}, {"v": weight}
     )
     expected = mx.grad(lambda v: mx.square(x @ (2 * v).T).sum() / len(x))(weight)

@@ -85,7 +85,7 @@ def test_a_config_alone_is_planned_for_macs_that_are_not_here(distq, config_alon
         (["--dry-run", "--plan-for", "m9:8GB"], "m4-max"),
         (["--dry-run", "--plan-for", "a big one"], "CHIP:MEMORY"),
         (["--plan-for", "m4:16GB"], "Add --dry-run"),
-        (["--dry-run", "--fit", "16GB"], "it fits a Mac of 36 GB"),
+        (["--dry-run", "--fit", "16GB"], "it fits a Mac of 32 GB"),
         (["--fit", "24"], "Write it like"),
     ],
 )

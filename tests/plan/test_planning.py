@@ -115,6 +115,7 @@ def test_other_programs_count_and_metal_s_memory_is_wired(monkeypatch):
     assert wired == [11e9, 0]
 
 
+@pytest.mark.bytewise
 def test_the_least_memory_that_is_accepted_spills_and_gives_the_same_bytes(
     distq, quantize, make_model, text_file, tmp_path, no_overhead, spills, monkeypatch
 ):

@@ -15,6 +15,7 @@ import pytest
 from distq.checkpoint import places
 from tests import ranks, tiny
 
+pytestmark = pytest.mark.bytewise
 FLAGS = ("--tesseraq-steps", 2, "--sensitivity", "--num-samples", 5, "--overwrite")
 FINAL_WRITE = ["after write_small_files#1", "after _swap#1", "_swap#1", "after unlink#1"]
 MOMENTS = [*FINAL_WRITE, *range(16)] if os.getenv("DISTQ_ALL_MOMENTS") else [FINAL_WRITE[1], 0]
@@ -31,7 +32,8 @@ def undisturbed(llama, text_file, tmp_path_factory):
     moments = []
     for rank in (0, 1):
         out = shutil.copytree(llama, folder / f"out{rank}")
-        result = faulty(2, "count", rank, "never", [*tiny.job(llama, out, text_file), *FLAGS])
+        with tiny.on_the_cpu():
+            result = faulty(2, "count", rank, "never", [*tiny.job(llama, out, text_file), *FLAGS])
         assert result.returncode == 0, result.stderr
         moments.append(json.loads(re.search("moments (.*)", result.stderr)[1]))
     return tiny.contents(llama), tiny.contents(out), moments

@@ -24,6 +24,7 @@ def interrupt(distq, llama, text_file, tmp_path):
     return run
 
 
+@pytest.mark.bytewise
 def test_each_step_resumes_to_the_same_bytes(
     quantize, interrupt, llama, distq, text_file, tmp_path
 ):
@@ -47,6 +48,7 @@ def test_each_step_resumes_to_the_same_bytes(
     ],
     ids=["empty", "truncated", "zeroed", "zeroed tail"],
 )
+@pytest.mark.bytewise
 def test_a_damaged_entry_is_redone_alone(
     quantize, interrupt, llama, distq, text_file, tmp_path, damage
 ):

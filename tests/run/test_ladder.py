@@ -19,6 +19,7 @@ def counted(monkeypatch, module, name):
     return calls
 
 
+@pytest.mark.bytewise
 def test_sizes_share_one_pass_survive_a_kill_and_equal_their_own_jobs(
     distq, quantize, make_model, text_file, tmp_path, monkeypatch, stand_in
 ):

@@ -29,6 +29,7 @@ def of_the_model(folder):
         (["--overwrite", "--restart"], True),
     ],
 )
+@pytest.mark.bytewise
 def test_a_stop_at_any_write_or_rename_loses_nothing(
     distq, make_model, text_file, tmp_path, monkeypatch, flags, swaps
 ):
@@ -118,6 +119,7 @@ def test_a_source_that_changed_is_not_mixed_with_the_old(distq, stopped, name):
     assert "--restart" in err and distq(*job, "--restart")[0] == 0
 
 
+@pytest.mark.bytewise
 def test_a_damaged_shard_is_not_called_done(distq, quantize, llama, text_file):
     out, _ = quantize(llama, *QUICK)
     whole = (out / "model.safetensors").read_bytes()

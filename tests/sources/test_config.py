@@ -150,6 +150,7 @@ def test_the_usual_settings_of_a_type_are_accepted(kind):
     assert all("only up to" in one or "matters little" in one for one in said)
 
 
+@pytest.mark.bytewise
 def test_a_model_saved_again_gives_the_same_checkpoint(quantize, make_model, tmp_path):
     older = make_model(rope_theta=50.0, rope_scaling=LINEAR)
     config = json.loads((older / "config.json").read_text())

@@ -112,7 +112,9 @@ def test_the_default_preset_gives_what_stock_mlx_vlm_runs(distq, text_file, tmp_
     expected, found = (
         stock.predict(m, windows) for m in (original, stock.load(tmp_path / "out")[0])
     )
-    assert stock.mean_kl(expected, found) < 0.01 < stock.mean_kl(expected, found[::-1]) / 10
+    # At any bits, a near tie in a random indexer or router flips for a few of the tokens.
+    assert np.quantile((np.exp(expected) * (expected - found)).sum(-1), 0.9) < 0.005
+    assert stock.mean_kl(expected, found[::-1]) > max(0.1, 10 * stock.mean_kl(expected, found))
     assert distq("generate", "-m", tmp_path / "out", "-p", "dame", "--max-tokens", 2)[0] == 0
 
 

@@ -117,7 +117,7 @@ def test_int4_keeps_its_values_through_every_stage_unless_fewer_bits_are_asked(
 ):
     folder, values = packed(make_model(model_type), tmp_path / "release", int4, INT4, only)
     stages = ["--preset", "best", "--awq", "--tesseraq-steps", 2, "--distill-steps", 2]
-    out, _ = quantize(folder, *stages, "--anneal-steps", 1)
+    out, _ = quantize(folder, *stages, "--anneal-steps", 1, "--group-size", 64)
     found, entries = stock.weights(out), json.loads((out / "config.json").read_text())
     for name in (name for name in values if "_proj" in name):
         precision = entries["quantization"].get(

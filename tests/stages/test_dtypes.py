@@ -3,9 +3,13 @@
 import json
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
-from tests import tiny
+from distq.backend import compute
+from distq.tracing.streams import Stream
+from distq.tracing.trees import hidden
+from tests import stock, tiny
 from tests.sources.saving import arrays_of, release
 
 WRITERS = ("embed_tokens.weight", "o_proj.weight", "down_proj.weight")
@@ -54,3 +58,24 @@ def test_an_overflow_that_only_longer_text_shows_ruins_both_verdicts(
         assert (status, found["quality"]["verdict"]) == (3, "ruined")
         assert any("--dtype bfloat16" in failure for failure in found["failures"])
     assert "| verdict | ruined |" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize("model", ["llama", "mixtral", "loud"])
+def test_passes_in_16_bits_lose_no_more_even_beyond_float16s_range(
+    quantize, make_model, loud, monkeypatch, model
+):
+    source, seen, put = loud if model == "loud" else make_model(model), set(), Stream.keep
+
+    def noted(stream, state, batch, *rest):
+        if stream.exact is not None and len(stream.tokens) > 1:
+            seen.add((batch[0] in stream.exact, hidden(state).dtype))
+        put(stream, state, batch, *rest)
+
+    flags = ["--preset", "balanced", "--bits", 3, "--num-samples", 16, "--anneal-steps", 2]
+    monkeypatch.setattr(compute, "dtype_for", lambda *_: "float32")
+    wide = quantize(source, *flags, name="wide")[0]
+    monkeypatch.setattr(compute, "dtype_for", lambda *_: "bfloat16")
+    monkeypatch.setattr(Stream, "keep", noted)
+    narrow, windows = quantize(source, *flags)[0], np.arange(384).reshape(12, 32)
+    assert seen == {(False, mx.bfloat16), (True, mx.float32)}
+    assert stock.kl(source, narrow, windows) < 1.15 * stock.kl(source, wide, windows)

@@ -34,7 +34,9 @@ def routed_problem(seed, truth):
     x, gates = random.normal(size=(2000, 2, 8)), random.dirichlet([1, 1], 2000)
     misses = np.einsum("te,tei,eoi->to", gates, x, truth) + 0.1 * random.normal(size=(2000, 4))
     slots = np.argsort(np.tile([0, 1], 2000), kind="stable")
-    gating = expert_hessians.Gating(slots, mx.array(gates), mx.ones((2000, 1)), mx.array(misses))
+    gating = expert_hessians.Gating(
+        mx.array(slots), mx.array(gates), mx.ones((2000, 1)), mx.array(misses)
+    )
     return expert_hessians.Routed(mx.array(x.reshape(-1, 8)[slots]), [0, 2000, 4000], gating)
 
 
@@ -67,7 +69,7 @@ def test_a_direction_that_all_channels_share_does_not_raise_an_experts_damping()
 
     def least_eigenvalues(x):
         gating = expert_hessians.Gating(
-            np.arange(4000), mx.ones((4000, 1)), mx.ones((4000, 1)), None
+            mx.arange(4000), mx.ones((4000, 1)), mx.ones((4000, 1)), None
         )
         sums = expert_hessians.products(expert_hessians.Routed(x, [0, 4, 4000], gating), range(2))
         return np.linalg.eigvalsh(np.array(expert_hessians.from_sums(sums, 2, 64, None)[0]))[:, 0]

@@ -25,6 +25,7 @@ def test_calibration_beats_round_to_nearest_in_stock_mlx_lm(quantize, make_model
         assert block["losses"][block["kept"]] == min(block["losses"].values())
 
 
+@pytest.mark.bytewise
 def test_what_is_remembered_across_folds_is_what_would_be_computed(quantize, llama, monkeypatch):
     def scale_everything(weights, importance, channels, *_):
         return 1 + 0.1 * (channels % 4)
@@ -36,6 +37,7 @@ def test_what_is_remembered_across_folds_is_what_would_be_computed(quantize, lla
     assert tiny.contents(quantize(llama, "--awq")[0]) == tiny.contents(remembering)
 
 
+@pytest.mark.bytewise
 def test_a_stage_that_harms_a_block_is_dropped(quantize, llama, monkeypatch):
     fast, _ = quantize(llama, name="fast")
     wild = dict.fromkeys(["lean", "stretch", "shift", "gain"], 5.0)
@@ -45,6 +47,7 @@ def test_a_stage_that_harms_a_block_is_dropped(quantize, llama, monkeypatch):
     assert (harmed / "model.safetensors").read_bytes() == (fast / "model.safetensors").read_bytes()
 
 
+@pytest.mark.bytewise
 def test_distillation_that_does_harm_stops_at_its_first_check(quantize, llama, monkeypatch):
     steps = []
 

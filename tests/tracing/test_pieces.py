@@ -54,8 +54,8 @@ def test_the_head_by_runs_of_rows(make_model, tied):
         stream = stream.advanced(model.network.load(model.read(index)))
 
     def results():
-        logits = stream.logits(0, slice(0, 12))
-        return logits, pull_through(stream, {}, 0, [mx.array(logits)[None]]).state[0]
+        logits = stream.logits((0,), slice(0, 12))
+        return logits, pull_through(stream, {}, (0,), [logits[None]]).state[0]
 
     whole = results()
     model.network.splits = Splits(head_rows=100)

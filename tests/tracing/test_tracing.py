@@ -9,13 +9,13 @@ from distq.backend import kernels
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.methods.weights import Unpacked
-from distq.parallel.tables import thinned
 from distq.settings import PRESETS, Precision
 from distq.sources.folder import locate
-from distq.tracing.experts import Experts, run_experts
+from distq.tracing.experts import Experts, Sorting, run_experts
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import Budget
 from distq.tracing.streams import Stream
+from distq.tracing.tables import thinned
 from distq.tracing.wiring import Tracer
 from tests import stock, tiny
 from tests.methods.test_rounding import round_to_nearest
@@ -48,7 +48,7 @@ def test_block_by_block_equals_the_whole_model(make_model, model_type, monkeypat
     for index in range(model.network.depth):
         stream = stream.advanced(model.read_block(index, Budget(0)).load())
     expected = stock.float32_model(make_model(model_type))(mx.array(WINDOWS))
-    np.testing.assert_allclose(np.concatenate([*stream.logit_chunks(1)]), expected[1], atol=2e-3)
+    np.testing.assert_allclose(stream.logits((1,), slice(None)), expected[1], atol=2e-3)
 
 
 # Each set's first linear: (what absorbs its scale, the norm's offset, writes the residual)
@@ -140,10 +140,12 @@ def test_tiles_of_experts_have_the_values_and_gradients_of_mlx_s_own_product(hel
     mx.random.seed(0)
     x, stack = mx.random.normal((2, 40, 1, 1, 16)), mx.random.normal((6, 24, 16))
     routes, mix = mx.random.randint(0, 5, (2, 40, 3)), mx.random.normal((2, 40, 3, 1, 24))
-    experts = Experts(stack.shape, 2, lambda run: stack[run.start : run.stop], held)
+    experts = Experts(stack.shape, 2, lambda run, _: stack[run.start : run.stop], held)
 
     def ours(x, middle):
-        return run_experts(experts, lambda run: middle if run.start == 2 else None, x, routes, None)
+        sorting, tuned = Sorting.of(routes, 6), {range(2, 4): middle}.get
+        found = run_experts(experts, tuned, sorting.rows(x, routes), sorting, None)
+        return found.reshape(*routes.shape, 1, -1)
 
     def theirs(x, middle):
         whole = mx.concatenate([stack[:2], middle, stack[4:]])

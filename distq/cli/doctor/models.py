@@ -14,7 +14,7 @@ from distq.sources.loading import build
 _DENSE: Config = {
     "model_type": "llama",
     "vocab_size": 320,
-    "hidden_size": 64,
+    "hidden_size": 128,  # heads of 64, as narrower ones never reach Metal's fused kernels
     "intermediate_size": 128,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
@@ -24,7 +24,9 @@ _DENSE: Config = {
     "tie_word_embeddings": False,
     "dtype": "bfloat16",
 }
-_EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+# This type also has attention sinks and a sliding window.
+_EXPERTS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}
+_EXPERTS |= {"head_dim": 64, "sliding_window": 16}
 CONFIGS = {"dense": _DENSE, "experts": _DENSE | _EXPERTS}
 
 

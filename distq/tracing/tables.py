@@ -25,4 +25,5 @@ def thinned(outer: Weights, network: Network, windows: np.ndarray) -> Weights:
             whole = kept.pop(f"{path}.{leaf}")
             if path in flow.by_token:
                 kept[f"{lookup_of(path)}.{leaf}"] = whole[mx.array(ids)]
+    mx.eval(kept)
     return kept
