@@ -18,6 +18,7 @@ __all__ = [
     "Vocabulary",
     "__version__",
     "dry_run",
+    "improve",
     "load",
     "load_async",
     "load_vocabulary",

@@ -1,4 +1,5 @@
 from distq.api.jobs import dry_run as dry_run
+from distq.api.jobs import improve as improve
 from distq.api.jobs import quantize as quantize
 from distq.api.jobs import quantize_sizes as quantize_sizes
 from distq.api.jobs import verify as verify

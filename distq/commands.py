@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import shutil
+import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from distq import improvement
 from distq import job as quantization
 from distq.backend import device, kernels
 from distq.checkpoint import family, places, upload
@@ -23,6 +26,7 @@ from distq.plan import budget, fit, text
 from distq.plan.forecast import Forecast
 from distq.run import draft_head, ladder, migration, rescoring, start
 from distq.run.log import RunLog
+from distq.run.output import Finished
 from distq.run.preparation import Prepared, planned, prepare
 from distq.run.publish import publish
 from distq.run.report import QuantizeReport
@@ -32,6 +36,9 @@ from distq.settings import QuantizeSettings
 from distq.sources import misreadings
 from distq.sources.folder import ModelFolder, locate, locate_source
 from distq.stages import experts, rotation
+from distq.training.clock import Until
+from distq.training.journal import TrainingJournal
+from distq.training.subject import Subject
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,7 @@ def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> d
 
 def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> list[Result]:
     """Write each size, unless it is there already, and review it. It is kept either way."""
+    settings.require_real_machines()
     trusted, sizes = settings.trust_remote_code, ladder.sizes(settings)
     with device.limited(settings.memory_of(cluster.rank, cluster.size)):
         with contextlib.ExitStack() as held:
@@ -76,6 +84,7 @@ def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> 
             cluster.lead(lambda: _check_repositories(jobs))
             new = _make([job for job in jobs if not job.start.finished], cluster, report)
             made = [job.start.finished or new[job.workspace.output] for job in jobs]
+            made = [_trained(job, one, cluster) for job, one in zip(jobs, made, strict=True)]
             made = _completed(jobs, made, cluster, report)
             if settings.sizes:
                 members = dict(zip(sizes, (job.workspace.output for job in jobs), strict=True))
@@ -104,6 +113,45 @@ def _claim(
     return Claimed(
         settings, workspace, log, cluster.lead(lambda: start.check(settings, workspace, log))
     )
+
+
+def _published(job: Prepared, finished: Finished, source: SharedModel) -> QuantizeReport:
+    """Write the checkpoint, with a note of the training that is to follow, if any."""
+    settings, plan, claim = job.settings, finished.plan, job.claim
+    until = budget.for_training(settings, plan, time.monotonic() - claim.began)
+    if until is None:
+        return publish(job, finished, source, {})
+    output, origin = claim.workspace.output, claim.start.root
+    journal = TrainingJournal.of(output, origin, claim.settings, Cluster(), claim.log, False)
+    if plan.train:  # so that the figures before and after are of the same text
+        held_out = job.corpus.part(plan.held_out)
+        journal.keep_text("held-out", held_out, held_out.marks())
+    return publish(job, finished, source, {"origin": origin, "due": until})
+
+
+def _trained(job: Claimed, made: QuantizeReport, cluster: Cluster) -> QuantizeReport:
+    """Train a checkpoint for as long as its record says is due."""
+    output = job.workspace.output
+    record = cluster.lead(lambda: read_provenance(output))
+    if record is None or "due" not in record.training:
+        return made
+    origin, folder = record.training["origin"], cluster.lead(lambda: locate(str(output)))
+    found = Subject(folder, job.start.folder, record, origin, record.calibration_marks)
+    until, began = Until(**record.training["due"]), time.monotonic()
+    job.log.start(job.settings, cluster)
+    improvement.train(found, job.settings, until, began, job.workspace, cluster, job.log)
+
+    def conclude() -> QuantizeReport:
+        trained = read_provenance(output)
+        assert trained is not None
+        training = {key: value for key, value in trained.training.items() if key != "due"}
+        replace(trained, training=training).write(output)
+        shutil.rmtree(places.training_folder(output), ignore_errors=True)
+        return QuantizeReport.from_json(trained.report)
+
+    made = cluster.lead(conclude)
+    job.log.end(asdict(made) | {"blocks": len(made.blocks)}, cluster)
+    return made
 
 
 def _completed(
@@ -184,15 +232,15 @@ def _one_pass(
     budgets = start.set_up(tightest, jobs[0].settings, source.network, cluster)
     for one in jobs:
         cluster.lead(one.begin)
-        one.claim.log.start(one.settings, one.output.plan.forecast, cluster)
+        one.claim.log.start(one.settings, cluster, one.output.plan.forecast)
     source = rotation.applied(source.on(cluster), windows[0], outputs, budgets[0], report)
     made = {}
     for one, finished in zip(
         jobs, quantization.quantize(source, outputs, windows, *budgets, report), strict=True
     ):
-        written = cluster.lead(functools.partial(publish, one, finished, source))
+        written = cluster.lead(functools.partial(_published, one, finished, source))
         experts.report_coverage(written.blocks, len(finished.plan.train), one.claim.log)
-        one.claim.log.end(written, cluster)
+        one.claim.log.end(asdict(written) | {"blocks": len(written.blocks)}, cluster)
         made[one.claim.workspace.output] = written
     return made
 

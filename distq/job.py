@@ -21,7 +21,7 @@ from distq.run import resume
 from distq.run.journal import Entry
 from distq.run.output import Finished, Output
 from distq.run.timing import timed
-from distq.stages import block, distillation, survey, tables, tuning
+from distq.stages import block, survey, tables, tuning
 from distq.stages.context import Context
 from distq.stages.targets import Targets, run_source
 from distq.tracing.spill import Budget
@@ -61,12 +61,7 @@ def quantize(
             finished.append(
                 _after_blocks(original, quantized.pop(0), output, windows, run.source.cluster)
             )
-    return [
-        distillation.distill(replace(output, plan=one.plan), one, original, windows, cluster)
-        if one.plan.recipe.distill_steps
-        else one
-        for output, one in zip(outputs, cluster.lead(finished.copy), strict=True)
-    ]
+    return cluster.lead(finished.copy)
 
 
 def _before_blocks(

@@ -15,7 +15,7 @@ from distq.backend import device
 from distq.checkpoint import shards
 from distq.cluster import Cluster, wire
 from distq.errors import DistqError
-from distq.events import Notice, ignore
+from distq.events import ignore
 from distq.run.journal import Entry, Journal
 from distq.run.workspace import Workspace
 from distq.sources.headers import read_header
@@ -81,11 +81,9 @@ def test_each_remedy_for_too_little_memory_works(name, memory):
             assert planned(name, memory * 10**9, **flags).sharing.layout.ranks == (0,)
 
 
-def test_the_plan_says_what_distillation_lacks():
-    said = []
-    planned("Qwen3-32B", 46 * 10**9, said.append, preset="best", target_size="9.5GB")
-    (notice,) = (e.text for e in said if isinstance(e, Notice) and "Distillation" in e.text)
-    assert float(re.search(r"gradients.* need ([\d.]+) GB", notice)[1]) > 46
+def test_a_student_that_does_not_fit_in_memory_waits_on_disk():
+    (rank,) = planned("Qwen3-32B", 28 * 10**9, preset="best").forecast.training.ranks
+    assert rank.peak_bytes < 28 * 10**9 and rank.spilled_bytes > 10**10
 
 
 def test_an_array_beyond_metal_s_buffer_limit_is_refused(monkeypatch):

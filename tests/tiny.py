@@ -4,6 +4,8 @@ import contextlib
 import importlib
 import json
 import os
+import time
+from types import SimpleNamespace
 from unittest import mock
 
 import mlx.core as mx
@@ -11,7 +13,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from distq.plan.training import TrainingPlan
 from distq.run.journal import Journal
+from distq.training.trainer import Trainer
 
 VOCABULARY = 384
 REAL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the slow checks
@@ -167,4 +171,22 @@ def interrupted_after(entry):
 def on_the_cpu():
     """This process, and those that it starts."""
     with mock.patch.dict(os.environ, DISTQ_DEVICE="cpu"), mx.stream(mx.cpu):
+        yield
+
+
+@contextlib.contextmanager
+def steps_for_seconds():
+    """Training's clock moves only by a second a step, so that no test depends on a real time."""
+    now, train = [time.monotonic()], Trainer.train
+
+    def counted(trainer, windows, *rest):
+        now[0] += len(windows) / trainer.plan.batch
+        train(trainer, windows, *rest)
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(Trainer, "train", counted))
+        patches.enter_context(mock.patch.object(TrainingPlan, "step_seconds", 1))
+        for module in ("training.clock", "improvement", "commands"):
+            clock = SimpleNamespace(monotonic=lambda: now[0])
+            patches.enter_context(mock.patch(f"distq.{module}.time", clock))
         yield

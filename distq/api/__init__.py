@@ -6,7 +6,7 @@ from distq import backend
 backend.prepare()  # before anything imports MLX
 backend.ask_for_exact_products()  # a program may generate first, and quantize later
 
-from distq.api.jobs import dry_run, quantize, quantize_sizes, verify
+from distq.api.jobs import dry_run, improve, quantize, quantize_sizes, verify
 from distq.api.loading import load, load_async, load_vocabulary
 from distq.api.model import Generation, Model, Vocabulary
 from distq.errors import DistqError, UsageError
@@ -23,6 +23,7 @@ __all__ = [
     "UsageError",
     "Vocabulary",
     "dry_run",
+    "improve",
     "load",
     "load_async",
     "load_vocabulary",

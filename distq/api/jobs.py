@@ -1,4 +1,4 @@
-"""The commands that ranks share: quantize, its dry run, and verify."""
+"""The commands that ranks share: quantize, its dry run, improve and verify."""
 
 import atexit
 import functools
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from distq import commands
+from distq import commands, improvement
 from distq.api.calls import (
     P,
     Result,
@@ -29,6 +29,8 @@ from distq.plan.forecast import Forecast
 from distq.run.report import QuantizeReport
 from distq.settings import DEFAULT_TIMEOUT, QuantizeSettings, VerifySettings
 from distq.settings.arguments import checked
+from distq.settings.improve import ImproveSettings
+from distq.training.result import Improved
 from distq.verification import verify as verify_one
 
 
@@ -109,9 +111,16 @@ def _dry_run(settings: QuantizeSettings, cluster: Cluster, listener: Listener) -
     return plan
 
 
+def _improve(settings: ImproveSettings, cluster: Cluster, listener: Listener) -> Improved:
+    if settings.dry_run:
+        raise UsageError("A dry run returns a plan, not a report. Run distq improve --dry-run.")
+    return improvement.improve(settings, cluster, listener)
+
+
 quantize = _command(QuantizeSettings, _quantize)
 quantize_sizes = _command(QuantizeSettings, _quantize_sizes)
 dry_run = _command(QuantizeSettings, _dry_run)
+improve = _command(ImproveSettings, _improve)
 verify = _command(VerifySettings, verify_one)
 
 

@@ -36,17 +36,9 @@ class Speed:
 TYPICAL_CORE = Speed(9e10, 2e9, 2e9, 2e5, 2e4, True)
 TYPICAL_MAC = Speed(1e13, 5e10, 5e9, 1e5, 4e3, False)  # assumed, not measured
 
-_by_length_of_trial: dict[float, Speed] = {}
 
-
+@functools.cache
 def measure(seconds: float) -> Speed:
-    """The longest trial so far holds, so that a budget and its plan rest on the same rates."""
-    if seconds > max(_by_length_of_trial, default=0):
-        _by_length_of_trial[seconds] = _trial(seconds)
-    return _by_length_of_trial[max(_by_length_of_trial)]
-
-
-def _trial(seconds: float) -> Speed:
     """The best of many short trials: a mean would follow whatever else runs in that moment."""
     width = 384 if device.on_cpu() else 4096
     square, plain = mx.ones((width, width)), np.ones(2**21, np.float32)

@@ -50,6 +50,10 @@ class Corpus:
         digest = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
         return TextIdentity(self.name, len(tokens), tokens.size, digest)
 
+    def part(self, chosen: range) -> "Corpus":
+        own = slice(chosen.start, chosen.stop)
+        return Corpus(self.name, self.windows[own], (), self.kinds[own])
+
     def marks(self) -> str:
         """What `verify` needs to keep clear of this text."""
         return overlap.mark(self.windows, self.record_marks)
@@ -78,6 +82,10 @@ class Reader:
     def for_calibration(self, data: DataSettings, count: int, length: int, seed: int) -> Corpus:
         return self._read(data, Order(count, length, seed))
 
+    def fresh(self, data: DataSettings, count: int, length: int, seed: int, marks: str) -> Corpus:
+        """Up to `count` windows to train on, clear of the text that `marks` stands for."""
+        return self._read(data, Order(count, length, seed, overlap.Marks(marks)))
+
     def for_verify(self, settings: VerifySettings, marks: str) -> Corpus:
         default = PAPERS_LENGTH if settings.follows_the_papers else SCORING_LENGTH
         length = window_length(self._folder, settings.sequence_length, default)
@@ -94,11 +102,11 @@ class Reader:
         avoided = overlap.Marks(marks)
         if data.follows_the_papers:
             return self._checked(self._as_the_papers(count, length, avoided))
-        return self._read(data, Order(count or SCORING_WINDOWS, length + 1, seed, avoided))
+        return self._read(data, Order(count or SCORING_WINDOWS, length + 1, seed, avoided, True))
 
     def in_full(self, data: DataSettings, count: int, length: int, seed: int, marks: str) -> Corpus:
         """As `for_scoring`, and the default text makes up what `data` is short of."""
-        order, parts = Order(count, length + 1, seed, overlap.Marks(marks)), []
+        order, parts = Order(count, length + 1, seed, overlap.Marks(marks), True), []
         with contextlib.suppress(TooLittleText):
             parts = self._mix(data, order) if data.sources else []
         if short := count - sum(len(part.windows) for part in parts):
@@ -109,11 +117,12 @@ class Reader:
             parts += self._default(dataclasses.replace(order, count=short))
         return self._joined(parts)
 
-    def built_in(self, length: int) -> Corpus:
-        """A short passage, to judge a job that has no data."""
+    def built_in(self, length: int, in_full: bool = False) -> Corpus:
+        """A short passage, to judge a job that has no data. in_full: repeated to fill a window."""
         text = resources.files(__package__).joinpath("passage.txt").read_text("utf-8")
         tokens = np.array(self._drawer.encode(text), np.int32)
-        length = min(length, len(tokens) // 2)
+        tokens = np.resize(tokens, max(len(tokens), length * in_full))
+        length = length if in_full else min(length, len(tokens) // 2)
         spread = windows.spread(tokens, self._drawer.bos, 2, length - 1)
         return self._checked(Corpus("built-in passage", spread))
 
@@ -177,7 +186,7 @@ class Reader:
 
     def _default(self, order: Order) -> list[Drawn]:
         """Scoring keeps to WikiText, so that figures of different checkpoints compare."""
-        if self.tokenizer.has_chat_template and order.avoided is None:
+        if self.tokenizer.has_chat_template and not order.is_scoring:
             return self._default_mix(order)
         try:
             return [self._draw(Source("wikitext"), order)]
@@ -198,7 +207,7 @@ class Reader:
 
         def drawn(kind: str, count: int) -> Drawn:
             part = self._drawer.draw(MIX[kind], dataclasses.replace(order, count=count))
-            return dataclasses.replace(part, kinds=(kind,) * count)
+            return dataclasses.replace(part, kinds=(kind,) * len(part.windows))
 
         for kind in [kind for kind, count in left.items() if count and MIX[kind].name != "self"]:
             try:

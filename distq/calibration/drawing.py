@@ -27,17 +27,21 @@ class TooLittleText(DistqError):
 
 @dataclass(frozen=True)
 class Order:
-    """`count` windows of `length` tokens. avoided: the text to keep clear of, when scoring."""
+    """`count` windows of `length` tokens. avoided: the text to keep clear of.
+
+    With that, fewer windows will do. is_scoring: they come from a test split, if there is one.
+    """
 
     count: int
     length: int
     seed: int
     avoided: Marks | None = None
+    is_scoring: bool = False
 
     @property
     def draw(self) -> tuple[int, int]:
         """Draw windows from a sample, with a seed that differs between calibration and scoring."""
-        return self.seed, int(self.avoided is not None)
+        return self.seed, int(self.is_scoring)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Drawer:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def draw(self, source: Source, order: Order) -> Drawn:
-        scoring = order.avoided is not None
+        scoring = order.is_scoring
         if source.name == "wikitext":
             split = "test" if scoring else "train"
             return self._of_text(f"wikitext ({split})", iter([wikitext.read_split(split)]), order)
@@ -132,9 +136,9 @@ class Drawer:
     def _check(self, name: str, found: int, tokens: int, left_out: int, order: Order) -> None:
         if found < (order.count if order.avoided is None else 1):
             raise _too_little(name, tokens, order)
-        if left_out:
+        if left_out and order.is_scoring:
             self._report(Notice(f"Left out {left_out:,} tokens in or by calibration text."))
-        if found < order.count:
+        if found < order.count and order.is_scoring:
             self._report(Notice(f"{name} fills only {found} of {order.count} windows."))
 
 

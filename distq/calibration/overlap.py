@@ -25,6 +25,11 @@ def mark(windows: np.ndarray, records: Collection[int] = ()) -> str:
     return base64.b64encode(marks.astype("<u8").tobytes()).decode()
 
 
+def joined(*marks: str) -> str:
+    every = np.frombuffer(b"".join(map(base64.b64decode, marks)), "<u8")
+    return base64.b64encode(np.unique(every).tobytes()).decode()
+
+
 def record_mark(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 

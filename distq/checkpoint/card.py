@@ -97,7 +97,7 @@ def write(folder: Path, source: ModelFolder, made: Provenance, about: About) -> 
         else "It fits no one Mac.",
         "This is computed from the weights, the KV cache and the share that macOS gives the GPU.",
         QUALITY,
-        quality(report, about.verdict),
+        quality(made, about.verdict),
         COMMAND,
         "Local files go by their names alone. On a CPU, the same text gives the same bytes.",
         "    " + _printable(shlex.join(about.command)),
@@ -125,8 +125,13 @@ def write_for_draft(folder: Path, source: ModelFolder, is_drafter: bool) -> None
     (folder / FILE_NAME).write_text("\n\n".join(blocks) + "\n", "utf-8")
 
 
-def quality(report: dict[str, Any], verdict: str | None) -> str:
-    figures = table(["measured", ""], _measured(report, verdict).items())
+def quality(made: Provenance, verdict: str | None) -> str:
+    measured = _measured(made.report, verdict)
+    if before := made.training.get("kl_before"):
+        measured["mean KL before training"] = f"{before:.4f}"
+    if tokens := made.training.get("tokens"):
+        measured["trained on"] = f"{tokens:,} tokens, by distillation from the source"
+    figures = table(["measured", ""], measured.items())
     return f"{figures}\n\n`distq verify` scores more text, and is the stricter measure."
 
 
@@ -152,7 +157,7 @@ def on_the_hub(text: str, repository: str) -> str:
 
 def _measured(report: dict[str, Any], verdict: str | None) -> dict[str, str]:
     quality = report["quality"]
-    routing = [block["routing"] for block in report["blocks"] if block["routing"] is not None]
+    routing = [block["routing"] for block in report["blocks"] if block.get("routing") is not None]
     return {
         "held-out text": _text(report["held_out"]),
         "mean KL from the source": f"{quality['kl']:.4f} nats",

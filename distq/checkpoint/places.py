@@ -21,6 +21,12 @@ def work_folder(output: Path) -> Path:
     return output / ".distq-work" if os.path.ismount(output) and not beside.exists() else beside
 
 
+def training_folder(output: Path) -> Path:
+    """The journal of `improve`."""
+    work = work_folder(output)
+    return work.with_name(work.name.removesuffix("work") + "training")
+
+
 def log_file(output: Path) -> Path:
     return output.parent / f"{output.name}.distq.jsonl"
 

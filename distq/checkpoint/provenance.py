@@ -27,6 +27,8 @@ class Provenance:
     basis: the rotation of the residual stream, if any. files: all that the job wrote.
     inputs: the SHA-256 of what was taken from each of the source's files, from version 4.
     has_draft: whether a draft head belongs beside it.
+    training: `origin`, a digest of what it began with; `due`, the seconds and steps that a
+        `quantize` job has yet to train it for; and the last gain's `tokens` and `kl_before`.
 
     Nothing private is in the file. It names a folder `local:NAME`, and has no
     `calibration_marks` (see `distq.calibration.overlap`). `read_provenance` takes the paths and
@@ -44,6 +46,7 @@ class Provenance:
     files: list[str] | None = None
     inputs: dict[str, str] | None = None
     has_draft: bool = False
+    training: dict[str, Any] = dataclasses.field(default_factory=dict)
     calibration_marks: str = ""
     format_version: int = FORMAT_VERSION
 
@@ -100,8 +103,12 @@ class Provenance:
         marks = self.calibration_marks
         return {
             "paths": {key: p for key, p in paths.items() if p and not p.startswith(LOCAL)},
-            "marks": {self.report["calibration"]["sha256"]: marks} if marks else {},
+            "marks": {_text_key(self.report): marks} if marks else {},
         }
+
+
+def _text_key(report: dict[str, Any]) -> str:
+    return str((report.get("calibration") or report.get("held_out") or {}).get("sha256"))
 
 
 def shard_sizes(folder: Path) -> dict[str, int]:
@@ -123,8 +130,8 @@ def read_provenance(folder: Path) -> Provenance | None:
         for key, setting in (("source", "model"), ("adapter", "adapter_path")):
             if str(document.get(key)).startswith(LOCAL):
                 document[key] = noted["paths"].get(document["job"][setting], document[key])
-        if calibration := document["report"].get("calibration"):
-            document.setdefault("calibration_marks", noted["marks"].get(calibration["sha256"], ""))
+        marks = noted["marks"].get(_text_key(document["report"]), "")
+        document.setdefault("calibration_marks", marks)
         fields = (field.name for field in dataclasses.fields(Provenance))
         return Provenance(**{name: document[name] for name in fields if name in document})
     except (ValueError, KeyError, TypeError, AttributeError) as error:

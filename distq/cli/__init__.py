@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import distq
 from distq import backend
-from distq.cli import doctor, export, generate, launch, quantize, verify
+from distq.cli import doctor, export, generate, improve, launch, quantize, verify
 from distq.cli.flags import Parser, early_timeout
 from distq.cli.remarks import remark
 from distq.errors import DistqError, UsageError, paths_explained
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 raise UsageError("distq launch starts mpirun itself. Run it without mpirun.")
             with paths_explained():
                 return launch.start(options)
-        if options.command in (quantize, verify, doctor):
+        if options.command in (quantize, improve, verify, doctor):
             backend.ask_for_exact_products()
         settings = options.read_settings(options)
         cluster = cluster or _join(DEFAULT_TIMEOUT)
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"distq {distq.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (quantize, verify, generate, export, launch, doctor):
+    for command in (quantize, improve, verify, generate, export, launch, doctor):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_flags(subparser)

@@ -18,7 +18,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
         "mlx_path", str, "OUT", "the folder to write; for several sizes, the one to hold them"
     )
     job.value("preset", str, "NAME", ", ".join(PRESETS))
-    job.value("time", str, "TIME", "choose the text and the stages to take this long, as in 8h")
+    job.value("time", str, "TIME", "take this long, as in 8h: more text, and then distq improve")
     job.value("revision", str, "REV", "the hub model's branch, tag or commit")
     job.value("adapter_path", str, "PATH", "a LoRA adapter to merge first")
     job.switch("text_only", "leave a vision tower out")
@@ -93,7 +93,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     stages.toggle("sensitivity", "output Fisher: weigh errors by their effect on the predictions")
     stages.value("anneal_steps", int, "N", "ADMM steps a layer; 0 turns it off")
     stages.value("tesseraq_steps", int, "N", "TesseraQ steps a block; 0 turns it off")
-    stages.value("distill_steps", int, "N", "end-to-end distillation steps; 0 turns it off")
+    stages.value("distill_steps", int, "N", "steps of distq improve that follow; 0 turns it off")
 
     machines = Flags(parser, QuantizeSettings, "machines")
     add_memory_flag(machines)

@@ -14,6 +14,7 @@ from distq.evaluate.wording import one_line
 from distq.generate.trial import Trial
 from distq.plan import macs
 from distq.run.report import QuantizeReport
+from distq.training.result import Improved
 
 Row = tuple[str, str]
 
@@ -46,6 +47,19 @@ def show_job(
         *wording.behaviour_rows(review.behaviour),
     ]
     conclude(display, rows, made.quality, review.failures)
+
+
+def show_improved(display: Display, made: Improved) -> None:
+    gain = 1 - made.quality.kl / max(made.kl_before, 1e-12)
+    trained = f"{made.tokens:,} tokens took {gain:.1%} off a KL of {made.kl_before:.4f}"
+    rows = [
+        ("Checkpoint", made.checkpoint),
+        ("Time", f"{wording.duration(made.seconds)}; {made.ended}"),
+        ("Training", trained if made.tokens else "no gain, so the weights are unchanged"),
+        ("Held-out text", wording.identity(made.held_out)),
+        *quality_rows(made.quality, compared=True),
+    ]
+    conclude(display, rows, made.quality, [])
 
 
 def show_several(display: Display, reports: list[VerifyReport], more: Sequence[Row] = ()) -> None:

@@ -1,8 +1,8 @@
 """Which text a checkpoint was calibrated on, so that it is never scored on that."""
 
-import base64
 from collections.abc import Iterable
 
+from distq.calibration import overlap
 from distq.calibration.corpus import Reader
 from distq.calibration.locating import data_identity
 from distq.checkpoint.provenance import Provenance
@@ -23,7 +23,7 @@ def of_all(
 
     They are in the run log. Without it, the windows are drawn again if `data` is the job's own.
     """
-    found = b""
+    found = []
     for record in records:
         marks, text = record.calibration_marks, record.report.get("calibration")
         if text and not marks and data.sources and text["name"] != "self":
@@ -40,5 +40,5 @@ def of_all(
                         "is in --data is scored too, though it was calibrated on."
                     )
                 )
-        found += base64.b64decode(marks)
-    return base64.b64encode(found).decode()
+        found.append(marks)
+    return overlap.joined(*found)

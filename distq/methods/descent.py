@@ -69,15 +69,20 @@ def grid_variables(unpacked: Unpacked) -> Weights:
     return variables | {f"gain:{name}": mx.zeros_like(unpacked.plain[name]) for name in gains}
 
 
+def stretched(
+    scales: mx.array, biases: mx.array, top: int, stretch: mx.array, shift: mx.array
+) -> tuple[mx.array, mx.array]:
+    """New scales and biases. A unit of stretch or of shift moves a grid's ends by one code."""
+    return scales + stretch * scales * (2 / top), biases + shift * scales - stretch * scales
+
+
 def moved(unpacked: Unpacked, variables: Weights) -> Unpacked:
-    """Apply `grid_variables`. A unit of stretch or of shift moves a grid's ends by one code."""
+    """Apply `grid_variables`."""
     rounded = dict(unpacked.rounded)
     for path, start in unpacked.affine.items():
-        grid = start.grid
-        stretch = variables[f"stretch:{path}"] * grid.scales
-        shift = variables[f"shift:{path}"] * grid.scales
-        scales, biases = grid.scales + stretch * (2 / grid.top), grid.biases + shift - stretch
-        rounded[path] = replace(start, grid=Grid(scales, biases, grid.bits))
+        grid, changes = start.grid, (variables[f"{kind}:{path}"] for kind in ("stretch", "shift"))
+        found = stretched(grid.scales, grid.biases, grid.top, *changes)
+        rounded[path] = replace(start, grid=Grid(*found, grid.bits))
     plain = {
         name: p * (1 + variables[f"gain:{name}"]) if f"gain:{name}" in variables else p
         for name, p in unpacked.plain.items()

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from distq.cluster.transfers import FileRange, Message, Transfers
 from distq.errors import DistqError
 from distq.sources import reading
 from distq.sources.folder import ModelFolder, hub_cache
-from distq.sources.headers import Tensor, load_unnamed, read_header
+from distq.sources.headers import Tensor, load_unnamed, places_in
 from distq.sources.identity import folder_digest
 from distq.sources.weights import Dtypes
 from distq.tracing.model import TracedModel
@@ -133,7 +133,12 @@ class SharedModel(TracedModel):
         """Each goes to whoever asks for it. Returns what the files' headers say."""
         release, by_part = reading.released(self.folder), defaultdict(list)
         held = self.folder.tensors().items()
-        spans = {name: span for file, own in held for name, span in _spans(file) if name in own}
+        spans = {
+            name: FileRange(file, *place)
+            for file, own in held
+            for name, *place in places_in(file)
+            if name in own
+        }
         for name, array in self.files.open(release).items():
             by_part[self.network.part_of(name)].append(array)
         for part in (None, *range(self.network.depth)):
@@ -155,15 +160,6 @@ def _stamp(folder: ModelFolder) -> object:
         sizes = {file.name: file.stat().st_size for file in folder.stored_files()}
         return sizes, folder.revision or folder_digest(folder)
     return None
-
-
-def _spans(file: Path) -> Iterator[tuple[str, FileRange]]:
-    """Tensors follow one another without gaps, up to the file's end."""
-    tensors = read_header(file).tensors
-    start = file.stat().st_size - sum(tensor.nbytes for tensor in tensors.values())
-    for name, tensor in tensors.items():
-        yield name, FileRange(file, start, tensor.nbytes)
-        start += tensor.nbytes
 
 
 def _as_a_file(tensors: dict[str, tuple[Tensor, FileRange]]) -> Message:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from distq.backend import device
 from distq.checkpoint import swift
 from distq.events import Info, Listener, Notice, amount
-from distq.plan import macs, memory
+from distq.plan import macs, training
 from distq.plan.forecast import Forecast
 from distq.plan.precisions import Precisions
 from distq.plan.sharing import Sharing
@@ -90,7 +90,7 @@ def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Not
     yield Info(f"Output: {amount(plan.size_bytes)}, {plan.bits_per_weight:.2f} bits a weight.")
     cache = f"The cache takes {amount(plan.cache_bytes)} at {plan.context:,} tokens"
     yield Info(f"Fits: {macs.in_words(plan.fits)}. {cache}.")
-    distilling, layout = amount(memory.needs(work).distilling), chosen.layout
+    layout = chosen.layout
     for number, rank in enumerate(plan.ranks):
         who, limit = f"Rank {number} on {rank.host}", amount(rank.max_memory_bytes)
         if not rank.share:
@@ -104,19 +104,8 @@ def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Not
             run = layout.runs(work.depth).get(layout.ranks.index(number))
             part = f", blocks {run.start} to {run[-1]}" if run else ", no blocks"
         yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
-        if chosen.distilling and not rank.distills and layout.leaders > 1:
-            yield Notice(f"{who} sits distillation out: that needs {distilling}.")
-    if chosen.spreads:
-        yield Info(
-            f"Distillation needs {distilling} on one rank, so its blocks are spread over them."
-        )
-    if work.recipe.distill_steps and not chosen.distilling:
-        limit = amount(plan.ranks[0].max_memory_bytes)
-        yield Notice(
-            f"Distillation is left out: the quantized model, its gradients and their sums need "
-            f"{distilling}, and rank 0 may use {limit}. More ranks could share that. The other "
-            "stages run as usual."
-        )
+    if plan.training:
+        yield from training.in_words(plan.training, len(plan.ranks))
     for disk in plan.disks:
         where, free = f" at {disk.path}", f", of {amount(disk.free_bytes or 0)} free"
         where, free = ("", "") if disk.free_bytes is None else (where, free)

@@ -126,17 +126,6 @@ def after_blocks(work: Work) -> Stages:
     }
 
 
-def distillation(work: Work) -> Cost:
-    steps = work.recipe.distill_steps
-    total = steps * work.batch * 3 * _logits(work)
-    for block, count in work.blocks.items() if steps else ():
-        weights, forward = sum(one.weights for one in block), _forward(work, block, 1)
-        step = work.batch * (4.3 * forward + Cost(passes=12 * weights))
-        step += Cost(passes=45 * weights, summed=4 * weights / work.group_size, meetings=4)
-        total += count * (steps * step + 3 * work.held_out * forward + Cost(summed=weights / 2))
-    return total
-
-
 def sampling(work: Work) -> Cost:
     """Of text that the model writes, some dozens of windows at a time."""
     each = _whole(work, 1) + _logits(work)

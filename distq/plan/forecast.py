@@ -1,5 +1,6 @@
 """The plan that every job starts with, and that `--dry-run` stops at."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,9 @@ from distq.plan.layouts import Layout
 from distq.plan.machines import Machine, Volume
 from distq.plan.macs import CacheSize, Fit, fitting
 from distq.plan.sharing import Sharing
+from distq.plan.training import TrainingPlan
 from distq.plan.work import Work
-from distq.settings import Precision
+from distq.settings import Precision, QuantizeSettings
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class RankPlan:
     max_memory_bytes: int
     peak_bytes: int
     spilled_bytes: int
-    distills: bool
+    distills: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Forecast:
 
     seconds_alone: on rank 0 by itself. blocks_at_once: the runs that the blocks are cut into.
     fits: the Macs that run the result. cache_bytes: what it then holds of `context` tokens.
-    assumed: the rates that were not measured, in words.
+    assumed: the rates that were not measured, in words. training: that follows the pass.
     """
 
     layers: dict[str, Precision]
@@ -58,6 +60,7 @@ class Forecast:
     context: int
     cache_bytes: int
     assumed: list[str]
+    training: TrainingPlan | None
 
     def require_disk_space(self) -> None:
         for disk in self.disks:
@@ -76,13 +79,24 @@ def forecast(
     layers: dict[str, Precision],
     written: list[tuple[Volume, int]],
     cache: CacheSize,
-    context: int,
+    settings: QuantizeSettings,
+    training: TrainingPlan | None,
 ) -> Forecast:
     """written: what rank 0 stores, besides what it spills."""
-    if not chosen.distilling:
-        work = replace(work, recipe=replace(work.recipe, distill_steps=0))
-    seconds = layouts.seconds(work, machines, chosen.layout)
+    seconds, context = layouts.seconds(work, machines, chosen.layout), settings.context
+    alone = sum(layouts.seconds(work, machines, Layout((0,), (1,), (), 1)).values())
     ranks = [_rank_plan(work, chosen, rank, machine) for rank, machine in enumerate(machines)]
+    if training:
+        steps = settings.distill_steps if settings.time else work.recipe.distill_steps
+        left = (settings.seconds or math.inf) - sum(seconds.values())
+        seconds["distillation"] = max(0, min(left, (steps or math.inf) * training.step_seconds))
+        alone += seconds["distillation"] * len(training.ranks)
+        for one in training.ranks:
+            peak = max(ranks[one.rank].peak_bytes, one.peak_bytes)
+            spilled_bytes = max(ranks[one.rank].spilled_bytes, one.spilled_bytes)
+            ranks[one.rank] = replace(
+                ranks[one.rank], peak_bytes=peak, spilled_bytes=spilled_bytes, distills=True
+            )
     spilled = [(m.spills_to, rank.spilled_bytes) for m, rank in zip(machines, ranks, strict=True)]
     volumes: dict[tuple[str, int], list[tuple[Volume, int]]] = defaultdict(list)
     for volume, size in written + spilled:
@@ -94,9 +108,7 @@ def forecast(
         size_bytes=work.stored_bytes,
         bits_per_weight=8 * work.language_bytes / work.weights,
         seconds=round(sum(seconds.values()), 1),
-        seconds_alone=round(
-            sum(layouts.seconds(work, machines, Layout((0,), (1,), (), 1)).values()), 1
-        ),
+        seconds_alone=round(alone, 1),
         seconds_by_stage={stage: round(time, 1) for stage, time in seconds.items()},
         sent_bytes=layouts.sent_bytes(work, machines, chosen.layout),
         blocks_at_once=len(chosen.layout.cuts) + 1,
@@ -105,6 +117,7 @@ def forecast(
         context=cache.within(context),
         cache_bytes=cache.bytes_at(cache.within(context)),
         assumed=list(dict.fromkeys(words for m in machines for words in m.assumed)),
+        training=training,
         disks=[
             DiskPlan(first.host, first.path, sum(size for _, size in uses), first.free_bytes)
             for uses in volumes.values()
@@ -115,19 +128,13 @@ def forecast(
 
 def journal_bytes(work: Work) -> int:
     """The journal, and the checkpoint that is put together beside it."""
-    distilled = work.stored_bytes + 64 * work.block_weights // work.group_size
-    kept = (
-        work.outer_stored_bytes
-        + work.output_fisher_bytes
-        + distilled * bool(work.recipe.distill_steps)
-    )
-    return 2 * work.stored_bytes + kept
+    return 2 * work.stored_bytes + work.outer_stored_bytes + work.output_fisher_bytes
 
 
 def _rank_plan(work: Work, chosen: Sharing, rank: int, machine: Machine) -> RankPlan:
     host, layout = machine.spills_to.host, chosen.layout
     if rank not in layout.ranks:
-        return RankPlan(host, 0, machine.memory, machine.resident, 0, False)
+        return RankPlan(host, 0, machine.memory, machine.resident, 0)
     place, needs = layout.ranks.index(rank), memory.needs(work)
     share, room = chosen.part_of_windows(place), chosen.rooms[place]
     streams = memory.streams(work, share)
@@ -137,18 +144,11 @@ def _rank_plan(work: Work, chosen: Sharing, rank: int, machine: Machine) -> Rank
     )
     working += chosen.splits.holds_experts * memory.held_experts(work)
     peak = working + min(room, streams + memory.caches(work, share))
-    if distills := place in chosen.distilling:
-        own = (
-            memory.spread_distilling(work, len(chosen.distilling))
-            if chosen.spreads
-            else needs.distilling
-        )
-        peak = max(peak, own + min(room, streams))
     surveyed = work.depth * work.surveyed * work.window_bytes // layout.leaders
     spilled = max(surveyed * (place < layout.leaders), (streams - room) * 4 // 3, 0)
     spilled += _in_transit(work, layout, place, machine)
     peak += sharing.overhead(machine)
-    return RankPlan(host, layout.shares[place], machine.memory, peak, spilled, distills)
+    return RankPlan(host, layout.shares[place], machine.memory, peak, spilled)
 
 
 def _in_transit(work: Work, layout: Layout, place: int, machine: Machine) -> int:

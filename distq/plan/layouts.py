@@ -76,14 +76,13 @@ def seconds(work: Work, machines: Sequence[Machine], layout: Layout) -> dict[str
     for stage, one in cost.after_blocks(work).items():
         alone = layout.by_blocks or stage == "files"
         total[stage] += one.seconds(speeds[:1] if alone else speeds, link)
-    total["distillation"] += cost.distillation(work).seconds(leaders, link, work.batch)
     return {stage: time for stage, time in total.items() if time > 1e-6}
 
 
 def sent_bytes(work: Work, machines: Sequence[Machine], layout: Layout) -> int:
     """From rank 0, which sends the most."""
-    working, together = [machines[rank] for rank in layout.ranks], [cost.distillation(work)]
-    together += cost.before_blocks(work).values()
+    working = [machines[rank] for rank in layout.ranks]
+    together = list(cost.before_blocks(work).values())
     if not layout.by_blocks:
         together += [*cost.blocks(work).values(), *cost.after_blocks(work).values()]
     sent = sum(one.sent(layout.leaders) for one in together)

@@ -15,11 +15,10 @@ from distq.cluster.collectives import Link
 from distq.errors import DistqError
 from distq.events import amount
 from distq.plan.macs import working_set
-from distq.settings import QuantizeSettings
 from distq.settings.fleet import CHIPS, LINKS, Fleet, parse_fleet
+from distq.settings.job import JobSettings
 
 _SECONDS_ALONE, _SECONDS_TOGETHER = 0.3, 0.6  # shares rest on it, a lone estimate does not
-_SECONDS_FOR_A_BUDGET = 10
 _SUSTAINED, _RESIDENT = 0.7, 400_000_000
 
 
@@ -56,7 +55,7 @@ class Machine:
     assumed: tuple[str, ...] = ()
 
 
-def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = True) -> list[Machine]:
+def measure(settings: JobSettings, cluster: Cluster, has_source: bool = True) -> list[Machine]:
     if settings.plan_for:
         return list(_assumed(settings, parse_fleet(settings.plan_for)))
     folder = Path(settings.work_dir or tempfile.gettempdir()).expanduser().absolute()
@@ -66,8 +65,7 @@ def measure(settings: QuantizeSettings, cluster: Cluster, has_source: bool = Tru
                 f"{cluster.name_of(rank)} cannot write in {settings.work_dir or 'TMPDIR'}. "
                 "Give --work-dir a folder that exists on every host."
             )
-    seconds = _SECONDS_ALONE if cluster.size == 1 else _SECONDS_TOGETHER
-    rates = speed.measure(_SECONDS_FOR_A_BUDGET if settings.time else seconds)
+    rates = speed.measure(_SECONDS_ALONE if cluster.size == 1 else _SECONDS_TOGETHER)
     kind = device.chip(), os.cpu_count(), os.environ.get("OPENBLAS_NUM_THREADS")
     # Like machines are equally quick, whatever a brief trial finds.
     alike = [speed for theirs, speed in cluster.all_gather((kind, rates)) if theirs == kind]
@@ -88,7 +86,7 @@ def _sustained(best: Speed) -> Speed:
     return replace(best, matmul=_SUSTAINED * best.matmul, elementwise=_SUSTAINED * best.elementwise)
 
 
-def _assumed(settings: QuantizeSettings, fleet: Fleet) -> Iterator[Machine]:
+def _assumed(settings: JobSettings, fleet: Fleet) -> Iterator[Machine]:
     """Idle Macs, of which only the first has the source."""
     link = Link(*LINKS[fleet.link]) if fleet.link else None
     for rank, (name, memory) in enumerate(fleet.macs):

@@ -8,25 +8,20 @@ from distq.plan.work import BlockShape, SetShape, Work
 from distq.tracing.streams import LOGITS_AT_ONCE
 from distq.tracing.window import Peaks
 
-# Float32 for itself, its best value, its gradient twice, and Adam's two sums.
-_BYTES_PER_VARIABLE = 24
 _BYTES_PER_TUNED_WEIGHT = 26
 _MOST_DISTINCT = 100  # times the root of a text's tokens (Heaps' law), and ample for prose and code
 
 
 @dataclass(frozen=True)
 class Needs:
-    """least: for the job without distillation, with all that can wait on disk there.
+    """least: with all that can wait on disk there.
 
     whole_head: the same, if the head is expanded once and not a run of rows at a time.
     measured_expert, tuned_run: more for each expert, or run of them, that is handled at once.
-    student: the part of `distilling` that ranks can divide, each taking a run of blocks.
     """
 
     least: int
     whole_head: int
-    distilling: int
-    student: int
     measured_expert: int
     tuned_run: int
 
@@ -54,20 +49,8 @@ def needs(work: Work) -> Needs:
     # A table's packed runs are held beside their join.
     tables = max(rounding, 32 * run * inputs) + work.outer_stored_bytes // 2
     head, whole_head = (max(10 * count * inputs + logits, tables) for count in (run, rows))
-    widest = max(sum(one.weights for one in block) for block in work.blocks)
-    variables = _BYTES_PER_VARIABLE * 2 * work.block_weights // work.group_size
-    student = work.stored_bytes - work.outer_stored_bytes + variables
-    student += work.depth * work.batch * work.window_bytes
-    distilling = student + max(head, 18 * widest + window_of(work).backward)
-    distilling += work.outer_stored_bytes + work.batch * work.window_bytes
     least, whole_head = (outer + max(blocks, one) for one in (head, whole_head))
-    return Needs(least, whole_head, outer + distilling, student, measured, tuned)
-
-
-def spread_distilling(work: Work, ranks: int) -> int:
-    """On each rank. Rank 0 also holds another's variables while it journals them."""
-    whole, share = needs(work), -(-work.depth // ranks) / work.depth
-    return whole.distilling - int(whole.student * (1 - min(1, 1.3 * share)))
+    return Needs(least, whole_head, measured, tuned)
 
 
 def streams(work: Work, share: float) -> int:

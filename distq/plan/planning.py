@@ -14,7 +14,7 @@ from distq.cluster import Cluster
 from distq.events import Info, Listener
 from distq.methods.affine import layer_bytes
 from distq.methods.weights import Weights
-from distq.plan import forecast, machines, refusal, sharing
+from distq.plan import forecast, machines, refusal, sharing, training
 from distq.plan.announcement import announce, in_words, report_new_remarks
 from distq.plan.forecast import Forecast
 from distq.plan.machines import Machine, Volume
@@ -153,7 +153,7 @@ def fitted(
     copies = zip(now, cluster.all_gather(source.is_local), strict=True)
     now = [replace(machine, has_source=has_source) for machine, has_source in copies]
     new = _laid_out(settings, source, precisions, now, peaks, begun, outputs)
-    if len({(one.sharing.layout, one.sharing.distilling) for one in (plan, new)}) > 1:
+    if plan.sharing.layout != new.sharing.layout:
         report(Info("With the weights at hand and a window's memory measured, the plan changes:"))
         for event in in_words(new.forecast, new.sharing, new.work):
             report(event)
@@ -195,9 +195,13 @@ def _laid_out(
     cluster.lead(lambda: refusal.require_room(work, measured[0], settings, describing))
     shared = cluster.lead(lambda: sharing.choose(work, measured, settings, begun))
     written = cluster.lead(lambda: _written(settings, folder, work, measured[0]))
-    cache = CacheSize.of(source, precisions)
+    cache, trained = CacheSize.of(source, precisions), None
+    if settings.trains:
+        made = training.Checkpoint(network, work.language_bytes, work.group_size, precisions.dtype)
+        given = made, measured, settings.batch_size, work.length
+        trained = cluster.lead(lambda: training.plan(*given))
     return Plan(
-        recipe=recipe if shared.distilling else replace(recipe, distill_steps=0),
+        recipe=recipe,
         train=range(work.train),
         held_out=range(work.train, work.windows),
         batch_size=settings.batch_size,
@@ -208,7 +212,7 @@ def _laid_out(
         machines=measured,
         sharing=shared,
         forecast=forecast.forecast(
-            work, shared, measured, guess.layers, written, cache, settings.context
+            work, shared, measured, guess.layers, written, cache, settings, trained
         ),
     )
 

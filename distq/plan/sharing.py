@@ -21,13 +21,12 @@ _NOTICEABLE_SECONDS = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Sharing:
-    """rooms and `distilling` count within the layout's ranks.
+    """rooms count within the layout's ranks.
 
     reason: why the layout was chosen. slowing: the ranks that it leaves out for their time.
     rooms: bytes of memory left for streams and caches. for_streams: the streams' part of that.
     experts_measured, experts_tuned: how many experts are handled at a time.
     gradient_windows: how many windows a gradient is taken on at once.
-    spreads: in distillation each rank has a run of blocks, since rank 0 cannot hold them all.
     """
 
     layout: Layout
@@ -35,8 +34,6 @@ class Sharing:
     slowing: tuple[int, ...]
     rooms: tuple[int, ...]
     for_streams: tuple[int, ...]
-    distilling: tuple[int, ...]
-    spreads: bool
     experts_measured: int
     experts_tuned: int
     gradient_windows: int
@@ -100,20 +97,9 @@ def choose(
     windows = min(windows, begun.gradient_windows) if begun else windows
     at_once = for_experts + (windows - 1) * a_window
 
-    able = (machines[rank] for rank in layout.ranks[: layout.leaders])
-    fits = [i for i, m in enumerate(able) if overhead(m) + needs.distilling <= m.memory]
-    distilling = tuple(fits) if work.recipe.distill_steps and 0 in fits else ()
-    line, for_distilling = layout.ranks[: work.depth], needs.distilling
-    if spreads := bool(work.recipe.distill_steps) and not distilling:
-        for_distilling = memory.spread_distilling(work, len(line))
-        spreads = all(overhead(machines[r]) + for_distilling <= machines[r].memory for r in line)
-        distilling = tuple(range(len(line))) * spreads
-    extra = [
-        max(at_once, (for_distilling - needs.least) * (i in distilling)) for i in range(len(spare))
-    ]
-    left = min(room - more for room, more in zip(spare, extra, strict=True))
+    left = min(spare) - at_once
     splits, taken = Splits.within(left, needs.whole_head - needs.least, work.head[1])
-    rooms = [int(0.8 * (room - more - taken)) for room, more in zip(spare, extra, strict=True)]
+    rooms = [int(0.8 * (room - at_once - taken)) for room in spare]
     streams = [memory.streams(work, _part_of_windows(layout, i)) for i in range(len(rooms))]
     return Sharing(
         layout=layout,
@@ -121,8 +107,6 @@ def choose(
         slowing=tuple(rank for rank in fitting if rank not in layout.ranks),
         rooms=tuple(rooms),
         for_streams=tuple(map(min, rooms, streams)),
-        distilling=distilling,
-        spreads=spreads,
         experts_measured=measured,
         experts_tuned=tuned * run,
         gradient_windows=windows,
@@ -152,7 +136,7 @@ def _layout(
         return sum(layouts.seconds(work, machines, layout).values())
 
     def ways(ranks: tuple[int, ...]) -> Iterator[Layout]:
-        together = Layout(ranks, _shares(machines, ranks, pinned), (), len(ranks))
+        together = Layout(ranks, shares_of(machines, ranks, pinned), (), len(ranks))
         if begun:
             together = replace(together, cuts=begun.layout.cuts)
             yield (
@@ -198,7 +182,7 @@ def _worth(machines: list[Machine], ranks: tuple[int, ...], rank: int) -> tuple[
     return rates[rank] > max(rates.values()) / 3, machines[rank].speed.matmul
 
 
-def _shares(
+def shares_of(
     machines: list[Machine], ranks: tuple[int, ...], pinned: tuple[int, ...] | None
 ) -> tuple[int, ...]:
     if pinned is not None and len(pinned) != len(machines):

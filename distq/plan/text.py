@@ -8,8 +8,8 @@ from distq.settings.quantize import DEFAULT_LENGTH
 from distq.tracing.model import TracedModel
 from distq.tracing.network import Network
 
-# From `benchmarks/text_curve.py`, on SmolLM2-1.7B.
-TOKENS_AN_INPUT = 16
+# In `benchmarks/text_curve.py`, four times as many take only 2% more off a wide layer's error.
+TOKENS_AN_INPUT = 8
 _LEAST_TOKENS, _MOST_TOKENS = 2**16, 2**19
 # Over the text, of a block's gradient steps. With 4/3, block fine-tuning gets all of it once.
 _PASSES = {"balanced": 1 / 8, "best": 4 / 3}
@@ -26,14 +26,26 @@ def tokens_for(network: Network) -> int:
     return int(min(max(TOKENS_AN_INPUT * max(needs), _LEAST_TOKENS), _MOST_TOKENS))
 
 
+def windows_for(settings: QuantizeSettings, source: TracedModel) -> tuple[int, int]:
+    """Their length, and how many a job gets by default."""
+    length = window_length(source.folder, settings.sequence_length, DEFAULT_LENGTH)
+    return length, -(-tokens_for(source.network) // length)
+
+
 def resolved(settings: QuantizeSettings, source: TracedModel) -> QuantizeSettings:
-    """The settings with their windows, and with the gradient steps that suit so many."""
+    """The settings with their windows and gradient steps, unless --time is to choose those."""
     if settings.time is not None:
         return settings
-    length = window_length(source.folder, settings.sequence_length, DEFAULT_LENGTH)
-    windows = settings.num_samples or -(-tokens_for(source.network) // length)
-    steps, passes = settings.recipe.tesseraq_steps, _PASSES.get(settings.preset, 0)
-    if settings.tesseraq_steps is None and steps:
-        steps = max(steps, round(passes * windows / settings.batch_size))
-        settings = replace(settings, tesseraq_steps=steps)
-    return replace(settings, num_samples=windows)
+    usual = windows_for(settings, source)[1]
+    return with_steps(replace(settings, num_samples=settings.num_samples or usual), usual)
+
+
+def with_steps(settings: QuantizeSettings, usual: int) -> QuantizeSettings:
+    """With the gradient steps that suit its windows. Time beyond the `usual` ones buys `best`'s."""
+    windows, steps = settings.num_samples or 0, settings.recipe.tesseraq_steps
+    if settings.tesseraq_steps is not None or not steps or settings.preset not in _PASSES:
+        return settings
+    passes = _PASSES["best" if settings.time and windows > usual else settings.preset]
+    return replace(
+        settings, tesseraq_steps=max(steps, round(passes * windows / settings.batch_size))
+    )

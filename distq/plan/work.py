@@ -102,7 +102,7 @@ class Work:
 
     @property
     def takes_gradients(self) -> bool:
-        return bool(self.surveyed or self.recipe.tesseraq_steps or self.recipe.distill_steps)
+        return bool(self.surveyed or self.recipe.tesseraq_steps)
 
     def finetuning_steps(self, block: BlockShape) -> int:
         inputs = [] if any(one.experts for one in block) else [one.inputs for one in block]

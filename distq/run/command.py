@@ -21,13 +21,11 @@ def of(settings: QuantizeSettings, folder: ModelFolder, plan: Plan, corpus: Corp
     unset = {name: getattr(QuantizeSettings, name) for name in (*NO_EFFECT, "context", "parallel")}
     unset = {name: default for name, default in unset.items() if name not in _CONSENTS}
     adapter = settings.adapter_path and Path(settings.adapter_path).expanduser().resolve().name
-    is_left_out = settings.recipe.distill_steps and not plan.recipe.distill_steps
     public = replace(
         settings,
         **unset,
         data=public_entries(settings) or ("self" if corpus.name == "self" else None),
         adapter_path=adapter,
-        distill_steps=0 if is_left_out else settings.distill_steps,
     )
     words = ["distq", "quantize", f"--model={folder.public_name.removeprefix(LOCAL)}"]
     words += [f"--revision={folder.revision}"] if folder.revision else []

@@ -29,7 +29,7 @@ from distq.run.workspace import Workspace
 FORMAT_VERSION = 3
 _HEADER = "journal.json"
 _BEFORE_BLOCKS = ("text", "basis", "plan", "embeddings")
-_BUILT_ON_THE_JOB_ALONE = ("layout", "source-", "survey-")
+_BUILT_ON_THE_JOB_ALONE = ("layout", "source-", "survey-", "training-")
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from distq.cluster import Cluster
 from distq.events import BlockDone, Event, Info, Listener, Notice, finite
 from distq.plan.forecast import Forecast
 from distq.run import timing
-from distq.run.report import QuantizeReport
-from distq.settings import QuantizeSettings
+from distq.settings.job import JobSettings
 
 FORMAT_VERSION = 1
 _KINDS = {BlockDone: "block", Info: "info", Notice: "notice"}
@@ -40,20 +39,21 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if error is not None:
             self._write("error", text=str(error) or type(error).__name__)
 
-    def start(self, settings: QuantizeSettings, forecast: Forecast, cluster: Cluster) -> None:
+    def start(self, settings: JobSettings, cluster: Cluster, plan: Forecast | None = None) -> None:
         self._started, ranks = cluster.rank == 0, list(map(asdict, cluster.members))
         self._write("start", format_version=FORMAT_VERSION, settings=asdict(settings), ranks=ranks)
         for event in self._early:
             self._write(_KINDS[type(event)], **asdict(event))
-        self._write("plan", **asdict(forecast) | {"layers": len(forecast.layers)})
+        if plan:
+            self._write("plan", **asdict(plan) | {"layers": len(plan.layers)})
 
-    def end(self, made: QuantizeReport, cluster: Cluster) -> None:
+    def end(self, made: dict[str, Any], cluster: Cluster) -> None:
         sent, peaks = zip(
             *cluster.all_gather((cluster.sent_bytes + cluster.transferred_bytes, peak_bytes())),
             strict=True,
         )
         self._write("usage", seconds=timing.take(), sent_bytes=sent, peak_bytes=peaks)
-        self._write("end", **asdict(made) | {"blocks": len(made.blocks)})
+        self._write("end", **made)
 
     def _write(self, event: str, **facts: Any) -> None:
         if self._started:

@@ -95,7 +95,7 @@ def prepare(jobs: list[Claimed], source: TracedModel, report: Listener) -> list[
             text = _draw(plans[0][0], recipe, source, report)
             by_shape[text.arrays["windows"].shape] = text
         except TooLittleText as error:
-            report(Info(f"The text has only {error.tokens:,} tokens, so the time is spent anew."))
+            report(Info(f"The text has only {error.tokens:,} tokens, so the pass takes no more."))
             recipe = budget.spend(asked, source, error.tokens)
             plans = planned(asked, recipe, source, reports, begun)
     prepared: list[Prepared] = []
@@ -127,7 +127,7 @@ def planned(
     """Each output's settings and first plan. recipe: the settings that --time has chosen."""
     plans = []
     for one, report, before in zip(asked, reports, begun, strict=True):
-        settings = budget.followed(one, recipe, report)
+        settings = budget.followed(one, recipe, source, report)
         plans.append((settings, planning.make_plan(settings, source, report, before, len(asked))))
     return plans
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 
@@ -28,7 +29,10 @@ from distq.tracing.model import TracedModel
 
 
 @timed("files")
-def publish(job: Prepared, finished: Finished, source: TracedModel) -> QuantizeReport:
+def publish(
+    job: Prepared, finished: Finished, source: TracedModel, training: dict[str, Any]
+) -> QuantizeReport:
+    """training: see `Provenance`."""
     folder = source.folder
     network = source.network
     settings = job.settings
@@ -72,6 +76,7 @@ def publish(job: Prepared, finished: Finished, source: TracedModel) -> QuantizeR
             basis=source.rotation.as_json() if source.rotation else None,
             inputs=inputs.digests(folder, copies),
             has_draft=bool(source.files.draft_names()),
+            training=training,
         ).describing(staged)
         provenance.write(staged)
         caveats = [

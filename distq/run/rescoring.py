@@ -52,9 +52,9 @@ def _unseen(
 
 
 def _store(output: Path, scored: QuantizeReport) -> None:
-    record, figures = read_provenance(output), asdict(scored)
+    record = read_provenance(output)
     assert record is not None
-    card.set_section(
-        output, card.QUALITY, card.quality(figures, verdict_to_publish(scored.quality))
-    )
-    replace(record, report=figures).write(output)
+    training = {key: value for key, value in record.training.items() if key != "kl_before"}
+    record = replace(record, report=asdict(scored), training=training)  # that was of other text
+    card.set_section(output, card.QUALITY, card.quality(record, verdict_to_publish(scored.quality)))
+    record.write(output)

@@ -1,6 +1,7 @@
 """The start of a job: check the paths, take the output, and see how far an earlier run came."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from distq.calibration.locating import find_files
@@ -23,6 +24,7 @@ from distq.run.log import RunLog
 from distq.run.report import QuantizeReport
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
+from distq.settings.data import DataSettings
 from distq.sources import companions, misreadings
 from distq.sources.folder import ModelFolder, hub_cache, locate_source
 from distq.tracing.network import Network
@@ -49,6 +51,7 @@ class Claimed:
     workspace: Workspace
     log: RunLog
     start: Start
+    began: float = field(default_factory=time.monotonic)
 
 
 def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Start:
@@ -93,18 +96,19 @@ def set_up(
 
 
 def check_paths(settings: QuantizeSettings, written: list[Path]) -> None:
-    """Nothing that the job writes may overlap what it reads."""
-    protected = {"the hub's cache": hub_cache()}
-    if (source := Path(settings.model).expanduser()).exists():
-        protected["the source"] = source
-    if settings.adapter_path and (adapter := Path(settings.adapter_path).expanduser()).exists():
-        protected["the adapter"] = adapter
-    found = filter(None, map(find_files, settings.sources))
+    given = {"the source": settings.model, "the adapter": settings.adapter_path}
+    paths = {role: Path(name).expanduser() for role, name in given.items() if name}
+    check_clear(settings, {role: path for role, path in paths.items() if path.exists()}, written)
+
+
+def check_clear(text: DataSettings, read: dict[str, Path], written: list[Path]) -> None:
+    """Nothing that a job writes may overlap what it reads. read: by its role, in words."""
+    found = filter(None, map(find_files, text.sources))
     data = [path for local in found for path in ([local.root] if local.root else local.files)]
     for path in written:
-        destination.check_clear_of(path, protected)
-        for read in data:
-            destination.check_clear_of(path, {"the data": read})
+        destination.check_clear_of(path, {"the hub's cache": hub_cache()} | read)
+        for file in data:
+            destination.check_clear_of(path, {"the data": file})
 
 
 def _finished(

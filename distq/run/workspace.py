@@ -16,9 +16,9 @@ from distq.run.destination import flush
 class Workspace:
     """Rank 0's working files."""
 
-    def __init__(self, output: Path) -> None:
+    def __init__(self, output: Path, folder: Path | None = None) -> None:
         self.output = output
-        self.folder = places.work_folder(output)
+        self.folder = folder or places.work_folder(output)
         self._lock: int | None = None
 
     def make_folders(self) -> None:

@@ -1,7 +1,6 @@
 """The settings of `distq quantize`, and its presets."""
 
 import dataclasses
-import os
 import re
 from dataclasses import dataclass
 
@@ -14,10 +13,8 @@ from distq.settings.checks import (
     require_one_of,
     require_text,
 )
-from distq.settings.data import DataSettings
-from distq.settings.fleet import parse_fleet
 from distq.settings.gates import GateSettings
-from distq.settings.memory import MemorySettings
+from distq.settings.job import JobSettings
 from distq.settings.sizes import parse_sizes
 
 BITS = (2, 3, 4, 5, 6, 8)
@@ -102,7 +99,7 @@ def held_out_of(windows: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
+class QuantizeSettings(JobSettings, GateSettings):
     """One `distq quantize` job. Fields match the flags; None leaves the choice to distq."""
 
     model: str
@@ -126,9 +123,6 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     dtype: str | None = None
     time: str | None = None
     num_samples: int | None = None
-    sequence_length: int | None = None
-    batch_size: int = 2
-    seed: int = 123
     rotation: bool | None = None
     awq: bool | None = None
     range_search: bool | None = None
@@ -138,49 +132,35 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     anneal_steps: int | None = None
     tesseraq_steps: int | None = None
     distill_steps: int | None = None
-    revision: str | None = None
     adapter_path: str | None = None
     text_only: bool = False
     allow_misreading: bool = False
-    trust_remote_code: bool = False
-    overwrite: bool = False
     restart: bool = False
-    dry_run: bool = False
-    plan_for: str | None = None
     upload_repo: str | None = None
     public: bool | None = None
     parallel: str = "auto"
     backend: str = "mpi"
     shares: str | None = None
-    work_dir: str | None = None
 
     def __post_init__(self) -> None:
         require_one_of(self, PRESETS, "preset")
         require_one_of(self, BITS, "bits", "embed_bits", "head_bits")
         require_one_of(self, GROUP_SIZES, "group_size", "embed_group_size", "head_group_size")
         require_one_of(self, DTYPES, "dtype")
-        require_at_least(self, 0, "seed", "tesseraq_steps", "distill_steps", "target_bits")
+        require_at_least(self, 0, "tesseraq_steps", "distill_steps", "target_bits")
         require_at_least(self, 0, "anneal_steps")
         require_one_of(self, PARALLEL_MODES, "parallel")
         require_one_of(self, BACKENDS, "backend")
         require_one_of(self, ("affine", *FLOAT_MODES), "mode")
-        require_at_least(self, 1, "num_samples", "batch_size", "context")
-        require_at_least(self, 2, "sequence_length")
-        require_text(self, "model", "mlx_path", "adapter_path", "work_dir", "upload_repo")
-        self.check_data()
+        require_at_least(self, 1, "num_samples", "context")
+        require_text(self, "model", "mlx_path", "adapter_path", "upload_repo")
+        self.check_job()
         self.check_gates()
         self._check_size()
-        if self.plan_for is not None and not self.dry_run:
-            raise UsageError("--plan-for plans for machines that are not here. Add --dry-run.")
         if self.public is not None and self.upload_repo is None:
             raise UsageError("--public says who may see a repository. Add --upload-repo.")
-        _ = self.pins, self.target_bytes(1), self.memory_limits, self.pinned_shares
-        _ = (
-            self.seconds,
-            self.fit_bytes,
-            self.each_size,
-            self.plan_for and parse_fleet(self.plan_for),
-        )
+        _ = self.pins, self.target_bytes(1), self.pinned_shares
+        _ = self.seconds, self.fit_bytes, self.each_size
 
     def _check_size(self) -> None:
         fields = ("target_bits", "target_size", "fit", "sizes")
@@ -227,10 +207,6 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
         return tuple(map(int, self.shares.split(",")))
 
     @property
-    def spill_folder(self) -> str | None:
-        return self.work_dir and os.path.expanduser(self.work_dir)
-
-    @property
     def pins(self) -> list[tuple[str, int]]:
         """--layer-bits as (pattern, bits)."""
         pins = [entry.rpartition("=")[::2] for entry in self.layer_bits]
@@ -253,6 +229,11 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
         return self.recipe != Recipe(rotation=self.recipe.rotation) or self.allocates
 
     @property
+    def trains(self) -> bool:
+        """Whether distillation follows the pass."""
+        return bool(self.recipe.distill_steps or (self.time and self.distill_steps is None))
+
+    @property
     def has_target(self) -> bool:
         """Whether a size is asked for in place of --bits."""
         return self.target_bytes(1) is not None or self.fit is not None
@@ -267,7 +248,7 @@ class QuantizeSettings(DataSettings, GateSettings, MemorySettings):
     def recipe(self) -> Recipe:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Recipe)}
         overrides = {name: value for name, value in given.items() if value is not None}
-        is_light = self.preset == "balanced" and not (self.has_target or self.time)
+        is_light = self.preset == "balanced" and not self.has_target
         preset = _LIGHTER.get(self.block_precision.bits * is_light, PRESETS[self.preset])
         return dataclasses.replace(preset, **overrides)
 

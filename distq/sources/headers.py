@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -47,6 +48,15 @@ def read_header(file: Path) -> Header:
             f"{file} is damaged or unreadable: {first_line(error)}. {_AGAIN} "
             "In a Git clone, run: git lfs pull"
         ) from error
+
+
+def places_in(file: Path) -> Iterator[tuple[str, int, int]]:
+    """Each tensor's name, start and size. They follow one another up to the file's end."""
+    tensors = read_header(file).tensors
+    start = file.stat().st_size - sum(tensor.nbytes for tensor in tensors.values())
+    for name, tensor in tensors.items():
+        yield name, start, tensor.nbytes
+        start += tensor.nbytes
 
 
 def load_unnamed(file: IO[bytes]) -> tuple[dict[str, mx.array], dict[str, str]]:

@@ -15,6 +15,7 @@ from distq.cluster import transfers  # noqa: E402
 from distq.parallel import weights  # noqa: E402
 from distq.run.journal import Journal  # noqa: E402
 from distq.sources import reading  # noqa: E402
+from tests import tiny  # noqa: E402
 
 transfers._CHUNK = 50_000
 if os.environ["OMPI_COMM_WORLD_RANK"] != "0":
@@ -28,4 +29,5 @@ def failing(journal, name, *rest, write=Journal.write):
 
 
 Journal.write = failing
-sys.exit(main(sys.argv[2:]))
+with tiny.steps_for_seconds():
+    sys.exit(main(sys.argv[2:]))

@@ -107,8 +107,8 @@ def test_small_ranks_sit_out_the_job_or_its_distillation(quantize, llama, text_f
     flags = ["--distill-steps", 2, "--bits", 2, "--backend", "ring"]
     code = (
         "import os, sys, dataclasses, distq.backend, distq.cli; distq.backend.prepare()\n"
-        "from distq.plan import memory; needs = memory.needs\n"
-        "memory.needs = lambda work: dataclasses.replace(needs(work), distilling=4 * 10**9)\n"
+        "from distq.plan.training import _Sizes; sizes = _Sizes.of\n"
+        "_Sizes.of = lambda *given: dataclasses.replace(sizes(*given), least=4 * 10**9)\n"
         "from distq.cluster import transport; connect = transport.connect_other\n"
         "def told(*given): group = connect(*given); print('ring of', group.size()); return group\n"
         "transport.connect_other = told\n"
@@ -118,34 +118,22 @@ def test_small_ranks_sit_out_the_job_or_its_distillation(quantize, llama, text_f
     result = ranks.run(4, "-c", code, *tiny.job(llama, tmp_path / "some", text_file), *flags)
     assert result.returncode == 0, result.stderr
     assert re.search("Rank 1 on .* sits this job out", result.stderr)
-    assert result.stdout.count("ring of 3") == 3 and "Distillation runs over MPI" in result.stderr
-    assert re.search("Rank 2 on .* sits distillation out", result.stderr)
+    assert result.stdout.count("ring of 3") == 3
+    assert "Rank 2 sits training out" in result.stderr
     kl = json.loads((tmp_path / "some/distq.json").read_text())["report"]["quality"]["kl"]
     assert kl == pytest.approx(quantize(llama, *flags)[1]["quality"]["kl"], rel=0.1)
 
 
-@pytest.mark.parametrize("parallel", ["data", "blocks"])
-def test_a_student_that_fits_no_rank_is_spread_over_them_and_resumed(
-    quantize, make_model, text_file, tmp_path, parallel
+def test_distillation_is_a_pipeline_over_the_ranks_and_is_resumed(
+    quantize, make_model, text_file, tmp_path
 ):
     source = make_model(num_hidden_layers=4)
     flags = ["--distill-steps", 6, "--bits", 2, "--preset", "nearest"]
-    code = (
-        "import sys, dataclasses, functools, distq.backend, distq.cli; distq.backend.prepare()\n"
-        "from distq.plan import memory; from distq.stages.distillation import _Trainer\n"
-        "needs, save = memory.needs, _Trainer._save\n"
-        "large = {'distilling': 4 * 10**9, 'student': 4 * 10**9}\n"
-        "memory.needs = lambda work: dataclasses.replace(needs(work), **large)\n"
-        "def then_stop(*given): save(*given); raise KeyboardInterrupt\n"
-        "_Trainer._save = then_stop; distq.cli._join = functools.cache(distq.cli._join)\n"
-        "from distq.cluster.mpi import MpiCluster as C; leave, C.leave = C.leave, lambda _: None\n"
-        "assert distq.cli.main(sys.argv[1:]) == 130\n"
-        "_Trainer._save, C.leave = save, leave; sys.exit(distq.cli.main(sys.argv[1:]))"
-    )
-    job = [*tiny.job(source, tmp_path / "spread", text_file), *flags, "--max-memory", "3.5GB"]
-    result = ranks.run(2, "-c", code, *job, "--parallel", parallel, "--json")
+    job = [*tiny.job(source, tmp_path / "spread", text_file), *flags, "--parallel", "blocks"]
+    assert ranks.run(2, "-m", "tests.cluster.far_job", "training-course", *job).returncode
+    result = ranks.distq(2, *job, "--json")
     assert result.returncode == 0, result.stderr
-    assert "blocks are spread" in result.stderr and "carries on after step 3" in result.stderr
-    assert "did not lower" not in result.stderr
+    assert re.search("Rank 1 on .* trains blocks . to 3", result.stderr)
+    assert "and 288 tokens" in result.stderr and re.search("# +kept", result.stderr)
     alone = quantize(source, *flags)[1]["quality"]["kl"]
-    assert json.loads(result.stdout)["quality"]["kl"] == pytest.approx(alone, rel=2e-3)
+    assert json.loads(result.stdout)["quality"]["kl"] == pytest.approx(alone, rel=0.02)

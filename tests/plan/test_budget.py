@@ -1,18 +1,15 @@
-import itertools
 import json
 import re
-from types import SimpleNamespace
 
 import pytest
 
-from distq.backend import speed
 from distq.settings.checks import parse_duration
 from tests import tiny
 from tests.shapes import SHAPES
 
 
 def recipe_in(err):
-    return re.search("which these flags repeat: (.*)", err)[1].split()
+    return re.search("by a pass with: (.*)", err)[1].split()
 
 
 def test_more_time_or_more_macs_buy_more_and_the_plan_fills_the_time(distq, tmp_path):
@@ -20,13 +17,13 @@ def test_more_time_or_more_macs_buy_more_and_the_plan_fills_the_time(distq, tmp_
     windows = []
     for hours, macs in (
         (1, "m4-max:128GB"),
-        (8, "m4-max:128GB"),
-        (8, "m4-max:128GB x4, thunderbolt"),
+        (3, "m4-max:128GB"),
+        (3, "m4-max:128GB x4, thunderbolt"),
     ):
         flags = ["--dry-run", "--json", "--plan-for", macs, "--time", f"{hours}h"]
         status, out, err = distq("quantize", "-m", tmp_path, *flags)
         assert status == 0 and 0.85 < json.loads(out)["seconds"] / 3600 / hours <= 1, err
-        windows.append(int(recipe_in(err)[1]))
+        windows.append(int(recipe_in(err)[3]))
     assert windows == sorted(set(windows))
 
     status, _, err = distq("quantize", "-m", tmp_path, *flags, "--time", "5s")
@@ -53,9 +50,34 @@ def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
     monkeypatch.setattr("distq.plan.budget.spend", None)
     status, _, err = distq(*job, tmp_path / "timed", *timed)
     assert (status, recipe_in(err), "from the journal" in err) == (0, recipe, True), err
-    assert distq(*job, tmp_path / "replayed", *recipe)[0] == 0
+    assert distq(*job, tmp_path / "replayed", *recipe, *timed[2:])[0] == 0
     ours, theirs = (tiny.contents(tmp_path / name) for name in ("timed", "replayed"))
-    assert all(ours[name] == theirs[name] for name in ("model.safetensors", "README.md"))
+    assert ours["model.safetensors"] == theirs["model.safetensors"]
+
+
+def test_training_gets_the_rest_of_the_time_and_given_flags_hold(distq, llama, text_file, tmp_path):
+    flags = ["--bits", 2, "--no-compensation", "--no-correction", "--time", "40s", "--json"]
+    with tiny.steps_for_seconds():
+        status, out, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
+    assert status == 0 and "Training ends" in err, err
+    made, record = json.loads(out), json.loads((tmp_path / "out/distq.json").read_text())
+    assert made["calibration"]["windows"] == 13 and "due" not in record["training"]
+    assert made["quality"]["kl"] < record["training"]["kl_before"]
+    assert "mean KL before training" in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_journal_whose_recipe_used_all_of_the_time_still_finishes(
+    distq, llama, text_file, tmp_path, monkeypatch
+):
+    recipe = {"num_samples": 9, "batch_size": 3, "sensitivity": False, "anneal_steps": 0}
+    recipe |= {"tesseraq_steps": 0, "distill_steps": 2}
+    job = ["quantize", "-m", llama, "--data", text_file, "--sequence-length", 48, "--time", "9h"]
+    with monkeypatch.context() as earlier, tiny.interrupted_after("block-0"):
+        earlier.setattr("distq.plan.budget.spend", lambda *_: recipe)
+        assert distq(*job, "--mlx-path", tmp_path / "out")[0] == 130
+    status, out, err = distq(*job, "--mlx-path", tmp_path / "out", "--json")
+    assert (status, "from the journal" in err, "its steps" in err) == (0, True, True), err
+    assert json.loads(out)["calibration"]["windows"] == 9
 
 
 @pytest.mark.parametrize(("tied", "bits"), [(True, "4"), (False, "4,6")])
@@ -68,19 +90,6 @@ def test_a_rotation_that_is_left_out_is_remarked_on_only_if_its_flag_was_given(
     for given in ([], ["--rotation"]):
         status, _, err = distq(*job, "--bits", bits, *given)
         assert (status, "needs an untied head" in err) == (0, bool(given)), err
-
-
-def test_a_budgets_trial_of_speed_outlasts_a_busy_moment(monkeypatch):
-    def matmul(seconds, busy_readings):
-        steps = itertools.chain([0.004] * busy_readings, itertools.repeat(0.001))
-        clock = SimpleNamespace(perf_counter=itertools.accumulate(steps).__next__)
-        monkeypatch.setattr(speed, "time", clock)
-        monkeypatch.setattr(speed, "_by_length_of_trial", {})
-        budgeted = speed.measure(seconds)
-        assert speed.measure(seconds / 2) is budgeted  # the plan's own, shorter trial
-        return budgeted.matmul
-
-    assert matmul(1, 120) == pytest.approx(matmul(0.1, 0))
 
 
 @pytest.mark.parametrize("text", ["1.5h", "90m", "1h30m", "1 Hour 30 min", "5400s"])

@@ -10,10 +10,9 @@ import pytest
 
 from distq.backend import device, speed
 from distq.backend.speed import Speed
-from distq.checkpoint import places
 from distq.cluster import Cluster
 from distq.cluster.collectives import Link, owner_of
-from distq.plan import layouts, machines, memory, sharing, text
+from distq.plan import layouts, machines, sharing, text
 from distq.settings import QuantizeSettings
 from distq.sources.folder import ModelFolder
 from distq.tracing import window
@@ -177,18 +176,12 @@ def test_experts_that_no_token_reached_are_reported_and_sound(
     assert config["model.layers.0.block_sparse_moe.gate"]["bits"] == 8
 
 
-def test_distillation_that_cannot_fit_is_announced_first(
+def test_distillation_that_cannot_fit_is_refused_before_the_first_block(
     distq, llama, text_file, tmp_path, monkeypatch
 ):
-    needs = memory.needs
-    monkeypatch.setattr(memory, "needs", lambda w: dataclasses.replace(needs(w), distilling=10**13))
-    status, out, err = distq(
-        *tiny.job(llama, tmp_path / "o", text_file), "--distill-steps", 4, "--json"
-    )
-    assert (status, json.loads(out)["recipe"]["distill_steps"]) == (0, 0)
-    assert err.index("Distillation is left out") < err.index("Block  0")
-    log = places.log_file(tmp_path / "o").read_text()
-    assert "Distillation is left out" in log
+    monkeypatch.setattr("distq.plan.training._BYTES_PER_TUNED_WEIGHT", 10**9)
+    status, _, err = distq(*tiny.job(llama, tmp_path / "o", text_file), "--distill-steps", 4)
+    assert (status, "Training needs" in err, "Block  0" in err) == (1, True, False)
 
 
 ETHERNET, THUNDERBOLT = Link(0.11e9, 2e-4), Link(4e9, 5e-5)

@@ -7,11 +7,8 @@ import mlx.core as mx
 import pytest
 
 from distq.checkpoint.provenance import read_provenance
-from distq.methods import descent
-from distq.run.journal import Entry
 from distq.sources.folder import locate
 from distq.sources.identity import identity
-from distq.stages.distillation import Course
 from tests import tiny
 from tests.releases import record
 from tests.sources.saving import arrays_of, assert_same
@@ -70,15 +67,3 @@ def test_its_draft_head_moves_out_unless_that_would_lose_something(
         (old / "mtp.safetensors").unlink()
         assert distq(*record.JOB, "--mlx-path", old)[0] == 0
     assert_same(arrays_of(old.parent / "out-MTP"), HEAD)
-
-
-def test_a_distillation_that_was_saved_with_sums_for_moments_carries_on_as_it_would_have():
-    gradient, rates, straight = {"gain:w": mx.array([0.3, -2.0])}, {"gain": 0.1}, descent.Adam()
-    first = straight.stepped({"gain:w": mx.zeros(2)}, gradient, rates)
-    sums = {"2 gain:w": gradient["gain:w"], "3 gain:w": gradient["gain:w"] ** 2}
-    course = Course.from_entry(
-        Entry({"0 gain:w": first["gain:w"], **sums}, {"steps": 1, "least": 1})
-    )
-    later = {"gain:w": mx.array([-1.0, 0.1])}
-    found = course.adam.stepped(course.variables, later, rates)["gain:w"]
-    assert mx.allclose(found, straight.stepped(first, later, rates)["gain:w"])

@@ -29,11 +29,18 @@ def test_each_step_resumes_to_the_same_bytes(
     quantize, interrupt, llama, distq, text_file, tmp_path
 ):
     whole, _ = quantize(llama, *FULL, name="whole")
-    for last in ("survey-1", "plan", "embeddings", "block-0", "head", "distillation"):
+    for last in ("survey-1", "plan", "embeddings", "block-0", "head"):
         folder = interrupt(last, *FULL)
-    status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *FULL)
+    job, said = [*tiny.job(llama, tmp_path / "out", text_file), *FULL], ""
+    for last in ("training-part-1-1", "training-course", "training-course"):
+        with tiny.interrupted_after(last):
+            status, _, err = distq(*job)
+        assert status == 130
+        said += err
+    status, _, err = distq(*job)
     assert status == 0
-    assert err.count("from the journal") == 2 and "carries on after step 4" in err
+    assert said.count("from the journal") == 2 and "and 384 tokens" in err
+    assert not places.training_folder(tmp_path / "out").exists()
     assert tiny.contents(tmp_path / "out") == tiny.contents(whole)
     assert not folder.exists()
 

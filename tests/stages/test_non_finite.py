@@ -4,7 +4,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from distq.stages import student, sums_over_ranks
+from distq.stages import sums_over_ranks
 from tests import stock, tiny
 from tests.cli.test_quantize import edit_weights
 
@@ -65,12 +65,12 @@ def test_diverging_gradient_stages_are_dropped_and_reported(
     def diverged(terms, *rest):
         return average([({k: g * mx.nan for k, g in term.items()}, n) for term, n in terms], *rest)
 
-    for module in (sums_over_ranks, student):
-        monkeypatch.setattr(module, "average", diverged)
+    monkeypatch.setattr(sums_over_ranks, "average", diverged)
+    monkeypatch.setattr("distq.methods.distillation.at_logits", lambda logits, _: logits * mx.nan)
     flags = ["--tesseraq-steps", 1, "--distill-steps", 1]
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
     assert status == 0
-    assert "the tesseraq loss is not finite" in err and "Distillation did not lower" in err
+    assert "the tesseraq loss is not finite" in err and "not kept" in err
     assert all_finite(tmp_path / "out")
 
 

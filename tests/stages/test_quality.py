@@ -7,6 +7,7 @@ import pytest
 from mlx_lm import load
 
 from distq.methods import tesseraq
+from distq.methods.distillation import Tuning
 from distq.sources.folder import locate
 from tests import stock, tiny
 
@@ -49,16 +50,16 @@ def test_a_stage_that_harms_a_block_is_dropped(quantize, llama, monkeypatch):
 
 @pytest.mark.bytewise
 def test_distillation_that_does_harm_stops_at_its_first_check(quantize, llama, monkeypatch):
-    steps = []
+    steps, stepped = set(), Tuning.stepped
 
-    def wild(step, _):
-        steps.append(step)
-        return dict.fromkeys(["stretch", "shift", "gain"], 5.0)
+    def wild(tuning, gradients, step, _):
+        steps.add(step)
+        return stepped(tuning, gradients, step, 5000)
 
     fast, _ = quantize(llama, name="fast")
-    monkeypatch.setattr("distq.stages.distillation._rates", wild)
+    monkeypatch.setattr(Tuning, "stepped", wild)
     harmed, _ = quantize(llama, "--distill-steps", 5)
-    assert steps == [0, 1, 2]
+    assert steps == {0, 1, 2}
     assert (harmed / "model.safetensors").read_bytes() == (fast / "model.safetensors").read_bytes()
 
 

@@ -43,11 +43,13 @@ def write(
     name: str | None, reports: list[VerifyReport], listener: Listener, held_out: bool = False
 ) -> None:
     """held_out: the figures are a job's own, from the windows that it held out."""
-    if name is None:
-        return
+    if name is not None:
+        save(name, render(reports, held_out), listener)
+
+
+def save(name: str, html: str, listener: Listener) -> None:
     path = _path(name)
     partial = path.with_name(f".distq-page-{os.getpid()}")
-    html = render(reports, held_out)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(html, "utf-8")
@@ -60,6 +62,10 @@ def write(
 
 
 def render(reports: list[VerifyReport], held_out: bool) -> str:
+    return filled("page.html", reports=reports, held_out=held_out)
+
+
+def filled(template: str, **facts: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(
             lambda name: (resources.files(__name__) / name).read_text("utf-8")
@@ -69,9 +75,8 @@ def render(reports: list[VerifyReport], held_out: bool) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template("page.html").render(
-        reports=reports,
-        held_out=held_out,
+    page = environment.get_template(template).render(
+        **facts,
         version=distq.__version__,
         date=datetime.now(UTC).date().isoformat(),
         scale=VERDICTS,

@@ -1,0 +1,1 @@
+"""The steps of `distq improve`, which trains a finished checkpoint to match its source."""

@@ -1,0 +1,98 @@
+"""Score the student on held-out text, and let it replace the checkpoint if it is better."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distq.calibration import overlap
+from distq.calibration.corpus import Corpus
+from distq.evaluate import wording
+from distq.evaluate.quality import Quality, summarize
+from distq.evaluate.scores import Scores
+from distq.events import Info
+from distq.sources.folder import locate
+from distq.tracing.spill import SpillMap
+from distq.training import result
+from distq.training.course import Course, is_better
+from distq.training.preparation import Training
+from distq.training.result import Improved
+
+_BAR = 20  # characters, for the KL at the start
+
+
+@dataclass(frozen=True)
+class Judge:
+    """held_out: the text that gives the figures. windows: its own, and then a second kind's.
+
+    kinds: of each window. marks: of them all. reference: see `Trainer`.
+    """
+
+    job: Training
+    held_out: Corpus
+    windows: np.ndarray
+    kinds: list[str]
+    marks: str
+    reference: SpillMap
+
+    @staticmethod
+    def of(job: Training) -> "Judge":
+        texts = [text for name in ("held-out", "second-kind") if (text := job.journal.text(name))]
+        corpora, marks = zip(*texts, strict=True)
+        windows = np.concatenate([corpus.windows for corpus in corpora if corpus.windows.size])
+        kinds = [k for one in corpora for k in one.kinds or [one.name] * len(one.windows)]
+        reference = job.trainer.reference(windows)
+        return Judge(job, corpora[0], windows, kinds, overlap.joined(*marks), reference)
+
+    def scores(self) -> Scores:
+        return self.job.trainer.scores(self.windows, self.reference)
+
+    def quality(self, scores: Scores) -> Quality:
+        own = Scores(scores.windows[: len(self.held_out.windows)], compared=True)
+        return replace(summarize(own), kl_by_text=summarize(scores, self.kinds).kl_by_text)
+
+    def opening(self, course: Course) -> str:
+        start = f"a held-out KL of {course.curve[0].kl:.4f}"
+        if not course.steps:
+            return f"Training starts from {start}. If it stops, the same command carries on."
+        return (
+            f"Training carries on after {wording.duration(course.seconds)} and {course.tokens:,} "
+            f"tokens, which took {start} to {course.best.kl:.4f}."
+        )
+
+    def checked(self, best: Scores, course: Course) -> tuple[Scores, Course]:
+        """best: the checkpoint's scores. Returns those that it has afterwards."""
+        job, scores = self.job, self.scores()
+        kept = is_better(scores, best, len(self.held_out.windows), self.kinds)
+        course = course.checked(kl := self.quality(scores).kl, kept)
+        lot = job.journal.text(f"lot-{course.lots % 2}")
+        if kept:
+            job.journal.cluster.lead(lambda: self._keep(scores, course, lot[1] if lot else ""))
+        share = np.nan_to_num(kl / max(course.curve[0].kl, 1e-12), nan=2, posinf=2)
+        job.report(
+            Info(
+                f"{wording.duration(course.seconds):>8} {course.tokens:>11,} tokens  held-out KL "
+                f"{kl:.4f} {'#' * round(_BAR * min(share, 1.25)):<{_BAR}} "
+                f"{'kept' if kept else 'not kept'}"
+            )
+        )
+        return scores if kept else best, course
+
+    def result(self, best: Scores, course: Course, ended: str) -> Improved:
+        return Improved(
+            checkpoint=str(self.job.workspace.output),
+            source=self.job.found.source.name,
+            seconds=round(course.seconds, 1),
+            tokens=course.best.tokens,
+            kl_before=course.curve[0].kl,
+            held_out=self.held_out.identity(),
+            quality=self.quality(best),
+            curve=course.curve,
+            ended=ended,
+        )
+
+    def _keep(self, scores: Scores, course: Course, trained: str) -> None:
+        job, marks = self.job, overlap.joined(self.job.found.marks, self.marks, trained)
+        record = result.with_figures(job.record, self.result(scores, course, ""), marks)
+        arrays = job.journal.stored(job.trainer.line.runs[-1].stop, course)
+        output = locate(str(job.workspace.output))
+        result.write(output, arrays, record, job.workspace, job.settings.trust_remote_code)

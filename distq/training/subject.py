@@ -1,0 +1,125 @@
+"""Find the checkpoint that is to be trained and its source, and refuse a wrong pair early."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from distq.checkpoint.provenance import Provenance, read_provenance
+from distq.errors import DistqError, UsageError
+from distq.evaluate.subjects import find_subjects
+from distq.events import Listener, ignore
+from distq.methods.affine import rows_of
+from distq.methods.weights import is_float
+from distq.run import destination, start
+from distq.settings import VerifySettings
+from distq.settings.improve import ImproveSettings
+from distq.sources import reading
+from distq.sources.folder import ModelFolder, locate
+from distq.sources.identity import folder_digest, identity
+from distq.tracing.model import TracedModel
+
+_SAMPLED_ROWS, _LEAST_LIKENESS = 64, 0.5
+
+
+@dataclass(frozen=True)
+class Subject:
+    """folder: the output, if an earlier run wrote it, or else the checkpoint that was given.
+
+    origin: the digest of what training began with. marks: of the text that it has seen so far.
+    """
+
+    folder: ModelFolder
+    source: ModelFolder
+    record: Provenance | None
+    origin: str
+    marks: str
+
+
+def find(settings: ImproveSettings, report: Listener) -> Subject:
+    given, output = locate(settings.checkpoint), settings.output
+    if "quantization" not in given.config:
+        raise UsageError(
+            f"{settings.checkpoint} is not a quantized MLX checkpoint. Make one with distq "
+            "quantize, whose --time trains it too."
+        )
+    record = read_provenance(given.path)
+    if record is None and settings.source is None:
+        raise UsageError(f"{settings.checkpoint} does not record its source. Pass --source MODEL.")
+    shared = ("checkpoint", "source", "revision", "data", "text_field", "trust_remote_code")
+    asked = VerifySettings(**{name: getattr(settings, name) for name in shared})
+    found = find_subjects(asked, report)
+    source = found.source
+    assert source is not None
+    if source.path == given.path:
+        raise UsageError("--source is the checkpoint itself. Give the model that it was made from.")
+    if record and identity(source)["model"] != record.job["model"]:
+        raise UsageError(
+            f"{source.name} is not the model that {settings.checkpoint} was made from, "
+            f"{record.source}, or has changed since. Give --source that model, as it was."
+        )
+    if settings.dry_run:
+        return Subject(given, source, record, "", found.marks)
+    in_place = output.exists() and output.samefile(given.path)
+    read = {"the source": source.path} | ({} if in_place else {"the checkpoint": given.path})
+    start.check_clear(settings, read, [output])
+    given.fetch_weights()
+    origin = (_origin_of(output) if in_place else None) or folder_digest(given)
+    if in_place or _origin_of(output) == origin:
+        destination.check_replaceable(output, overwrite=True)
+        marks = find_subjects(replace(asked, checkpoint=str(output)), ignore).marks
+        return Subject(locate(str(output)), source, read_provenance(output), origin, marks)
+    destination.check_replaceable(output, settings.overwrite)
+    return Subject(given, source, record, origin, found.marks)
+
+
+def _origin_of(output: Path) -> str | None:
+    record = read_provenance(output) if output.is_dir() else None
+    return record.training.get("origin") if record else None
+
+
+def trained_names(checkpoint: TracedModel, source: TracedModel) -> frozenset[str]:
+    """The blocks' affine scales and biases, the norms, and routers that are not quantized.
+
+    A source's own few-bit values stay, as does an array that the files hold in another form.
+    """
+    network, release = checkpoint.network, reading.released(checkpoint.folder)
+    with mx.stream(mx.cpu):
+        stored, exact = checkpoint.files.open(release), source.files.exact()
+        sets: list[tuple[str, ...]] = [
+            (f"{path}.scales", f"{path}.biases")
+            for path, precision in network.precisions_in(stored).items()
+            if network.part_of(path) is not None and precision != exact.get(path)
+            if precision.mode == "affine" and network.layers[path].kind != "table"
+        ]
+        layers = network.layers.values()
+        experts = {(one.part, one.shape[0]) for one in layers if one.kind == "experts"}
+        for name, array in stored.items():
+            if name.endswith(".weight") and is_float(array):
+                is_router = array.ndim == 2 and (network.part_of(name), len(array)) in experts
+                sets += [(name,)] if array.ndim == 1 or is_router else []
+
+        def is_as_held(name: str) -> bool:
+            held = release.arrays.get(name)
+            return held is not None and bool(mx.array_equal(held, stored[name]))
+
+        return frozenset(name for names in sets if all(map(is_as_held, names)) for name in names)
+
+
+def require_alike(checkpoint: TracedModel, source: TracedModel) -> None:
+    """For a checkpoint without a record. Rounding and AWQ's scales keep most weights' signs."""
+    ours, theirs = checkpoint.files.open(), source.files.open()
+    layers = {p: one for p, one in checkpoint.network.layers.items() if one.kind == "linear"}
+    likeness = 0.0
+    if checkpoint.network.shapes == source.network.shapes:
+        path = max(layers, key=lambda p: math.prod(layers[p].shape) * (layers[p].part is not None))
+        rows, width = slice(_SAMPLED_ROWS), layers[path].shape[-1]
+        with mx.stream(mx.cpu):
+            one, other = (rows_of(arrays, path, width, rows) for arrays in (ours, theirs))
+            likeness = float((one * mx.sign(other)).sum() / mx.abs(one).sum())
+    if not likeness > _LEAST_LIKENESS:
+        raise DistqError(
+            f"The weights of {checkpoint.folder.name} are not rounded from those of "
+            f"{source.folder.name}. Give --source the model that it was made from."
+        )

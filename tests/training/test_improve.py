@@ -1,0 +1,229 @@
+"""`distq improve`, with stock mlx-lm as the judge."""
+
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm import convert
+from tokenizers import Tokenizer
+
+import distq as api
+from distq.checkpoint import places
+from distq.methods import distillation
+from distq.sources.headers import read_header
+from distq.training import course
+from distq.training.course import Course
+from distq.training.student import Student
+from tests import ranks, stock, tiny
+from tests.shapes import SHAPES
+
+
+@pytest.fixture(autouse=True)
+def a_second_a_step():
+    with tiny.steps_for_seconds():
+        yield
+
+
+@pytest.fixture(scope="module")
+def converted(make_model, tmp_path_factory):
+    """A source, and what `mlx_lm.convert` makes of it at 2 bits."""
+
+    def make(model_type="llama", **changes):
+        source, folder = make_model(model_type, **changes), tmp_path_factory.mktemp("plain") / "q2"
+        convert(str(source), str(folder), quantize=True, q_bits=2)
+        return source, folder
+
+    return make
+
+
+def job(source, checkpoint, text, seconds):
+    return [
+        *("improve", checkpoint, "--source", source, "--data", text),
+        *("--sequence-length", 32, "--time", f"{seconds}s"),
+    ]
+
+
+def fresh_kl(source, checkpoint):
+    tokens = Tokenizer.from_file(str(source / "tokenizer.json")).encode(tiny.prose(2000, 9)).ids
+    return stock.kl(source, checkpoint, np.array(tokens[:1024]).reshape(-1, 32))
+
+
+def arrays(folder):
+    return mx.load(str(folder / "model.safetensors"))
+
+
+def test_the_gradient_at_the_logits_is_that_of_the_kl_with_the_rest_as_one_token():
+    source, ours = (3 * mx.random.normal((5, 300), key=mx.random.key(seed)) for seed in (0, 1))
+    tokens, wanted = distillation.predictions(source)
+
+    def kl(logits):
+        own = mx.take_along_axis(mx.softmax(logits, -1), tokens, -1)
+        p, q = (mx.concatenate([a, 1 - a.sum(-1, keepdims=True)], -1) for a in (wanted, own))
+        return -(p * mx.log(q)).sum()
+
+    found = distillation.at_logits(ours, [tokens, wanted])
+    assert mx.allclose(found, mx.grad(kl)(ours), atol=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_another_tools_checkpoint_gains_and_keeps_its_codes_and_layout(
+    distq, converted, text_file, tmp_path, model_type
+):
+    source, plain = converted(model_type)
+    before, page = tiny.contents(plain), tmp_path / "page.html"
+    status, out, err = distq(*job(source, plain, text_file, 24), "--json", "--report", page)
+    assert status == 0, err
+    made, better = json.loads(out), plain.with_name("q2-improved")
+    assert (made["seconds"], made["ended"]) == (24, "its time is up")
+    assert tiny.contents(plain) == before and "<polyline" in page.read_text()
+    assert made["quality"]["kl"] < made["kl_before"] and len(made["quality"]["kl_by_text"]) == 2
+    assert fresh_kl(source, better) < 0.95 * fresh_kl(source, plain)
+    assert read_header(better / "model.safetensors") == read_header(plain / "model.safetensors")
+    one, other = arrays(plain), arrays(better)
+    changed = {name for name in one if not mx.array_equal(one[name], other[name])}
+    assert {one[name].dtype for name in changed} == {mx.bfloat16}
+    assert {n for n in one if n.endswith(".scales") and ".layers." in n} <= changed
+    assert distq("verify", better, "--data", text_file, "--sequence-length", 32)[0] == 0
+
+    status, out, err = distq(*job(source, plain, text_file, 1), "--json")
+    assert json.loads(out)["curve"] == made["curve"] and "carries on after" in err
+    status, out, err = distq(*job(source, plain, text_file, 27), "--json")
+    assert json.loads(out)["curve"][-1]["tokens"] > made["curve"][-1]["tokens"], err
+
+
+def test_steps_that_do_harm_are_never_kept_and_training_says_why_it_ends(
+    quantize, llama, text_file, monkeypatch
+):
+    out, _ = quantize(llama, "--bits", 3)
+    before = (out / "model.safetensors").read_bytes()
+    monkeypatch.setattr(distillation, "_RATES", dict.fromkeys(distillation._RATES, 50.0))
+    monkeypatch.setattr(course, "_STEPS_TO_WAIT", 8)
+    monkeypatch.setattr("distq.training.clock._ROUND_SECONDS", 4)
+    monkeypatch.setattr("distq.training.clock._LOT_SECONDS", 20)
+    made = api.improve(checkpoint=out, mlx_path=out, time="1h", data=text_file, sequence_length=32)
+    assert "stopped paying" in made.ended and made.tokens == 0
+    assert (out / "model.safetensors").read_bytes() == before
+
+
+def test_a_gain_must_exceed_its_noise_and_cost_no_kind_of_text():
+    def scores(kl):
+        return course.Scores([np.rec.fromarrays([row], names="kl") for row in kl], True)
+
+    draws, kinds = np.random.default_rng(0), ["prose"] * 6 + ["code"] * 2
+    old, noise = np.ones((8, 256)), draws.normal(0, 0.3, (8, 256))
+    noise -= noise.mean(1, keepdims=True)
+    costly = np.array([-0.2] * 6 + [0.01] * 2)[:, None]
+    found = [
+        course.is_better(scores(old + noise + change), scores(old), 6, kinds)
+        for change in (-0.1, -0.002, costly, np.nan)
+    ]
+    assert found == [True, False, False, False]
+
+
+def test_training_goes_on_while_it_gains_and_not_where_nothing_was_lost():
+    def after(*kls):
+        made = Course(1).checked(kls[0], True)
+        for kl in kls[1:]:
+            made = made.after(100, np.zeros((1, 1)), 0).checked(kl, kl < made.best.kl)
+        return made.stall()
+
+    assert after(0.5, 0.45, 0.44, 0.43, 0.42, 0.41) is None
+    assert "stopped paying" in after(0.5, 0.45, 0.449, 0.451, 0.448)
+    assert "nothing to gain" in after(0.0005)
+
+
+def test_a_wrong_pair_or_output_is_refused_and_nothing_is_written(
+    distq, converted, make_model, quantize, text_file, tmp_path
+):
+    (source, plain), out = converted(), tmp_path / "better"
+    other = shutil.copytree(source, tmp_path / "other")
+    weights = arrays(source)
+    mx.save_safetensors(str(other / "model.safetensors"), {n: a[::-1] for n, a in weights.items()})
+    ours, _ = quantize(source)
+    for arguments, said in (
+        ([plain], "Pass --source"),
+        ([plain, "--source", other], "not rounded from"),
+        ([ours, "--source", other], "is not the model that"),
+        ([source], "not a quantized MLX checkpoint"),
+        ([plain, "--source", source, "--mlx-path", ours], "--overwrite"),
+        ([plain, "--source", source, "--mlx-path", source, "--overwrite"], "overlaps the source"),
+        ([ours, "--max-memory", "1MB"], "Training needs"),
+    ):
+        status, _, err = distq("improve", "--mlx-path", out, "--time", "1m", *arguments)
+        assert status in (1, 2) and said in err, err
+        assert not out.exists() and not places.training_folder(out).exists()
+
+
+def test_a_little_text_is_taken_again_beside_the_sources_own(distq, converted, tmp_path):
+    (text := tmp_path / "little.txt").write_text(tiny.prose(400, seed=0))
+    status, _, err = distq(*job(*converted(), text, 16))
+    assert (status, "The text is used up" in err) == (0, True), err
+
+
+def test_arrays_that_wait_on_disk_and_experts_that_take_turns_are_trained(
+    distq, converted, text_file, monkeypatch
+):
+    source, plain = converted("mixtral")
+    monkeypatch.setattr("distq.tracing.spill.Budget.take", lambda *_: False)
+    read = Student.read
+    monkeypatch.setattr("distq.training.student.Student.read", lambda *a: read(*a[:-1], 1))
+    assert distq(*job(source, plain, text_file, 16))[0] == 0
+    name = "model.layers.0.block_sparse_moe.switch_mlp.up_proj.scales"
+    moved = arrays(plain)[name] != arrays(plain.with_name("q2-improved"))[name]
+    assert moved.any((1, 2)).all()
+
+
+def test_two_ranks_train_a_far_checkpoint_and_one_carries_on(distq, converted, text_file):
+    source, plain = converted(num_hidden_layers=4)
+    asked = [*job(source, plain, text_file, 24), "--json"]
+    done = ranks.run(2, "-m", "tests.cluster.far_job", "-", *asked)
+    assert done.returncode == 0 and "Rank 1 on" in done.stderr, done.stderr
+    made, better = json.loads(done.stdout), plain.with_name("q2-improved")
+    assert fresh_kl(source, better) < 0.95 * fresh_kl(source, plain)
+    one, other = arrays(plain), arrays(better)
+    for name in (f"model.layers.{index}.mlp.up_proj.scales" for index in range(4)):
+        assert not mx.array_equal(one[name], other[name])
+    again = json.loads(distq(*job(source, plain, text_file, 1), "--json")[1])
+    assert again["quality"]["kl"] == pytest.approx(made["quality"]["kl"], rel=1e-3)
+
+
+@pytest.mark.parametrize("stops", [2, pytest.param(10, marks=pytest.mark.slow)])
+def test_a_stop_at_any_moment_leaves_a_checkpoint_that_is_no_worse(converted, text_file, stops):
+    (source, plain), draws = converted(), random.Random(0)
+    start, log = fresh_kl(source, plain), places.log_file(plain)
+    asked = [*job(source, plain, text_file, 600), "--mlx-path", plain]
+    quick = "from distq.training import clock; clock._LOT_SECONDS, clock._ROUND_SECONDS = 3, 0.2"
+    code = f"import sys, distq.cli; distq.backend.prepare(); {quick}; sys.exit(distq.cli.main())"
+    for stop in range(stops):
+        with subprocess.Popen([sys.executable, "-c", code, *map(str, asked)]) as process:
+            while not log.exists() or log.read_text().count("a held-out KL of") <= stop:
+                assert process.poll() is None
+                time.sleep(0.05)
+            time.sleep(draws.uniform(0, 2.5))
+            process.send_signal((signal.SIGINT, signal.SIGKILL)[stop % 2])
+        assert fresh_kl(source, plain) <= start
+
+
+@pytest.mark.parametrize(
+    ("name", "macs", "count"),
+    [("Llama-3-8B", "m4-pro:32GB", 1), ("Llama-3-70B", "m4-max:64GB x4, ethernet", 4)],
+)
+def test_real_sizes_are_planned_in_memory(distq, tmp_path, name, macs, count):
+    for folder, more in (("source", {}), ("q4", {"quantization": {"bits": 4, "group_size": 64}})):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "config.json").write_text(json.dumps(SHAPES[name][1] | more))
+        tiny.save_tokenizer(tmp_path / folder)
+    flags = ["--source", tmp_path / "source", "--dry-run", "--plan-for", macs, "--json"]
+    status, out, err = distq("improve", tmp_path / "q4", "--time", "8h", *flags)
+    assert (status, "tokens an hour" in err) == (0, True), err
+    planned = json.loads(out)["ranks"]
+    assert [(r["spilled_bytes"], r["peak_bytes"] < r["max_memory_bytes"]) for r in planned] == [
+        (0, True)
+    ] * count
