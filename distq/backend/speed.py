@@ -10,7 +10,7 @@ import numpy as np
 
 from distq.backend import device
 
-_CHAIN, _LEAST_TRIALS, _TRIALS_A_SECOND = 100, 5, 130
+_CHAIN, _LEAST_TRIALS, _TRIALS_A_SECOND = 100, 5, 40
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-WIDEST_PANEL = 256
 MOST_GREAT_DIRECTIONS = 64
 _DAMPING_TRIES = 8
 
@@ -137,9 +136,14 @@ def factorise(hessian: mx.array) -> Factors:
     raise FloatingPointError("its input statistics cannot be factorised")
 
 
+def widest_panel(of_a_stack: bool) -> int:
+    """A wide one spares waits for the device. A stack shares those, and so spares the host."""
+    return 192 if of_a_stack else 512
+
+
 def _ordered(hessian: mx.array, order: mx.array) -> Triangle:
     """In quarters, so that there is never a whole copy."""
-    if order.shape[-1] <= WIDEST_PANEL:
+    if order.shape[-1] <= widest_panel(hessian.ndim == 3):
         return reorder(hessian, order, order)
     half = -(-order.shape[-1] // 32) * 16
     first, second = order[..., :half], order[..., half:]
@@ -152,7 +156,7 @@ def _ordered(hessian: mx.array, order: mx.array) -> Triangle:
 
 def _cholesky(matrix: Triangle) -> tuple[Triangle, Triangle]:
     """L, and L with its panels inverted."""
-    if isinstance(matrix, mx.array) and matrix.shape[-1] <= WIDEST_PANEL:
+    if isinstance(matrix, mx.array) and matrix.shape[-1] <= widest_panel(matrix.ndim == 3):
         return _panel(matrix)
     split = halves(matrix, 16)
     first, first_inverse = _cholesky(split.first)

@@ -138,10 +138,12 @@ def _with_inverses(lower: Triangle, inverse: Triangle, step: int) -> Triangle:
     return mx.where(_within_steps(lower.shape[-1], step), inverse, lower)
 
 
+@functools.cache
 def _within_steps(width: int, step: int) -> mx.array:
     return mx.array(np.equal.outer(*[np.arange(width) // step] * 2))
 
 
+@functools.cache
 def _before_steps(width: int, step: int) -> mx.array:
     return mx.array(np.greater.outer(*[np.arange(width) // step] * 2))
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from distq.backend.speed import Speed
 from distq.cluster.collectives import Link
 from distq.methods import admm
-from distq.methods.cholesky import WIDEST_PANEL
+from distq.methods.cholesky import widest_panel
 from distq.methods.gptq import COLUMNS_IN_A_WAIT, columns_in_a_step
 from distq.methods.rounding import ROW_CHUNKS, WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
 from distq.methods.tesseraq import HELD_OUT_CHECKS, SOFT_SHARES
@@ -215,9 +215,10 @@ def _statistics(work: Work, one: SetShape) -> Cost:
 
 
 def _factorising(one: SetShape) -> Cost:
-    panels = 2 ** math.ceil(math.log2(max(one.inputs / WIDEST_PANEL, 1)))
-    each = Cost(passes=30 * one.inputs**2, host=40 * one.inputs * WIDEST_PANEL)
-    flop, waits = one.inputs**3 / 2, 4 * panels * _sweeps(one)
+    widest = widest_panel(bool(one.experts))
+    panels = 2 ** math.ceil(math.log2(max(one.inputs / widest, 1)))
+    each = Cost(passes=30 * one.inputs**2, host=40 * one.inputs**2 / panels)
+    flop, waits = one.inputs**3 / 2, (3 * panels + 12) * (_sweeps(one) if one.experts else 1)
     if one.experts:
         return one.experts * (each + Cost(flop)) + Cost(waits=waits)
     return each + Cost(own_flop=flop, waits=waits)

@@ -22,7 +22,7 @@ from distq.tracing.streams import Stream
 from distq.tracing.trees import arrays_of, map_arrays
 
 _SHORTEST = 64
-_NOISE = 2**24
+_NOISE, _SMALLEST_PIECE = 2**24, 2**18
 _TRACED = 11  # a prime, so that no other axis is taken for the tokens'
 
 
@@ -40,7 +40,8 @@ def measure(network: Network, length: int, gradients: bool) -> Peaks:
     kinds = dict(_kinds(network, length)).values()
     while lengths:
         n = lengths.pop()
-        found.append(np.max([_peaks(_at(n, stream), gradients) for stream in kinds], axis=0))
+        piece = _SMALLEST_PIECE * n**2 // length**2
+        found.append(np.max([_peaks(_at(n, one), gradients, piece) for one in kinds], axis=0))
         ahead = _extrapolated(found, len(lengths))
         is_ample = found[-1].max() * 4 ** len(lengths) < device.room() // 4
         if len(found) > 1 and (is_ample or _extrapolated(found, 1).max() > 0.8 * device.room()):
@@ -80,7 +81,7 @@ def _at(length: int, stream: Stream) -> Stream:
     return replace(stream, tokens={0: tokens}, states={0: state}, length=length)
 
 
-def _peaks(stream: Stream, gradients: bool) -> tuple[int, int]:
+def _peaks(stream: Stream, gradients: bool, piece: int) -> tuple[int, int]:
     network = stream.network
     weights: Loaded = {
         name: Experts(shape, network.experts_in_a_run, functools.partial(_experts, shape))
@@ -89,7 +90,7 @@ def _peaks(stream: Stream, gradients: bool) -> tuple[int, int]:
         for name, shape in _shapes(network, stream.index).items()
     }
     mx.eval(arrays_of(weights), arrays_of(stream.states[0]))
-    network.splits, before = Splits(piece_bytes=0), mx.get_active_memory()
+    network.splits, before = Splits(piece_bytes=piece), mx.get_active_memory()
     queued = mx.set_memory_limit(1)  # MLX allocates ahead only where there is room, so not here
     try:
         device.restart_peak()

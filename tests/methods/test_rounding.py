@@ -53,7 +53,7 @@ def awq_scales(weight, importance, margin=0, powers_of_two=False):
 
 @pytest.fixture(autouse=True)
 def several_panels(monkeypatch, fused):
-    monkeypatch.setattr(cholesky, "WIDEST_PANEL", 40)
+    monkeypatch.setattr(cholesky, "widest_panel", lambda _: 40)
     monkeypatch.setattr(gptq, "_TILE", 16)
 
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from distq import backend
-from distq.checkpoint.places import transcript_file, work_folder
+from distq.checkpoint.places import training_folder, transcript_file, work_folder
 from distq.cli.flags import add_timeout
 from distq.cli.job_flags import add_job_flags, read_job
 from distq.cli.launch.hostfile import Host, read_hostfile
@@ -88,7 +88,8 @@ def start(options: argparse.Namespace) -> int:
                 status = mpirun.run(ranks.line(["verify", *_verify_flags(job, outputs), timeout]))
                 return status or _sample(settings, outputs[0])
         # Without a journal the job never began: its input is at fault, and would be again.
-        if status in _FINAL_STATUSES or not any(work_folder(one).exists() for one in outputs):
+        journals = (place(one) for one in outputs for place in (work_folder, training_folder))
+        if status in _FINAL_STATUSES or not any(map(Path.exists, journals)):
             break
         if attempt < options.retries:
             remark(f"\nThe job failed. Resuming, retry {attempt + 1} of {options.retries}.")
