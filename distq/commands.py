@@ -14,17 +14,18 @@ import numpy as np
 from distq import improvement
 from distq import job as quantization
 from distq.backend import device, kernels
-from distq.checkpoint import family, places, upload
+from distq.checkpoint import card, family, places, upload
 from distq.checkpoint.provenance import read_provenance
 from distq.cluster import Cluster
-from distq.evaluate import marks
+from distq.evaluate import marks, wording
+from distq.evaluate.replies import differences
 from distq.evaluate.report import VerifyReport
 from distq.evaluate.review import Reviewer
 from distq.events import Info, Listener, Notice, labelled
 from distq.parallel.weights import SharedModel
 from distq.plan import budget, fit, text
 from distq.plan.forecast import Forecast
-from distq.run import draft_head, ladder, migration, rescoring, start
+from distq.run import draft_head, ladder, log, migration, rescoring, start
 from distq.run.log import RunLog
 from distq.run.output import Finished
 from distq.run.preparation import Prepared, planned, prepare
@@ -35,6 +36,7 @@ from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
 from distq.sources import misreadings
 from distq.sources.folder import ModelFolder, locate, locate_source
+from distq.sources.tokenizer import load_tokenizer
 from distq.stages import experts, rotation
 from distq.training.clock import Until
 from distq.training.journal import TrainingJournal
@@ -65,7 +67,7 @@ def dry_run(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> d
             fit.resolved(text.resolved(one, source), source, r)
             for one, r in zip(sizes.values(), reports, strict=True)
         ]
-        recipe = {} if settings.time is None else budget.spend(asked, source, None)
+        recipe = {} if settings.time is None else budget.spend(asked, source)
         plans = planned(asked, recipe, source, reports, [None] * len(asked))
         return {one.mlx_path: plan.forecast for one, plan in plans}
 
@@ -95,7 +97,11 @@ def quantize(settings: QuantizeSettings, cluster: Cluster, report: Listener) -> 
 
         def concluded(job: Claimed, made: QuantizeReport) -> Result:
             findings, output = made.findings(job.settings), job.workspace.output
+            if settings.report and made.quality.replies and not job.settings.trains:
+                findings = replace(findings, replies=log.last_replies(output))
             review = reviewer.review(findings, locate(str(output)), window, report)
+            if checks := wording.behaviour_rows(review.behaviour):
+                card.set_section(output, card.CHECKS, card.checks(checks, review.failures))
             return Result(made, review, folder)
 
         return [
@@ -109,15 +115,17 @@ def _claim(
 ) -> Claimed:
     output = Path(settings.mlx_path).expanduser().resolve()
     workspace = held.enter_context(contextlib.closing(Workspace(output)))
-    log = held.enter_context(RunLog(output, report))
-    return Claimed(
-        settings, workspace, log, cluster.lead(lambda: start.check(settings, workspace, log))
-    )
+    run_log = held.enter_context(RunLog(output, report))
+    begun = cluster.lead(lambda: start.check(settings, workspace, run_log))
+    return Claimed(settings, workspace, run_log, begun)
 
 
 def _published(job: Prepared, finished: Finished, source: SharedModel) -> QuantizeReport:
     """Write the checkpoint, with a note of the training that is to follow, if any."""
     settings, plan, claim = job.settings, finished.plan, job.claim
+    if (turns := job.corpus.turns) and finished.quality.replies:
+        tokenizer = load_tokenizer(source.folder, settings.trust_remote_code)
+        log.keep_replies(claim.workspace.output, differences(finished.scores, turns, tokenizer))
     until = budget.for_training(settings, plan, time.monotonic() - claim.began)
     if until is None:
         return publish(job, finished, source, {})
@@ -232,11 +240,11 @@ def _one_pass(
     budgets = start.set_up(tightest, jobs[0].settings, source.network, cluster)
     for one in jobs:
         cluster.lead(one.begin)
-        one.claim.log.start(one.settings, cluster, one.output.plan.forecast)
+        one.claim.log.start(one.settings, cluster, one.output.plan.forecast, source.network.depth)
     source = rotation.applied(source.on(cluster), windows[0], outputs, budgets[0], report)
     made = {}
     for one, finished in zip(
-        jobs, quantization.quantize(source, outputs, windows, *budgets, report), strict=True
+        jobs, quantization.quantize(source, outputs, jobs[0].corpus, *budgets, report), strict=True
     ):
         written = cluster.lead(functools.partial(_published, one, finished, source))
         experts.report_coverage(written.blocks, len(finished.plan.train), one.claim.log)

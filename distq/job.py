@@ -10,8 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from distq.calibration.corpus import Corpus
 from distq.cluster import Cluster
-from distq.evaluate import quality
+from distq.evaluate.baseline import Plain
+from distq.evaluate.quality import summarize
+from distq.evaluate.scores import score
 from distq.events import BlockDone, Listener, Replayed
 from distq.parallel import blocks
 from distq.parallel.blocks import Streams
@@ -33,15 +36,16 @@ from distq.tracing.wiring import Tracer
 def quantize(
     source: SharedModel,
     outputs: list[Output],
-    windows: np.ndarray,
+    text: Corpus,
     for_streams: Budget,
     for_caches: Budget,
     report: Listener,
 ) -> list[Finished]:
     """Quantize every part for outputs that have the same text, basis and ranks."""
     cluster, recipes = source.cluster, [output.plan.recipe for output in outputs]
+    windows = text.windows
     start = _before_blocks(source, outputs, windows, for_streams, report)
-    run, (original, tracer, quantized) = blocks.share(
+    run, (original, tracer, quantized, plain) = blocks.share(
         start, source, outputs, windows, for_streams, report
     )
 
@@ -51,6 +55,8 @@ def quantize(
             quantized[number] = _quantize_block(
                 targets, quantized[number], output, run.source.cluster
             )
+        with timed("baseline"):
+            plain = [one.advanced(targets.block) for one in plain]
         original, tracer = targets.after, targets.tracer
         del targets  # before the next block is read
 
@@ -59,7 +65,7 @@ def quantize(
         original = original.with_outer(run.source.read(None))
         for output in run.outputs:
             finished.append(
-                _after_blocks(original, quantized.pop(0), output, windows, run.source.cluster)
+                _after_blocks(original, quantized.pop(0), plain, output, text, run.source.cluster)
             )
     return cluster.lead(finished.copy)
 
@@ -91,10 +97,17 @@ def _before_blocks(
             entry = tables.embeddings(outer, at_head, Context.of(output, None, network, cluster))
             entry = resume.record(output.journal, "embeddings", entry, cluster)
         quantized.append(original.with_outer(thinned(entry.arrays, network, windows)))
+    plain = []
+    if source.rotation is None and not (plan.sharing.layout.by_blocks and cluster.rank):
+        holders = Cluster() if plan.sharing.layout.by_blocks else cluster
+        held_out = plan.stream(network, outer, windows, holders, budget).only(plan.held_out)
+        for bits in sorted({output.plan.baseline_bits for output in outputs}):
+            with timed("baseline"):
+                plain.append(Plain.begin(bits, held_out, windows[plan.held_out.start :]))
     original = original.with_outer(thinned(outer, network, windows))
     probe = Tracer.probe_of(network, original.outer, windows[0], cluster)
     tracer = Tracer(probe, plan.recipe, cluster, plan.precisions.dtypes)
-    return outputs, Streams(original, tracer, quantized)
+    return outputs, Streams(original, tracer, quantized, plain)
 
 
 def _allocated(output: Output, costs: Costs, source: SharedModel) -> Output:
@@ -133,10 +146,15 @@ def _quantize_block(targets: Targets, stream: Stream, output: Output, cluster: C
 
 
 def _after_blocks(
-    original: Stream, stream: Stream, output: Output, windows: np.ndarray, cluster: Cluster
+    original: Stream,
+    stream: Stream,
+    plain: list[Plain],
+    output: Output,
+    text: Corpus,
+    cluster: Cluster,
 ) -> Finished:
     """Quantize an untied head, and score the whole model on the held-out windows."""
-    plan, journal, network = output.plan, output.journal, original.network
+    plan, journal, network, windows = output.plan, output.journal, original.network, text.windows
     stream = stream.with_outer(resume.load(journal, "embeddings", cluster).arrays)
     entering = original.with_outer(stream.outer) if plan.recipe.follows_source else stream
     context = Context.of(output, None, network, cluster)
@@ -151,7 +169,12 @@ def _after_blocks(
             stream = stream.only(plan.held_out).running_in(plan.precisions.dtypes)
             for name in parts:
                 stream = stream.advanced(network.load(resume.load(journal, name, cluster).arrays))
-        scores = quality.measure(
-            original, stream.with_outer(outer), windows, plan.held_out, cluster, plan.kinds
-        )
-    return Finished(plan, [*parts, "head"], scores)
+        teacher, held_out, baseline = original.only(plan.held_out), text.part(plan.held_out), None
+        scores = score(teacher, stream.only(plan.held_out).with_outer(outer), windows, cluster)
+    for one in (one for one in plain if one.bits == plan.baseline_bits):
+        with timed("baseline"):
+            theirs = score(teacher, one.with_tables(original.outer), windows, cluster)
+        stored = plan.precisions.dtype, plan.precisions.carried_bytes
+        baseline = one.scored(summarize(theirs, held_out.kinds, text.turns), *stored)
+    quality = summarize(scores, held_out.kinds, text.turns)
+    return Finished(plan, [*parts, "head"], quality, baseline, scores)

@@ -32,7 +32,7 @@ def run(job: Job, path: Path, report: Report) -> None:
     whole, matrix = path.parent.parent / "source.gguf", path.parent.parent / "imatrix.gguf"
     with tempfile.TemporaryDirectory(dir=path.parent) as work:
         if not matrix.exists():
-            write(whole, source, {n: _laid_out(n, arrays[own], source) for n, own in names.items()})
+            write_source(whole, source)
             tokenizer = Tokenizer.from_file(str(source.path / "tokenizer.json"))
             (text := Path(work, "t.txt")).write_text(tokenizer.decode(job.train.ravel().tolist()))
             flags = ["-c", job.train.shape[1], "-t", 1, "--no-ppl"]
@@ -79,8 +79,10 @@ def _laid_out(name: str, array: mx.array, source: ModelFolder, back: bool = Fals
     return array.reshape(-1, *pairs, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
 
 
-def write(file: Path, source: ModelFolder, arrays: dict[str, mx.array]) -> None:
-    config = source.config
+def write_source(file: Path, source: ModelFolder) -> None:
+    source.fetch_weights()
+    config, own = source.config, mx.load(str(source.weight_files()[0]))
+    arrays = {n: _laid_out(n, own[name], source) for n, name in _names(source, list(own)).items()}
     writer = gguf.GGUFWriter(file, config["model_type"])
     if config["model_type"] == "gpt2":
         sizes = [config[key] for key in ("n_layer", "n_ctx", "n_embd", "n_head")]

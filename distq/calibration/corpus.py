@@ -6,6 +6,7 @@ import hashlib
 from collections import Counter
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from distq.backend import device
 from distq.calibration import hub, locating, overlap, wikitext, windows
 from distq.calibration.default import MIX
 from distq.calibration.drawing import Drawer, Drawn, Order, TooLittleText
+from distq.calibration.turns import Turns
 from distq.errors import DistqError, UsageError
 from distq.events import Info, Listener, Notice
 from distq.generate import self_text
@@ -21,6 +23,8 @@ from distq.settings import VerifySettings
 from distq.settings.data import PAPERS_LENGTH, SCORING_LENGTH, SCORING_WINDOWS, DataSettings, Source
 from distq.sources.folder import ModelFolder
 from distq.sources.tokenizer import load_tokenizer
+
+_FEWEST_WINDOWS = 3  # two to hold out, and one to calibrate on
 
 
 @dataclass(frozen=True)
@@ -37,22 +41,37 @@ class TextIdentity:
 class Corpus:
     """windows: (count, length) token ids. record_marks: of the records in them.
 
-    kinds: of each window's text, if it is a mix.
+    kinds: of each window's text, if it is a mix. turns: the model's, if it chats.
     """
 
     name: str
     windows: np.ndarray
     record_marks: tuple[int, ...] = ()
     kinds: tuple[str, ...] = ()
+    turns: Turns | None = None
 
-    def identity(self, chosen: range | None = None) -> TextIdentity:
-        tokens = self.windows if chosen is None else self.windows[chosen.start : chosen.stop]
-        digest = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
-        return TextIdentity(self.name, len(tokens), tokens.size, digest)
+    @staticmethod
+    def from_facts(windows: np.ndarray, facts: dict[str, Any]) -> "Corpus":
+        marks, kinds = (tuple(facts.get(key, ())) for key in ("records", "kinds"))
+        turns = Turns(**facts["turns"]) if facts.get("turns") else None
+        return Corpus(facts["name"], windows, marks, kinds, turns)
 
-    def part(self, chosen: range) -> "Corpus":
+    def facts(self) -> dict[str, Any]:
+        """All but the windows, as JSON values."""
+        found = {"name": self.name, "records": list(self.record_marks), "kinds": list(self.kinds)}
+        return found | {"turns": self.turns and dataclasses.asdict(self.turns)}
+
+    def identity(self) -> TextIdentity:
+        digest = hashlib.sha256(self.windows.astype("<i4").tobytes()).hexdigest()
+        return TextIdentity(self.name, len(self.windows), self.windows.size, digest)
+
+    def part(self, chosen: range, record_marks: tuple[int, ...] = ()) -> "Corpus":
+        """Some of the windows, named for the one source of a mix that they may all come from."""
         own = slice(chosen.start, chosen.stop)
-        return Corpus(self.name, self.windows[own], (), self.kinds[own])
+        name, kinds = self.name, self.kinds[own]
+        if len(set(kinds)) == 1 and kinds[0] in name.split(" + "):
+            name, kinds = kinds[0], ()
+        return Corpus(name, self.windows[own], record_marks, kinds, self.turns)
 
     def marks(self) -> str:
         """What `verify` needs to keep clear of this text."""
@@ -79,8 +98,14 @@ class Reader:
         self.tokenizer = load_tokenizer(folder, trust_remote_code)
         self._drawer = Drawer(self.tokenizer, report)
 
-    def for_calibration(self, data: DataSettings, count: int, length: int, seed: int) -> Corpus:
-        return self._read(data, Order(count, length, seed))
+    def for_calibration(
+        self, data: DataSettings, count: int, length: int, seed: int, held_out: int = 0
+    ) -> Corpus:
+        """`count` windows, and then so many to hold out, or fewer if `data` is short."""
+        order = Order(count + held_out, length, seed)
+        if data.sources and count and held_out:
+            return self._topped_up(data, order, held_out)
+        return self._read(data, order)
 
     def fresh(self, data: DataSettings, count: int, length: int, seed: int, marks: str) -> Corpus:
         """Up to `count` windows to train on, clear of the text that `marks` stands for."""
@@ -153,10 +178,37 @@ class Reader:
             windows.interleave([part.windows for part in parts]),
             tuple(mark for part in parts for mark in part.record_marks),
             tuple(kinds.tolist()) if len(set(kinds)) > 1 else (),
+            Turns.of(self.tokenizer) if self.tokenizer.has_chat_template else None,
         )
         return self._checked(corpus)
 
-    def _mix(self, settings: DataSettings, order: Order) -> list[Drawn]:
+    def _topped_up(self, data: DataSettings, order: Order, held_out: int) -> Corpus:
+        """The default text makes up what `data` is short of, and none of it is held out."""
+        own = self._joined(self._mix(data, order, _FEWEST_WINDOWS))
+        if (found := len(own.windows)) == order.count:
+            return own
+        judges = min(held_out, max(2, found // 4))
+        train, kinds = order.count - held_out, own.kinds or (own.name,) * found
+        if not (short := train - min(found - judges, train)):
+            return own.part(range(train + judges), own.record_marks)
+        self._report(
+            Notice(
+                f"{own.name} fills {1 - short / train:.0%} of the {train} calibration windows, and "
+                f"the default text the other {short / train:.0%}. Only {own.name} is held out."
+            )
+        )
+        more = self._joined(self._default(dataclasses.replace(order, count=short)))
+        mixed = windows.interleave([own.windows[:-judges], more.windows])
+        named = windows.interleave([np.array(kinds[:-judges]), np.array([more.name] * short)])
+        return dataclasses.replace(
+            own,
+            name=f"{own.name} + {more.name}",
+            windows=np.concatenate([mixed, own.windows[-judges:]]),
+            kinds=(*named.tolist(), *kinds[-judges:]),
+        )
+
+    def _mix(self, settings: DataSettings, order: Order, fewest: int | None = None) -> list[Drawn]:
+        """fewest: a source that is short gives what it has, if that is so many windows."""
         named = [
             dataclasses.replace(source, field=source.field or settings.text_field)
             for source in settings.sources
@@ -168,7 +220,7 @@ class Reader:
         # The model's own text is the slowest to make, so it waits until the rest is known good.
         for index, source in sorted(enumerate(named), key=lambda item: item[1].name == "self"):
             if counts[index]:
-                parts[index] = self._draw(source, dataclasses.replace(order, count=counts[index]))
+                parts[index] = self._as_many(source, order, counts[index], fewest)
             else:
                 self._report(
                     Notice(
@@ -183,6 +235,14 @@ class Reader:
             else part
             for index, part in sorted(parts.items())
         ]
+
+    def _as_many(self, source: Source, order: Order, count: int, fewest: int | None) -> Drawn:
+        try:
+            return self._draw(source, dataclasses.replace(order, count=count))
+        except TooLittleText as error:
+            if fewest is None or (count := error.tokens // order.length) < fewest:
+                raise
+        return self._draw(source, dataclasses.replace(order, count=count))
 
     def _default(self, order: Order) -> list[Drawn]:
         """Scoring keeps to WikiText, so that figures of different checkpoints compare."""

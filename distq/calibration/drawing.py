@@ -151,7 +151,7 @@ def _too_little(name: str, tokens: int, order: Order) -> DistqError:
     error = TooLittleText(
         f"Too little text: {name} has {tokens:,} tokens, and its {order.count} windows of "
         f"{order.length} (held-out ones included) hold {order.count * order.length:,}. Give "
-        "more text, lower --num-samples or --sequence-length, or add --data self."
+        "more text, or lower --sequence-length or --num-samples."
     )
     error.tokens = tokens
     return error

@@ -1,5 +1,6 @@
 """The model card: README.md, with the front matter that the Hub reads. It names no local path."""
 
+import math
 import re
 import shlex
 from collections.abc import Iterable
@@ -18,8 +19,10 @@ from distq.sources.companions import is_licence
 from distq.sources.folder import LOCAL, ModelFolder
 
 FILE_NAME, PLOT = "README.md", "sizes.svg"
-QUALITY, SIZES, COMMAND = "## Quality", "## Sizes", "## Command"
+QUALITY, SIZES, CHECKS, COMMAND = "## Quality", "## Sizes", "## Behaviour", "## Command"
+SIZE_HEADINGS = "files", "bits per weight", "mean KL", "same top token"
 DRAFT_FACT = f"unquantized, beside this checkpoint, under its name with `{places.DRAFT_ENDING}`"
+_FOLDER = "directory: FOLDER"
 _HERE = "To try it, run this in its folder:"
 _ROTATED = (
     "The weights are stored in a rotated basis. Adapters and draft heads that were trained on the "
@@ -96,6 +99,8 @@ def write(folder: Path, source: ModelFolder, made: Provenance, about: About) -> 
         if fits
         else "It fits no one Mac.",
         "This is computed from the weights, the KV cache and the share that macOS gives the GPU.",
+        "## Loaders",
+        table(["to run it in", "use"], _loaders(source, about).items()),
         QUALITY,
         quality(made, about.verdict),
         COMMAND,
@@ -132,7 +137,25 @@ def quality(made: Provenance, verdict: str | None) -> str:
     if tokens := made.training.get("tokens"):
         measured["trained on"] = f"{tokens:,} tokens, by distillation from the source"
     figures = table(["measured", ""], measured.items())
+    if plain := made.report.get("baseline"):
+        name = f"`mlx_lm.convert -q --q-bits {plain['bits']}`"
+        rows = {"this checkpoint": made.report | made.report["quality"], name: plain}
+        figures += "\n\n" + table(
+            ["on the same text", *SIZE_HEADINGS],
+            ((label, *size_cells(one)) for label, one in rows.items()),
+        )
     return f"{figures}\n\n`distq verify` scores more text, and is the stricter measure."
+
+
+def size_cells(one: dict[str, Any]) -> list[str]:
+    """Under `SIZE_HEADINGS`. one: a report's figures, with those of its quality."""
+    kl, top = (math.nan if one[key] is None else one[key] for key in ("kl", "top1_agreement"))
+    return [amount(one["size_bytes"]), f"{one['bits_per_weight']:.2f}", f"{kl:.4f}", f"{top:.1%}"]
+
+
+def checks(rows: list[tuple[str, str]], failures: list[str]) -> str:
+    outcome = f"It failed {len(failures)} of them." if failures else "It passed them."
+    return f"These checks compared it with its source. {outcome}\n\n{table(['check', ''], rows)}"
 
 
 def set_section(folder: Path, heading: str, body: str) -> None:
@@ -150,13 +173,30 @@ def set_section(folder: Path, heading: str, body: str) -> None:
 
 def on_the_hub(text: str, repository: str) -> str:
     """A card as it reads in a repository, from which loaders fetch the model by name."""
-    return text.replace(_HERE, "To try it, run:", 1).replace(
-        " --model . ", f" --model {repository} ", 1
+    return (
+        text.replace(_HERE, "To try it, run:", 1)
+        .replace(" --model . ", f" --model {repository} ", 1)
+        .replace(" --model .`", f" --model {repository}`")
+        .replace(_FOLDER, f'id: "{repository}"')
     )
 
 
+def _loaders(source: ModelFolder, about: About) -> dict[str, str]:
+    found = {}
+    if source.loader == "mlx-lm":
+        found["mlx-lm"] = "`mlx_lm.chat --model .` or `mlx_lm.server --model .`"
+    if about.vision or source.loader == "mlx-vlm":
+        found["mlx-vlm"] = "`mlx_vlm.chat --model .` or `mlx_vlm.server --model .`"
+    if source.loader == "mlx-lm":
+        found["LM Studio"] = "put its folder in LM Studio's models folder, as `PUBLISHER/NAME`"
+        found["MLX Swift, if it has this model type"] = f"`ModelConfiguration({_FOLDER})`"
+    return found
+
+
 def _measured(report: dict[str, Any], verdict: str | None) -> dict[str, str]:
-    quality = report["quality"]
+    quality, replies = report["quality"], report["quality"].get("replies")
+    same = replies and f"{replies['same']} of {replies['count']}"
+    kept = replies and replies["right"] and f"{replies['still_right']} of {replies['right']}"
     routing = [block["routing"] for block in report["blocks"] if block.get("routing") is not None]
     return {
         "held-out text": _text(report["held_out"]),
@@ -165,6 +205,8 @@ def _measured(report: dict[str, Any], verdict: str | None) -> dict[str, str]:
         "perplexity": f"{quality['perplexity']:.2f} (source: {quality['source_perplexity']:.2f})",
         "same top token": f"{quality['top1_agreement']:.1%}",
         **({"same experts": f"{sum(routing) / len(routing):.1%}"} if routing else {}),
+        **({"replies as the source's": same} if same else {}),
+        **({"right replies kept": kept} if kept else {}),
         "verdict": verdict or f"none: {quality['scored_tokens']:,} tokens are too few to tell",
     }
 

@@ -38,18 +38,26 @@ def _table(made: Reports, own: str, links: dict[str, str]) -> str:
     rows = [
         (
             f"[{name}]({links[name]})" if name in links else f"**{name}**" if name == own else name,
-            amount(one["size_bytes"]),
-            f"{one['bits_per_weight']:.2f}",
-            f"{one['quality']['kl']:.4f}",
-            f"{one['quality']['top1_agreement']:.1%}",
+            *card.size_cells(one | one["quality"]),
             next((f"{fit['memory_gb']} GB" for fit in one.get("fits", ())), "-"),
         )
         for name, one in made.items()
     ]
-    headings = ["size", "files", "bits per weight", "mean KL", "same top token", "smallest Mac"]
-    return card.table(headings, rows) + "\n\nAll are scored on the same held-out text."
+    rows += [
+        (f"`mlx_lm.convert`, {bits} bits", *card.size_cells(one), "")
+        for bits, one in _baselines(made).items()
+    ]
+    figures = card.table(["size", *card.SIZE_HEADINGS, "smallest Mac"], rows)
+    return f"{figures}\n\nAll are scored on the same held-out text."
 
 
 def _plot(made: Reports) -> str:
     ours = [(one["size_bytes"], one["quality"]["kl"], name) for name, one in made.items()]
-    return plot.svg({"": ours}, "size", amount)
+    plain = [(one["size_bytes"], one["kl"], f"{n}bit") for n, one in _baselines(made).items()]
+    lines = {"distq": ours, "mlx_lm.convert": plain}
+    finite = {name: [m for m in marks if m[1] is not None] for name, marks in lines.items()}
+    return plot.svg(finite, "size", amount)
+
+
+def _baselines(made: Reports) -> dict[int, dict[str, Any]]:
+    return {plain["bits"]: plain for one in made.values() if (plain := one.get("baseline"))}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import distq
 from distq import backend
-from distq.cli import doctor, export, generate, improve, launch, quantize, verify
+from distq.cli import doctor, export, generate, improve, launch, quantize, status, verify
 from distq.cli.flags import Parser, early_timeout
 from distq.cli.remarks import remark
 from distq.errors import DistqError, UsageError, paths_explained
@@ -40,34 +40,41 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 raise UsageError("distq launch starts mpirun itself. Run it without mpirun.")
             with paths_explained():
                 return launch.start(options)
+        if options.command is status:
+            with paths_explained():
+                return status.show(options)
         if options.command in (quantize, improve, verify, doctor):
             backend.ask_for_exact_products()
         settings = options.read_settings(options)
         cluster = cluster or _join(DEFAULT_TIMEOUT)
-        status = _run(options, settings, cluster)
+        code = _run(options, settings, cluster, sys.argv[1:] if arguments is None else arguments)
     except SystemExit as stop:  # --help and --version
-        status = int(stop.code or 0)
+        code = int(stop.code or 0)
     except DistqError as error:
-        status = _fail(cluster, f"error: {error}", error.exit_status)
+        code = _fail(cluster, f"error: {error}", error.exit_status)
     except KeyboardInterrupt:
-        status = _fail(cluster, "interrupted", INTERRUPTED)
+        code = _fail(cluster, "interrupted", INTERRUPTED)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = _fail(cluster, "error: the output was closed", 1)
+        code = _fail(cluster, "error: the output was closed", 1)
     except Exception:
-        status = _fail(cluster, f"unexpected error; please report it:\n{traceback.format_exc()}", 1)
+        code = _fail(cluster, f"unexpected error; please report it:\n{traceback.format_exc()}", 1)
     if cluster is not None:
         cluster.leave()
-    return status
+    return code
 
 
 @paths_explained()
-def _run(options: argparse.Namespace, settings: object, cluster: "Cluster") -> int:
+def _run(
+    options: argparse.Namespace, settings: object, cluster: "Cluster", words: Sequence[str]
+) -> int:
     from distq.backend.awake import keep_awake
     from distq.backend.kernels import fast_kernels
     from distq.cli.display import Display
     from distq.cluster.members import require_same_versions
+    from distq.run import log
 
+    log.invocation[:] = words
     # An exported function keeps MLX's own operations, not this CPU's stand-ins.
     kernels = contextlib.nullcontext() if options.command is export else fast_kernels()
     with Display(cluster, getattr(options, "json", False)) as display, kernels:
@@ -86,9 +93,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"distq {distq.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (quantize, improve, verify, generate, export, launch, doctor):
+    for command in (quantize, improve, verify, status, generate, export, launch, doctor):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser.formatter_class = argparse.RawDescriptionHelpFormatter
         command.add_flags(subparser)
         subparser.set_defaults(command=command)
     return parser

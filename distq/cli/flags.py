@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -50,8 +51,10 @@ class _Once(argparse.Action):
 class Flags:
     """A titled group of flags, each of which sets the field of its name."""
 
-    def __init__(self, parser: argparse.ArgumentParser, settings: type, title: str) -> None:
-        self._group = parser.add_argument_group(title)
+    def __init__(
+        self, parser: argparse.ArgumentParser, settings: type, title: str, about: str = ""
+    ) -> None:
+        self._group = parser.add_argument_group(title, textwrap.fill(about, 76) or None)
         self._defaults = {field.name: field.default for field in dataclasses.fields(settings)}
 
     def value(
@@ -96,7 +99,7 @@ class Flags:
         self.switch("trust_remote_code", "run Python code that comes with the model")
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
+def add_json(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--json", action="store_true", help="print one JSON document; the rest goes to stderr"
     )

@@ -10,39 +10,41 @@ from distq.settings.gates import ANSWER_TOKENS, ANSWER_TOKENS_ON_A_PAGE, BEHAVIO
 from distq.settings.quantize import FLOAT_MODES
 from distq.settings.sizes import as_sizes
 
+_SOURCES = (
+    "wikitext, self, a hub dataset, a file, a folder or a quoted glob; repeat it to mix; options "
+    "follow commas, as in allenai/c4,config=de,split=train,weight=2 (default: {}; without a "
+    "network, self)"
+)
+
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
+    usual = Flags(parser, QuantizeSettings, "what most jobs need")
+    usual.value("model", str, "MODEL", "a hub id or a folder", "-m", "--hf-path")
+    usual.value("mlx_path", str, "OUT", "the folder to write, or to hold several sizes")
+    usual.sizes("bits", int, "N", "2, 3, 4, 5, 6 or 8; a list, as in 3,4,8, makes each", "--q-bits")
+    usual.sizes("fit", str, "MEMORY", "in place of --bits: the best for a Mac of, say, 24GB")
+    usual.value("preset", str, "NAME", ", ".join(PRESETS))
+    usual.value("time", str, "TIME", "take this long for a better result, as in 8h")
+    usual.values("data", "SOURCE", "your own text or chats; see calibration, below", "--data-path")
+    usual.value("adapter_path", str, "PATH", "a LoRA adapter to merge first")
+    usual.switch("dry_run", "print the plan and stop, without fetching weights")
+    usual.value("upload_repo", str, "OWNER/NAME", "publish on the Hub, if every check passes")
+
     job = Flags(parser, QuantizeSettings, "job")
-    job.value("model", str, "MODEL", "a hub id or a folder", "-m", "--hf-path")
-    job.value(
-        "mlx_path", str, "OUT", "the folder to write; for several sizes, the one to hold them"
-    )
-    job.value("preset", str, "NAME", ", ".join(PRESETS))
-    job.value("time", str, "TIME", "take this long, as in 8h: more text, and then distq improve")
     job.value("revision", str, "REV", "the hub model's branch, tag or commit")
-    job.value("adapter_path", str, "PATH", "a LoRA adapter to merge first")
     job.switch("text_only", "leave a vision tower out")
     job.switch(
         "allow_misreading", "go on although mlx-lm runs the source otherwise than transformers"
     )
     job.switch("overwrite", "replace a model in OUT, once the new one is complete")
     job.switch("restart", "discard the unfinished work of an earlier run")
-    job.switch("dry_run", "print the plan and stop, without fetching weights")
     job.value(
         "plan_for", str, "MACS", "with --dry-run: other Macs, as in 'm4-max:128GB x2, thunderbolt'"
     )
-    job.value("upload_repo", str, "OWNER/NAME", "publish on the Hub, once every check has passed")
     job.toggle("public", "let anyone see a new repository (default: only if the source is public)")
     job.trust_remote_code()
 
     stored = Flags(parser, QuantizeSettings, "precision")
-    stored.sizes(
-        "bits",
-        int,
-        "N",
-        "the size: 2, 3, 4, 5, 6 or 8; a list, as in 3,4,8, makes each",
-        "--q-bits",
-    )
     stored.toggle("uniform", "give every layer --bits; balanced and best otherwise mix them")
     stored.value(
         "group_size",
@@ -64,13 +66,13 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
         "target_bits", float, "X", "choose each layer's precision to store X bits a weight"
     )
     stored.sizes("target_size", str, "SIZE", "the same, for a size such as 14GB")
-    stored.sizes("fit", str, "MEMORY", "the same, for the best that runs on a Mac of, say, 24GB")
     stored.value("context", int, "N", "tokens that --fit leaves room for")
     stored.value("sizes", str, "LIST", "several of any kind, as in 4bit,3.5bpw,14GB,fit24GB,mxfp4")
     stored.value("dtype", str, "TYPE", "bfloat16, float16 or float32 (default: the source's)")
 
-    data = Flags(parser, QuantizeSettings, "calibration")
-    add_data_flags(data, "a mix for a chat model, or else wikitext", "--data-path")
+    about = _SOURCES.format("a mix for a chat model, or else wikitext")
+    data = Flags(parser, QuantizeSettings, "calibration", f"--data takes {about}")
+    _add_text_field(data)
     data.value(
         "num_samples", int, "N", "windows to calibrate on (default: by the model's widest layer)"
     )
@@ -125,15 +127,12 @@ def read_job(options: argparse.Namespace) -> QuantizeSettings:
     return fill(QuantizeSettings, options)
 
 
-def add_data_flags(group: Flags, default: str, *aliases: str) -> None:
-    group.values(
-        "data",
-        "SOURCE",
-        "wikitext, self, a hub dataset, a file, a folder or a quoted glob; repeat it to mix; "
-        "options follow commas, as in allenai/c4,config=de,split=train,weight=2 "
-        f"(default: {default}; without a network, self)",
-        *aliases,
-    )
+def add_data_flags(group: Flags, default: str) -> None:
+    group.values("data", "SOURCE", _SOURCES.format(default))
+    _add_text_field(group)
+
+
+def _add_text_field(group: Flags) -> None:
     group.value(
         "text_field",
         str,

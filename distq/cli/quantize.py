@@ -14,12 +14,26 @@ if TYPE_CHECKING:
     from distq.cli.display import Display
     from distq.cluster import Cluster
 
+_EXAMPLES = """examples:
+  # The best checkpoint at the size of 4 bits a weight
+  distq quantize -m Qwen/Qwen3-8B --mlx-path Qwen3-8B-4bit
+
+  # The best that a Mac of 24 GB runs, made overnight
+  distq quantize -m Qwen/Qwen3-32B --fit 24GB --time 8h --mlx-path Qwen3-32B
+
+  # Three sizes of your fine-tune, judged on your own chats
+  distq quantize -m BASE --adapter-path adapters --data chats.jsonl \\
+    --bits 2,3,4 --mlx-path models"""
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s -m MODEL [FLAG ...]"
+    parser.description = f"{parser.description}\n\n{_EXAMPLES}"
     parser.set_defaults(read_settings=read_job)
     add_job_flags(parser)
-    add_timeout(parser)
-    add_json(parser)
+    scripts = parser.add_argument_group("scripts")
+    add_timeout(scripts)
+    add_json(scripts)
 
 
 def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> int:
@@ -68,6 +82,7 @@ def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> i
             results.show_several(display, reviews, rows)
         else:
             results.show_job(display, done[0].made, reviews[0], rows, settings.asks_for_checks)
+        results.show_uses(display, reviews, done[0].source.loader)
         document(each)
     return max(review.exit_status for review in reviews)
 

@@ -1,5 +1,6 @@
 """A checkpoint's figures in the terminal: one in full, or several side by side."""
 
+import shlex
 from collections.abc import Sequence
 
 from rich.cells import cell_len
@@ -11,6 +12,7 @@ from distq.evaluate.quality import Quality, too_few_tokens, verdict_line
 from distq.evaluate.report import VerifyReport
 from distq.evaluate.review import NOT_ASKED
 from distq.evaluate.wording import one_line
+from distq.events import amount
 from distq.generate.trial import Trial
 from distq.plan import macs
 from distq.run.report import QuantizeReport
@@ -18,6 +20,8 @@ from distq.training.result import Improved
 
 Row = tuple[str, str]
 
+_COLUMNS = ("Size", "Bits", "Mean KL", "Top-1", "Same replies", "Verdict")
+_WIDTH = 80
 _STYLES = {"Failed": "red", "Problem": "yellow", "Warning": "yellow"}
 
 
@@ -43,6 +47,7 @@ def show_job(
         *more,
         ("Held-out text", wording.identity(made.held_out)),
         *quality_rows(made.quality, compared=True),
+        *([("mlx_lm.convert", wording.baseline(made.baseline))] if made.baseline else []),
         *(generation_rows(review.generation) if checked else ()),
         *wording.behaviour_rows(review.behaviour),
     ]
@@ -81,12 +86,40 @@ def show_several(display: Display, reports: list[VerifyReport], more: Sequence[R
     )
     display.line(Text())
 
-    table = [wording.columns(report) for report in reports]
-    headings = {heading: heading for heading in table[0]}
-    widths = {name: max(cell_len(row[name]) for row in [headings, *table]) for name in headings}
-    display.line(_aligned(headings, widths, "bold", "bold"))
-    for report, row in zip(reports, table, strict=True):
-        display.line(_aligned(row, widths, "", wording.colour(report.quality, report.failures)))
+    table = [row for report in reports for row in _rows_of(report)]
+    names = ["Checkpoint", *(n for n in _COLUMNS if any(n in row for row, _ in table))]
+    names[-1:] = ["Perplexity", "Verdict"] if first.source is None else names[-1:]
+    table = [({name: row.get(name, "") for name in names}, style) for row, style in table]
+    table.insert(0, ({name: name for name in names}, "bold"))
+    widths = {name: max(cell_len(row[name]) for row, _ in table) for name in names}
+    room = _WIDTH - sum(widths[name] + 2 for name in names[1:])
+    lengths = (cell_len(row["Checkpoint"]) for row, _ in table)
+    widths["Checkpoint"] = max((length for length in lengths if length <= room), default=0)
+    for row, style in table:
+        if cell_len(row["Checkpoint"]) > room:  # a long name has a line of its own
+            display.line(Text(row["Checkpoint"]))
+            row = row | {"Checkpoint": ""}
+        display.line(_aligned(row, widths, "bold" * (style == "bold"), style))
+
+
+def _rows_of(report: VerifyReport) -> list[tuple[dict[str, str], str]]:
+    """Its own row and its baseline's, each with the style of its verdict."""
+    rows = [(wording.columns(report), wording.colour(report.quality, report.failures))]
+    if plain := report.baseline:
+        cells = {"Checkpoint": "  mlx_lm.convert", "Size": amount(plain.size_bytes)}
+        cells |= {"Bits": f"{plain.bits_per_weight:.2f}", "Verdict": plain.verdict}
+        cells |= {"Mean KL": wording.figure(plain.kl, ".4f")}
+        rows.append((cells | {"Top-1": wording.figure(plain.top1_agreement, ".1%")}, ""))
+    return rows
+
+
+def show_uses(display: Display, reports: list[VerifyReport], loader: str) -> None:
+    """The commands that run the largest of the checkpoints that passed."""
+    if passed := [report for report in reports if not report.failures]:
+        name = max(passed, key=lambda report: report.size_bytes).checkpoint
+        package, model = loader.replace("-", "_"), shlex.quote(name)
+        _show(display, [("Chat", f"{package}.chat --model {model}")])
+        _show(display, [("Serve", f"{package}.server --model {model}")])
 
 
 def quality_rows(quality: Quality, compared: bool) -> list[Row]:
@@ -106,6 +139,7 @@ def quality_rows(quality: Quality, compared: bool) -> list[Row]:
         ("Mean KL", with_more("Mean KL", tail)),
         *([("KL by text", ", ".join(by_text))] if by_text else []),
         ("Top-1 agreement", with_more("Top-1", {"top-5": shown["Top-5"]})),
+        *([("Replies", wording.replies(quality.replies))] if quality.replies else []),
     ]
 
 

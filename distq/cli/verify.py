@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(read_settings=functools.partial(fill, VerifySettings))
-    parser.add_argument("checkpoint", metavar="OUT", help="a folder or a hub id")
+    parser.add_argument("checkpoint", metavar="OUT", help="a folder, a hub id or a .gguf file")
     parser.add_argument("others", metavar="OTHER", nargs="*", default=[], help="more, side by side")
     source = Flags(parser, VerifySettings, "source")
     source.value("source", str, "MODEL", "the model to compare with (default: as OUT records)")

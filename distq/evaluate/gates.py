@@ -25,6 +25,8 @@ def failures(settings: GateSettings, findings: Findings, trial: Trial) -> list[s
         found.append(f"Mean KL {kl:.6g} is above --max-kl {settings.max_kl:g}.")
     elif kl > ruin:
         found.append(f"Mean KL {kl:.6g} is above {ruin:g}, which always fails.")
+    elif worst := [kind for kind, own in quality.kl_by_text.items() if own > ruin]:
+        found.append(f"Mean KL on {worst[0]} is above {ruin:g}, which always fails.")
     if (limit := settings.max_perplexity_ratio) is not None and ratio > limit:
         found.append(f"The perplexity ratio {ratio:.6g} is above --max-perplexity-ratio {limit:g}.")
     if trial.failure is not None:

@@ -31,7 +31,7 @@ def of_all(
                 count, length = text["windows"], text["tokens"] // text["windows"]
                 reader, seed = Reader(folder, trusted, ignore), record.report["seed"]
                 marks = reader.for_calibration(
-                    data, count + held_out_of(count), length, seed
+                    data, count, length, seed, held_out_of(count)
                 ).marks()
             else:
                 report(

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from distq.cluster import Cluster
-from distq.evaluate.scores import Scores, score
-from distq.tracing.streams import Stream
+from distq.calibration.turns import Turns
+from distq.evaluate.replies import Replies, counted
+from distq.evaluate.scores import Scores
 
 # (greatest mean KL in nats, verdict, what it means)
 VERDICTS = (
@@ -20,7 +20,10 @@ VERDICTS = (
     (2.0, "poor", "much worse than the source; try more bits or a stronger preset"),
     (math.inf, "ruined", "do not use it; try more bits or a stronger preset"),
 )
-ENOUGH_TOKENS = 2000
+# The least share of the source's right replies for each verdict but the last two. A tenth lost must
+# not pass as good, on as few as fifty replies.
+_STILL_RIGHT = (0.99, 0.96, 0.75)
+ENOUGH_TOKENS, _ENOUGH_REPLIES, _FEWEST_RIGHT = 2000, 30, 5
 UNRATED = "unrated"
 KL_EDGES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
@@ -34,6 +37,7 @@ class Quality:
     perplexity_error: one standard error, which takes the tokens to be independent.
     top5_agreement: how often the source's likeliest token is among the checkpoint's first five.
     kl_by_text: the mean KL on each kind of text, if there were several.
+    replies: None without chats. In a window that has any, all figures are of the replies' tokens.
     """
 
     perplexity: float
@@ -50,10 +54,12 @@ class Quality:
     top5_agreement: float = math.nan
     kl_histogram: list[int] = field(default_factory=list)
     kl_by_text: dict[str, float] = field(default_factory=dict)
+    replies: Replies | None = None
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Quality":
         figures: dict[str, Any] = {k: math.nan if v is None else v for k, v in stored.items()}
+        figures["replies"] = stored.get("replies") and Replies(**stored["replies"])
         return Quality(**figures)
 
     @property
@@ -65,6 +71,15 @@ def verdict_for(kl: float) -> str:
     return next((verdict for limit, verdict, _ in VERDICTS if kl <= limit), VERDICTS[-1][1])
 
 
+def worst_verdict(kls: Sequence[float], replies: Replies | None) -> str:
+    """Of the KL on all text and on each kind, and of the replies that are still right."""
+    names = [name for _, name, _ in VERDICTS]
+    places = [names.index(verdict_for(kl)) for kl in kls]
+    if replies and replies.right >= _FEWEST_RIGHT:
+        places.append(sum(replies.still_right / replies.right < least for least in _STILL_RIGHT))
+    return names[max(places)]
+
+
 def verdict_line(quality: Quality, failures: list[str]) -> str:
     meanings = {name: meaning for _, name, meaning in VERDICTS}
     meaning = meanings.get(quality.verdict, "without a source, the loss is unknown")
@@ -74,7 +89,8 @@ def verdict_line(quality: Quality, failures: list[str]) -> str:
 
 
 def too_few_tokens(quality: Quality) -> str | None:
-    if quality.scored_tokens >= ENOUGH_TOKENS:
+    replies = quality.replies.count if quality.replies else 0
+    if quality.scored_tokens >= ENOUGH_TOKENS or replies >= _ENOUGH_REPLIES:
         return None
     return (
         f"Only {quality.scored_tokens:,} tokens were scored, which is too few to tell near results "
@@ -89,29 +105,22 @@ def verdict_to_publish(quality: Quality) -> str | None:
     )
 
 
-def measure(
-    source: Stream,
-    quantized: Stream,
-    windows: np.ndarray,
-    chosen: range,
-    cluster: Cluster,
-    kinds: Sequence[str] = (),
-) -> Quality:
-    """Score two streams that have passed every block, on each chosen window's tokens."""
-    scores = score(source.only(chosen), quantized.only(chosen), windows, cluster)
-    return summarize(scores, kinds[chosen.start : chosen.stop])
-
-
 @np.errstate(all="ignore")
-def summarize(scores: Scores, kinds: Sequence[str] = ()) -> Quality:
-    """kinds: of each window's text."""
+def summarize(scores: Scores, kinds: Sequence[str] = (), turns: Turns | None = None) -> Quality:
+    """kinds: of each window's text. turns: the model's, if it chats."""
+    replies = counted(scores, turns) if turns else None
+    if turns:
+        scores = Scores(
+            [one[turns.judged(one["token"])] for one in scores.windows], scores.compared
+        )
     by_text = defaultdict[str, list[np.ndarray]](list)
     for kind, window in zip(kinds if scores.compared else (), scores.windows, strict=False):
         by_text[kind].append(window["kl"])
     perplexity, error = _perplexity(scores.joined("loss"))
     source_perplexity, source_error = _perplexity(scores.joined("source_loss"))
     kl, ahead = scores.joined("kl"), scores.joined("ahead")
-    verdict = verdict_for(float(kl.mean())) if scores.compared else UNRATED
+    kls = {kind: float(np.concatenate(own).mean()) for kind, own in sorted(by_text.items())}
+    verdict = worst_verdict([kl.mean(), *kls.values()], replies) if scores.compared else UNRATED
     bins = np.digitize(kl[np.isfinite(kl)], KL_EDGES)
     return Quality(
         perplexity=perplexity,
@@ -127,9 +136,8 @@ def summarize(scores: Scores, kinds: Sequence[str] = ()) -> Quality:
         kl_max=float(kl.max()),
         top5_agreement=_share_below(ahead, 5),
         kl_histogram=np.bincount(bins, minlength=len(KL_EDGES) + 1).tolist() if len(bins) else [],
-        kl_by_text={
-            kind: float(np.concatenate(kls).mean()) for kind, kls in sorted(by_text.items())
-        },
+        kl_by_text=kls,
+        replies=replies,
     )
 
 

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 
 from distq.calibration.corpus import TextIdentity
+from distq.evaluate.baseline import Baseline
 from distq.evaluate.behaviour import Behaviour
 from distq.evaluate.parts import PartError, WorstPart
 from distq.evaluate.passages import Passage
 from distq.evaluate.quality import Quality
+from distq.evaluate.replies import Difference
 from distq.evaluate.storage import StoredLayer
 from distq.events import BlockDone
 from distq.generate.trial import Trial
@@ -17,7 +19,7 @@ class Findings:
     """What was measured. source: None if there was nothing to compare with.
 
     blocks: each stage's loss, as distq recorded them when it made the checkpoint.
-    passages: found only for a page. why_this_text: in a sentence.
+    passages, replies: found only for a page. why_this_text: in a sentence.
     dtype: the float type that the checkpoint runs in.
     """
 
@@ -33,6 +35,8 @@ class Findings:
     layers: list[StoredLayer]
     parts: list[PartError] = field(default_factory=list)
     passages: list[Passage] = field(default_factory=list)
+    replies: list[Difference] = field(default_factory=list)
+    baseline: Baseline | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,7 @@ from distq.sources.folder import ModelFolder
 
 _ROOM_TO_RUN = 1.1  # of the weights, for the cache and activations
 NOT_ASKED = Trial([], skipped="No check was asked for.")
+_ONLY_SCORED = Trial([], skipped="A GGUF file is only scored.")
 
 
 @dataclass(frozen=True)
@@ -80,19 +81,25 @@ class Reviewer:
         return positions.long_window(corpus.windows, tokens)
 
     def review(
-        self, found: Findings, folder: ModelFolder, window: np.ndarray | None, report: Listener
+        self,
+        found: Findings,
+        folder: ModelFolder | None,
+        window: np.ndarray | None,
+        report: Listener,
     ) -> VerifyReport:
-        """window: the long context, if that is checked and there is text for it."""
-        trial, behaviour = self._ask(folder, report), None
+        """folder: None for a GGUF file. window: the long context, if there is one to check."""
+        trial, behaviour = self._ask(folder, report) if folder else _ONLY_SCORED, None
         failures = gates.failures(self.settings, found, trial)
-        if self.settings.behaviour_limits and self.source:
+        if self.settings.behaviour_limits and folder is None:
+            failures.append("Behaviour is checked only in MLX. Verify a GGUF file without it.")
+        elif self.settings.behaviour_limits and self.source and folder:
             behaviour = self._behaviour(self.source, folder, window, report)
             failures += gates.of_behaviour(self.settings, behaviour)
         return VerifyReport(
             **vars(found),
             failures=failures,
             behaviour=behaviour,
-            problems=violations(folder.path),
+            problems=violations(folder.path) if folder else [],
             worst_part=worst_part(found.parts),
             generation=trial,
             source_generation=self.source_generation,

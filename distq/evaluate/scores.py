@@ -8,6 +8,7 @@ import numpy as np
 
 from distq.backend import compute
 from distq.cluster import Cluster
+from distq.evaluate.gguf import Gguf
 from distq.events import Listener, Progress, ignore
 from distq.tracing.streams import Stream
 
@@ -35,7 +36,7 @@ class Scores:
 
 def score(
     source: Stream | None,
-    quantized: Stream,
+    quantized: Stream | Gguf,
     windows: np.ndarray,
     cluster: Cluster,
     report: Listener = ignore,
@@ -46,6 +47,7 @@ def score(
     """
     mine: dict[int, np.ndarray] = {}
     owned = source or quantized
+    assert isinstance(owned, Stream)
     for batch in owned.batches:
         report(Progress("Scoring", len(mine), len(owned.tokens)))
         wanted = windows[list(batch), 1:]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from distq.checkpoint.provenance import FILE_NAME, Provenance, read_provenance
 from distq.errors import DistqError, UsageError
-from distq.evaluate import marks
+from distq.evaluate import gguf, marks
 from distq.events import BlockDone, Listener, Notice
 from distq.methods.rotation import Rotation
 from distq.settings import VerifySettings
@@ -39,7 +39,7 @@ class Subjects:
 
 def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
     checkpoints, records = [], {}
-    for name in (settings.checkpoint, *settings.others):
+    for name in (name for name in settings.names if name not in settings.ggufs):
         folder = locate(name)
         blocks: list[BlockDone] = []
         basis = None
@@ -51,6 +51,8 @@ def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
         source = _as_quantized(source, records, report)
     subjects, trusted = Subjects(checkpoints, source, ""), settings.trust_remote_code
     _check_comparable(subjects, trusted)
+    for name in settings.ggufs:
+        gguf.check(name, load_tokenizer(subjects.reference, trusted))
     avoided = marks.of_all(records.values(), settings, subjects.reference, trusted, report)
     return replace(subjects, marks=avoided)
 

@@ -1,19 +1,20 @@
 """Take windows through a checkpoint and its source together, one block at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distq.cluster import Cluster
 from distq.evaluate import routing
+from distq.evaluate.gguf import Gguf
 from distq.evaluate.parts import Gauge, PartError
 from distq.evaluate.scores import Scores, score
 from distq.evaluate.storage import Storage
 from distq.events import Listener, Notice, Progress
 from distq.methods.rotation import Rotation
 from distq.tracing.model import TracedModel
-from distq.tracing.spill import Budget
+from distq.tracing.spill import Budget, SpillMap
 from distq.tracing.streams import Stream
 
 
@@ -51,6 +52,25 @@ class Walk:
         self._teacher = self._teacher or self._alone(self.source, None, "Running the source")
         ours = self._alone(checkpoint, Storage(checkpoint, self.cluster), "Running the checkpoint")
         return score(self._teacher, ours, self.windows, self.cluster, self.report)
+
+    def scores_of_gguf(self, name: str) -> Scores:
+        """Rank 0 runs the file, so the source's states come to it."""
+        assert self.source is not None
+        cluster, states = self.cluster, SpillMap(self.budget)
+        self._teacher = self._teacher or self._alone(self.source, None, "Running the source")
+        for window in range(len(self.windows)):
+            state = cluster.carry(self._teacher.states.get(window), cluster.owner(window), 0)
+            if cluster.rank == 0:
+                states.put(window, state)
+        network, outer = self._teacher.network, self._teacher.outer
+
+        def on_rank_0() -> Scores:
+            teacher = Stream.begin(network, outer, self.windows[:, :-1], Cluster(), self.budget)
+            teacher = replace(teacher, states=states, index=network.depth)
+            model = Gguf.load(name, self.windows, teacher.logits((0,), slice(0, 1)).shape[1])
+            return score(teacher, model, self.windows, Cluster(), self.report)
+
+        return cluster.lead(on_rank_0)
 
     def _measure(self, checkpoint: TracedModel, basis: Rotation | None, task: str) -> Measured:
         storage = Storage(checkpoint, self.cluster)

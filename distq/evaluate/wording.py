@@ -8,9 +8,11 @@ from distq.events import amount
 
 if TYPE_CHECKING:
     from distq.calibration.corpus import TextIdentity
+    from distq.evaluate.baseline import Baseline
     from distq.evaluate.behaviour import Behaviour
     from distq.evaluate.parts import WorstPart
     from distq.evaluate.quality import Quality
+    from distq.evaluate.replies import Replies
     from distq.evaluate.report import VerifyReport
     from distq.generate.trial import Trial
 
@@ -93,8 +95,19 @@ def columns(report: "VerifyReport") -> dict[str, str]:
         "Size": amount(report.size_bytes),
         "Bits": f"{report.bits_per_weight:.2f}",
         **figures(report.quality, report.source is not None),
+        **({"Same replies": f"{r.same / r.count:.0%}"} if (r := report.quality.replies) else {}),
         "Verdict": report.quality.verdict + (", failed" if report.failures else ""),
     }
+
+
+def baseline(plain: "Baseline") -> str:
+    size = stored_size(plain.size_bytes, plain.bits_per_weight)
+    return f"KL {figure(plain.kl, '.4f')} at {plain.bits} bits: {size}"
+
+
+def replies(found: "Replies") -> str:
+    same = f"{found.same} of {found.count} as the source's"
+    return same + f"; {found.still_right} of its {found.right} right ones" * bool(found.right)
 
 
 def colour(quality: "Quality", failures: list[str]) -> str:

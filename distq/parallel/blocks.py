@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distq.cluster import Cluster, wire
+from distq.evaluate.baseline import Plain
 from distq.events import BlockDone, Event, Listener, Notice, Progress, Replayed
 from distq.parallel.channel import Arrival, Channel, opened
 from distq.parallel.weights import SharedModel
@@ -33,11 +34,15 @@ from distq.tracing.wiring import Tracer
 
 
 class Streams(NamedTuple):
-    """The windows before a block: in the source, in its probe, and in each output's model."""
+    """The windows before a block: in the source, in its probe, and in each output's model.
+
+    plain: the held-out ones in each baseline. If ranks take runs of blocks, only rank 0 has those.
+    """
 
     original: Stream
     tracer: Tracer
     quantized: list[Stream]
+    plain: list[Plain]
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ def share(
     tracer = replace(streams.tracer, cluster=Cluster())
     quantized = [original.with_outer(stream.outer) for stream in streams.quantized]
     return Run(source, outputs, results.collecting(own), depth), Streams(
-        original, tracer, quantized
+        original, tracer, quantized, streams.plain
     )
 
 
@@ -111,7 +116,7 @@ def _lead(
     report: Listener,
 ) -> tuple[Streams, "_Results"]:
     """Take the source's stream to the last run, and start each worker on the way."""
-    (original, tracer, quantized), rank = streams, channel.cluster.rank
+    (original, tracer, quantized, plain), rank = streams, channel.cluster.rank
     *runs, (_, last) = outputs[0].plan.sharing.layout.runs(source.network.depth).items()
     results, reading = _Results(source, channel, report, []), Run(source, outputs, (), last.start)
     for worker, run in runs:
@@ -124,14 +129,16 @@ def _lead(
             channel.send(f"task {worker}", [(facts, outers, tracer.probe.states[0], entries)])
         for index in run:
             source.prefetch(index, keep=worker == rank)
-            weights = reading.read(index, original.budget).load()
+            weights = (block := reading.read(index, original.budget)).load()
             original, tracer = original.advanced(weights), tracer.advanced(weights)
-            del weights  # before the next block's are read
+            del weights
+            plain = [one.advanced(block) for one in plain]
+            del block  # before the next block's are read
             results.collect(until=index + 1)
             report(Progress("Starting the other ranks", index + 1, last.start))
     if source.cluster.size > 1:
         channel.send_windows(original, 0)
-    return Streams(original, tracer, quantized), results
+    return Streams(original, tracer, quantized, plain), results
 
 
 @dataclass(frozen=True)
@@ -241,6 +248,6 @@ def _work(
         original = replace(original, states=states, index=run.start)
         probe = replace(probe, states={0: state}, index=run.start)
     streams = Streams(
-        original, Tracer(probe, plan.recipe, Cluster()), [*map(original.with_outer, stored)]
+        original, Tracer(probe, plan.recipe, Cluster()), [*map(original.with_outer, stored)], []
     )
     return Run(source, outputs, blocks(), run.stop), streams

@@ -13,7 +13,6 @@ from distq.plan import cost, layouts, machines, planning, sharing, text
 from distq.plan.announcement import duration
 from distq.plan.planning import Plan
 from distq.settings import QuantizeSettings, flag
-from distq.settings.quantize import held_out_of
 from distq.tracing.model import TracedModel
 
 _FOR_THE_PASS, _AT_MOST = 0.6, 0.9  # shares of the time
@@ -21,20 +20,16 @@ _LEAST_WINDOWS, _MOST_TEXT, _LEAST_TEXT = 8, 8, 1 / 4  # the last two, times the
 _LEAST_STEPS = 16  # fewer would not be worth the checks around them
 
 
-def spend(
-    sizes: list[QuantizeSettings], source: TracedModel, most_tokens: int | None
-) -> dict[str, Any]:
-    """The settings to fill in, the same for all sizes. most_tokens: all that the text has."""
+def spend(sizes: list[QuantizeSettings], source: TracedModel) -> dict[str, Any]:
+    """The settings to fill in, the same for all sizes."""
     first, allowed = min(sizes, key=lambda one: one.bits), sizes[0].seconds or 0
     measured = machines.measure(first, source.cluster, source.is_local)
     target = first.target_bytes(source.network.weight_count)
     guess = planning.precisions_of(first, source).guessed(target, source.network)
-    length, usual = text.windows_for(first, source)
+    usual = text.windows_for(first, source)
     # From 6 bits up, more text gains next to nothing.
     most = usual * (_MOST_TEXT if guess.commonest.bits < 6 else 1)
-    if most_tokens:
-        most = min(most, (drawn := most_tokens // length) - held_out_of(drawn) - 2)
-    counts = [first.num_samples] if first.num_samples else range(1, max(most, 1) + 1)
+    counts = [first.num_samples] if first.num_samples else range(1, most + 1)
 
     def seconds(preset: str, count: int) -> float:
         settings = text.with_steps(replace(first, preset=preset, num_samples=count), usual)
@@ -77,7 +72,7 @@ def followed(
     settled = replace(settings, **open_)
     if "distill_steps" in recipe:  # up to version 2 of the journal, a recipe used all of the time
         return replace(settled, time=None)
-    settled = text.with_steps(settled, text.windows_for(settings, source)[1])
+    settled = text.with_steps(settled, text.windows_for(settings, source))
     names = (*recipe, *["tesseraq_steps"] * bool(settled.tesseraq_steps))
     flags = " ".join(f"{flag(name)} {getattr(settled, name)}" for name in names)
     report(Info(f"Of --time {settings.time}, training gets what is left by a pass with: {flags}"))

@@ -139,6 +139,7 @@ def _block(work: Work, block: BlockShape) -> Stages:
     cost["source"] = work.windows * forward + _reading(work, block)
     cost["rounding"] = Cost(passes=30 * weights, waits=weights / WEIGHTS_AT_ONCE + 30)
     cost["scoring"] = 1.4 * work.held_out * forward
+    cost["baseline"] = work.held_out * forward + Cost(passes=30 * weights, waits=len(block) * 4)
     cost["advancing"] = work.windows * forward + Cost(passes=20 * weights)
     if recipe.needs_statistics:
         # The passes for statistics and the advance share one forward pass, unless tuning follows.

@@ -22,7 +22,7 @@ from distq.plan.macs import CacheSize
 from distq.plan.precisions import Precisions, choose_precisions
 from distq.plan.sharing import Begun, Sharing
 from distq.plan.work import Work, describe
-from distq.settings import Precision, QuantizeSettings, Recipe
+from distq.settings import BITS, Precision, QuantizeSettings, Recipe
 from distq.settings.quantize import DEFAULT_LENGTH
 from distq.sources.folder import ModelFolder, hub_cache
 from distq.tracing import window
@@ -37,7 +37,7 @@ from distq.tracing.window import Peaks
 class Plan:
     """train, held_out: window numbers. batch_size: the windows of a gradient step.
 
-    target: the most bytes to store, if the user set that. kinds: of each window's text.
+    target: the most bytes to store, if the user set that. baseline_bits: see `evaluate.baseline`.
     """
 
     recipe: Recipe
@@ -51,7 +51,7 @@ class Plan:
     machines: list[Machine]
     sharing: Sharing
     forecast: Forecast
-    kinds: tuple[str, ...] = ()
+    baseline_bits: int
 
     def stream(
         self,
@@ -157,7 +157,7 @@ def fitted(
         report(Info("With the weights at hand and a window's memory measured, the plan changes:"))
         for event in in_words(new.forecast, new.sharing, new.work):
             report(event)
-    return replace(new, held_out=range(len(plan.train), count), kinds=corpus.kinds)
+    return replace(new, held_out=range(len(plan.train), count))
 
 
 def require_disk_space(plans: list[Forecast]) -> None:
@@ -210,6 +210,9 @@ def _laid_out(
         target=target,
         work=work,
         machines=measured,
+        baseline_bits=settings.block_precision.bits
+        if target is None
+        else min(BITS, key=lambda bits: abs(bits + 0.5 - 8 * work.language_bytes / work.weights)),
         sharing=shared,
         forecast=forecast.forecast(
             work, shared, measured, guess.layers, written, cache, settings, trained

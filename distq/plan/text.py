@@ -26,17 +26,17 @@ def tokens_for(network: Network) -> int:
     return int(min(max(TOKENS_AN_INPUT * max(needs), _LEAST_TOKENS), _MOST_TOKENS))
 
 
-def windows_for(settings: QuantizeSettings, source: TracedModel) -> tuple[int, int]:
-    """Their length, and how many a job gets by default."""
+def windows_for(settings: QuantizeSettings, source: TracedModel) -> int:
+    """How many a job gets by default."""
     length = window_length(source.folder, settings.sequence_length, DEFAULT_LENGTH)
-    return length, -(-tokens_for(source.network) // length)
+    return -(-tokens_for(source.network) // length)
 
 
 def resolved(settings: QuantizeSettings, source: TracedModel) -> QuantizeSettings:
     """The settings with their windows and gradient steps, unless --time is to choose those."""
     if settings.time is not None:
         return settings
-    usual = windows_for(settings, source)[1]
+    usual = windows_for(settings, source)
     return with_steps(replace(settings, num_samples=settings.num_samples or usual), usual)
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import time
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,13 +13,17 @@ from distq.backend.device import peak_bytes
 from distq.checkpoint.places import log_file
 from distq.checkpoint.provenance import Provenance
 from distq.cluster import Cluster
-from distq.events import BlockDone, Event, Info, Listener, Notice, finite
+from distq.evaluate.replies import Difference
+from distq.events import BlockDone, Event, Info, Listener, Notice, Progress, finite
 from distq.plan.forecast import Forecast
 from distq.run import timing
+from distq.run.status import events_in
 from distq.settings.job import JobSettings
 
 FORMAT_VERSION = 1
 _KINDS = {BlockDone: "block", Info: "info", Notice: "notice"}
+_SECONDS_BETWEEN_PROGRESS = 20
+invocation: list[str] = []  # the words after `distq`, if a command and not a program runs the job
 
 
 class RunLog(contextlib.AbstractContextManager["RunLog"]):
@@ -27,21 +33,32 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self.path, self._listener = log_file(output), listener
         self._started = False
         self._early: list[Event] = []
+        self._logged_at: dict[str, float] = {}
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Info | Notice) and not self._started:
             self._early.append(event)
         elif type(event) in _KINDS:
             self._write(_KINDS[type(event)], **asdict(event))
+        elif isinstance(event, Progress) and event.task in ("Blocks", "Training"):
+            now = time.monotonic()
+            if now > self._logged_at.get(event.task, 0):
+                self._logged_at[event.task] = now + _SECONDS_BETWEEN_PROGRESS
+                self._write("progress", **asdict(event))
         self._listener(event)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is not None:
             self._write("error", text=str(error) or type(error).__name__)
 
-    def start(self, settings: JobSettings, cluster: Cluster, plan: Forecast | None = None) -> None:
+    def start(
+        self, settings: JobSettings, cluster: Cluster, plan: Forecast | None = None, blocks: int = 0
+    ) -> None:
+        """plan, blocks: of a pass over the source. Training has neither."""
         self._started, ranks = cluster.rank == 0, list(map(asdict, cluster.members))
-        self._write("start", format_version=FORMAT_VERSION, settings=asdict(settings), ranks=ranks)
+        facts: dict[str, Any] = {"settings": asdict(settings), "ranks": ranks}
+        facts |= {"command": invocation, "folder": os.getcwd(), "blocks": blocks}
+        self._write("start", format_version=FORMAT_VERSION, **facts)
         for event in self._early:
             self._write(_KINDS[type(event)], **asdict(event))
         if plan:
@@ -67,9 +84,20 @@ def keep_private(output: Path, record: Provenance) -> None:
         _append(log_file(output), "info", {"text": text, **notes})
 
 
+def keep_replies(output: Path, replies: list[Difference]) -> None:
+    """Held-out text is the user's, so it goes in the log and in no file of the checkpoint."""
+    text = "Held-out replies in which the checkpoint and its source differ."
+    _append(log_file(output), "info", {"text": text, "replies": list(map(asdict, replies))})
+
+
+def last_replies(output: Path) -> list[Difference]:
+    kept = [event["replies"] for event in events_in(log_file(output)) if "replies" in event]
+    return [Difference(**one) for one in kept[-1]] if kept else []
+
+
 def _append(log: Path, event: str, facts: dict[str, Any]) -> None:
-    time = datetime.now(UTC).isoformat(timespec="seconds")
-    line = json.dumps(finite({"event": event, "time": time, **facts}))
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    line = json.dumps(finite({"event": event, "time": now, **facts}))
     # A full disk is reported by the next journal write; the log must not hide that cause.
     with contextlib.suppress(OSError), log.open("a") as file:
         file.write(line + "\n")

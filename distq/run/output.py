@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from distq.evaluate.baseline import Baseline
 from distq.evaluate.quality import Quality
+from distq.evaluate.scores import Scores
 from distq.events import Listener
 from distq.plan.planning import Plan
 from distq.run.journal import Journal
@@ -24,3 +26,5 @@ class Finished:
     plan: Plan
     parts: list[str]
     quality: Quality
+    baseline: Baseline | None
+    scores: Scores

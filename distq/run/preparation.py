@@ -8,7 +8,6 @@ import mlx.core as mx
 import numpy as np
 
 from distq.calibration.corpus import Corpus, Reader, window_length
-from distq.calibration.drawing import TooLittleText
 from distq.events import Info, Listener
 from distq.plan import budget, fit, planning
 from distq.plan import text as text_rule
@@ -83,21 +82,13 @@ def prepare(jobs: list[Claimed], source: TracedModel, report: Listener) -> list[
     reports: list[Listener] = [job.log for job in jobs]
     recipes = (text.facts["recipe"] for text in texts if text and "recipe" in text.facts)
     recipe: dict[str, Any] = next(recipes, {})
-    if chooses := asked[0].time is not None and not recipe:
-        recipe = budget.spend(asked, source, None)
+    if asked[0].time is not None and not recipe:
+        recipe = budget.spend(asked, source)
     plans = planned(asked, recipe, source, reports, begun)
     planning.require_disk_space([plan.forecast for _, plan in plans])
     timing.take()  # the log's times begin here
 
     by_shape = {text.arrays["windows"].shape: text for text in texts if text}
-    if chooses:
-        try:
-            text = _draw(plans[0][0], recipe, source, report)
-            by_shape[text.arrays["windows"].shape] = text
-        except TooLittleText as error:
-            report(Info(f"The text has only {error.tokens:,} tokens, so the pass takes no more."))
-            recipe = budget.spend(asked, source, error.tokens)
-            plans = planned(asked, recipe, source, reports, begun)
     prepared: list[Prepared] = []
     for job, journal, own, before, (settings, plan) in zip(
         jobs, journals, texts, begun, plans, strict=True
@@ -105,12 +96,14 @@ def prepare(jobs: list[Claimed], source: TracedModel, report: Listener) -> list[
         if not own and (shape := (plan.work.windows, plan.work.length)) not in by_shape:
             by_shape[shape] = _draw(settings, recipe, source, report)
         text = own or by_shape[shape]
-        marks, kinds = (tuple(text.facts.get(key, ())) for key in ("records", "kinds"))
-        corpus = Corpus(text.facts["name"], np.array(text.arrays["windows"]), marks, kinds)
+        corpus = Corpus.from_facts(np.array(text.arrays["windows"]), text.facts)
         others = [other.output.plan.work for other in prepared]
         plan = planning.fitted(plan, settings, source, corpus, before, others, job.log)
         counts = f"{len(plan.train)} calibration and {len(plan.held_out)} held-out windows"
         job.log(Info(f"Text: {corpus.name}, {counts} of {corpus.windows.shape[1]} tokens."))
+        if own:
+            done = cluster.lead(job.workspace.finished_blocks)
+            job.log(Info(f"This job resumes: {done} of its {plan.work.depth} blocks are done."))
         job.log(Info("If this run stops, the same command carries on where it was."))
         journal = replace(journal, runs=tuple(plan.sharing.layout.runs(plan.work.depth).values()))
         prepared.append(Prepared(job, settings, Output(plan, journal, job.log), corpus, text))
@@ -138,8 +131,8 @@ def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listene
     reader = Reader(folder, settings.trust_remote_code, report)
     if not settings.needs_calibration and settings.data is None:
         return reader.built_in(length)
-    count = (settings.num_samples or 0) * settings.needs_calibration + settings.held_out_samples
-    return reader.for_calibration(settings, count, length, settings.seed)
+    count = (settings.num_samples or 0) * settings.needs_calibration
+    return reader.for_calibration(settings, count, length, settings.seed, settings.held_out_samples)
 
 
 @timing.timed("files")
@@ -150,7 +143,7 @@ def _draw(
     if settings.samples_the_model:
         source.fetch()  # its messages about damaged weights are clearer than the sampler's
     corpus = source.cluster.lead(lambda: read_corpus(settings, source.folder, report))
-    facts = {"name": corpus.name, "records": list(corpus.record_marks), "kinds": list(corpus.kinds)}
+    facts = corpus.facts()
     return Entry(
         {"windows": mx.array(corpus.windows)}, facts | ({"recipe": recipe} if recipe else {})
     )

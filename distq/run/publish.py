@@ -56,9 +56,10 @@ def publish(
             size_bytes=stored,
             bits_per_weight=8 * sum(a.nbytes for a in lazy.values()) / network.weight_count,
             layer_notes=precisions.notes,
-            calibration=job.corpus.identity(plan.train) if plan.train else None,
-            held_out=job.corpus.identity(plan.held_out),
+            calibration=job.corpus.part(plan.train).identity() if plan.train else None,
+            held_out=job.corpus.part(plan.held_out).identity(),
             quality=finished.quality,
+            baseline=finished.baseline,
             blocks=[BlockDone(i, **journal.peek(f"block-{i}").facts) for i in range(network.depth)],
             fits=macs.fitting(stored, macs.CacheSize.of(source, precisions)),
         )

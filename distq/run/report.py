@@ -1,9 +1,11 @@
 """What a finished job says of itself: `--json` prints it, and the checkpoint keeps it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from distq.calibration.corpus import TextIdentity
+from distq.evaluate.baseline import Baseline
 from distq.evaluate.quality import Quality
 from distq.evaluate.report import Findings
 from distq.evaluate.storage import stored_layers
@@ -30,6 +32,7 @@ class QuantizeReport:
     quality: Quality
     blocks: list[BlockDone]
     fits: list[Fit]
+    baseline: Baseline | None
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "QuantizeReport":
@@ -41,6 +44,7 @@ class QuantizeReport:
             "quality": Quality.from_json(stored["quality"]),
             "blocks": [BlockDone(**block) for block in stored["blocks"]],
             "fits": [Fit(**fit) for fit in stored.get("fits", ())],
+            "baseline": stored.get("baseline") and Baseline(**_with_nans(stored["baseline"])),
         }
         return QuantizeReport(**stored | nested)
 
@@ -57,5 +61,10 @@ class QuantizeReport:
             why_this_text="It was held out: no weight was fitted to it.",
             quality=self.quality,
             blocks=self.blocks,
+            baseline=self.baseline,
             layers=stored_layers(locate(folder), trusted) if settings.report else [],
         )
+
+
+def _with_nans(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: math.nan if value is None else value for name, value in stored.items()}

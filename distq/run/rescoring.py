@@ -35,8 +35,8 @@ def on_one_text(
     budget = memory.fit(models, corpus.windows.shape[1], cluster)
     walk, scored = Walk(source, corpus.windows, cluster, report, budget), []
     for own, checkpoint in zip(made.values(), checkpoints, strict=True):
-        quality = summarize(walk.scores_alone(checkpoint), corpus.kinds)
-        scored.append(replace(own, held_out=corpus.identity(), quality=quality))
+        quality = summarize(walk.scores_alone(checkpoint), corpus.kinds, corpus.turns)
+        scored.append(replace(own, held_out=corpus.identity(), quality=quality, baseline=None))
     cluster.lead(lambda: list(map(_store, made, scored)))
     return scored
 

@@ -51,6 +51,9 @@ class Workspace:
     def holds_work(self) -> bool:
         return any(self.folder.glob("*.safetensors"))
 
+    def finished_blocks(self) -> int:
+        return len(list(self.folder.glob("block-*.safetensors")))
+
     def clear(self) -> None:
         with self.writing():
             for file in self.folder.glob("*.safetensors"):

@@ -36,7 +36,17 @@ class VerifySettings(DataSettings, GateSettings, MemorySettings):
         if self.no_source and (needy := self.flag_that_needs_a_source()):
             raise UsageError(f"{needy} and --no-source contradict each other. Give only one.")
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.checkpoint, *self.others
+
+    @property
+    def ggufs(self) -> list[str]:
+        return [name for name in self.names if name.lower().endswith(".gguf")]
+
     def flag_that_needs_a_source(self) -> str | None:
+        if self.ggufs:
+            return "a GGUF file"
         if self.behaviour:
             return "--behaviour"
         fields = ("source", "revision", *LIMITS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from distq.calibration.turns import Turns
 from distq.evaluate.scores import Scores
 
 _TOKENS_THAT_ARE_ALIKE = 64  # so many in a row count as one draw
@@ -77,13 +78,16 @@ class Course:
         )
 
 
-def is_better(new: Scores, old: Scores, judged: int, kinds: list[str]) -> bool:
+def is_better(
+    new: Scores, old: Scores, judged: int, kinds: list[str], turns: Turns | None = None
+) -> bool:
     """Whether KL has fallen by more than its noise, and on no kind of text has risen.
 
     judged: the first so many windows must show the gain. kinds: of each window's text.
     """
     pairs = zip(new.windows, old.windows, strict=True)
     changes = np.array([ours["kl"] - theirs["kl"] for ours, theirs in pairs], np.float64)
+    changes *= np.array([turns.judged(one["token"]) for one in new.windows]) if turns else 1
     count = max(2, changes.shape[1] // _TOKENS_THAT_ARE_ALIKE)
     pieces = np.array_split(changes[:judged], count, axis=1)
     draws = np.concatenate([piece.mean(1) for piece in pieces if piece.size])

@@ -69,10 +69,10 @@ class TrainingJournal:
         if (entry := resume.recall(self.journal, f"training-{name}", self.cluster)) is None:
             return None
         facts, windows = entry.facts, np.array(entry.arrays.get("windows", ()), np.int32)
-        return Corpus(facts["name"], windows, (), tuple(facts["kinds"])), facts["marks"]
+        return Corpus.from_facts(windows, facts), facts["marks"]
 
     def keep_text(self, name: str, corpus: Corpus, marks: str) -> tuple[Corpus, str]:
-        facts = {"name": corpus.name, "kinds": list(corpus.kinds), "marks": marks}
+        facts = corpus.facts() | {"marks": marks}
         entry = Entry({"windows": mx.array(corpus.windows)} if corpus.windows.size else {}, facts)
         resume.save(self.journal, f"training-{name}", entry, self.cluster)
         return corpus, marks

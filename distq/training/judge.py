@@ -7,7 +7,7 @@ import numpy as np
 from distq.calibration import overlap
 from distq.calibration.corpus import Corpus
 from distq.evaluate import wording
-from distq.evaluate.quality import Quality, summarize
+from distq.evaluate.quality import Quality, summarize, worst_verdict
 from distq.evaluate.scores import Scores
 from distq.events import Info
 from distq.sources.folder import locate
@@ -48,7 +48,9 @@ class Judge:
 
     def quality(self, scores: Scores) -> Quality:
         own = Scores(scores.windows[: len(self.held_out.windows)], compared=True)
-        return replace(summarize(own), kl_by_text=summarize(scores, self.kinds).kl_by_text)
+        found, kls = summarize(own, (), self.held_out.turns), self._kls(scores)
+        verdict = worst_verdict([found.kl, *kls.values()], found.replies)
+        return replace(found, kl_by_text=kls, verdict=verdict)
 
     def opening(self, course: Course) -> str:
         start = f"a held-out KL of {course.curve[0].kl:.4f}"
@@ -62,7 +64,7 @@ class Judge:
     def checked(self, best: Scores, course: Course) -> tuple[Scores, Course]:
         """best: the checkpoint's scores. Returns those that it has afterwards."""
         job, scores = self.job, self.scores()
-        kept = is_better(scores, best, len(self.held_out.windows), self.kinds)
+        kept = is_better(scores, best, len(self.held_out.windows), self.kinds, self.held_out.turns)
         course = course.checked(kl := self.quality(scores).kl, kept)
         lot = job.journal.text(f"lot-{course.lots % 2}")
         if kept:
@@ -89,6 +91,9 @@ class Judge:
             curve=course.curve,
             ended=ended,
         )
+
+    def _kls(self, scores: Scores) -> dict[str, float]:
+        return summarize(scores, self.kinds, self.held_out.turns).kl_by_text
 
     def _keep(self, scores: Scores, course: Course, trained: str) -> None:
         job, marks = self.job, overlap.joined(self.job.found.marks, self.marks, trained)

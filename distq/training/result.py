@@ -59,6 +59,8 @@ def record_of(subject: Subject) -> Provenance:
 def with_figures(record: Provenance, made: Improved, marks: str) -> Provenance:
     """marks: of the text that was trained on, or that chose what to keep."""
     report = record.report | {"held_out": asdict(made.held_out), "quality": asdict(made.quality)}
+    if report["held_out"] != record.report.get("held_out") and "baseline" in report:
+        report["baseline"] = None  # that was scored on other text
     training = record.training | {"tokens": made.tokens, "kl_before": made.kl_before}
     return replace(record, report=report, training=training, calibration_marks=marks)
 

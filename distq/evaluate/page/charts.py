@@ -2,12 +2,16 @@
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
+from distq.checkpoint import plot
 from distq.evaluate.quality import KL_EDGES
 from distq.evaluate.report import VerifyReport
 from distq.evaluate.storage import StoredLayer
 from distq.evaluate.wording import ABSENT, figure
+from distq.events import amount
 
 _MOST_LABELS = 40
 
@@ -63,6 +67,17 @@ def part_errors(report: VerifyReport, kind: str) -> Chart:
         note = f"{part.name}: {format(error, '.3g') if finite else 'not finite'}"
         bars.append(Bar(label, 100 * error / top if finite else 100, note, marked))
     return Chart(bars, [f"{top:g}", f"{top / 2:g}", "0"])
+
+
+def kl_against_size(reports: list[VerifyReport]) -> str:
+    """An SVG picture, with a line for each kind of checkpoint."""
+    lines = defaultdict[str, list[plot.Mark]](list)
+    for one in reports:
+        kind = "GGUF" if one.dtype == "gguf" else "distq" if one.blocks else "other MLX"
+        lines[kind].append((one.size_bytes, one.quality.kl, Path(one.checkpoint).name[-24:]))
+        if plain := one.baseline:
+            lines["mlx_lm.convert"].append((plain.size_bytes, plain.kl, f"{plain.bits}bit"))
+    return plot.svg(lines, "size", amount)
 
 
 def kl_distribution(report: VerifyReport) -> Chart:
