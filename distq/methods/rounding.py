@@ -16,7 +16,7 @@ WEIGHTS_AT_ONCE = 2**23
 WEIGHTS_IN_A_SWEEP = 2**27  # far more, since each sweep over the columns has a fixed cost
 _SEARCHES_IN_A_WAIT = 4
 ROW_CHUNKS, _LEAST_CHUNK = 8, 48
-_REVISIONS, _STEPS_THAT_REPLACE = 2, 12
+REVISIONS, STEPS_THAT_REPLACE = 2, 12
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Rounder:
 
     def _leaves_the_rest_to_admm(self, precision: Precision) -> bool:
         """ADMM ends as low from one plain sweep of GPTQ as from feedback by rows and revisions."""
-        return self.recipe.anneal_steps >= _STEPS_THAT_REPLACE and precision.mode == "affine"
+        return self.recipe.anneal_steps >= STEPS_THAT_REPLACE and precision.mode == "affine"
 
     def _together(
         self, linears: list[Linear], precision: Precision, factors: Factors
@@ -114,7 +114,7 @@ class Rounder:
         if not self.recipe.compensation:
             return self.nearest(Linear(weight, precision), importance)
         swept, is_last = [], not self._leaves_the_rest_to_admm(precision)
-        revisions = _REVISIONS * (is_last and precision.mode == "affine")
+        revisions = REVISIONS * (is_last and precision.mode == "affine")
         for rows in _runs(weight, WEIGHTS_IN_A_SWEEP):
             some = weight[..., rows, :]
             swept.append(gptq.round_columns(some, factors, self.grid(some, importance, precision)))

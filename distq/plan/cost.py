@@ -14,13 +14,19 @@ from distq.cluster.collectives import Link
 from distq.methods import admm
 from distq.methods.cholesky import widest_panel
 from distq.methods.gptq import COLUMNS_IN_A_WAIT, columns_in_a_step
-from distq.methods.rounding import ROW_CHUNKS, WEIGHTS_AT_ONCE, WEIGHTS_IN_A_SWEEP
+from distq.methods.rounding import (
+    REVISIONS,
+    ROW_CHUNKS,
+    STEPS_THAT_REPLACE,
+    WEIGHTS_AT_ONCE,
+    WEIGHTS_IN_A_SWEEP,
+)
 from distq.methods.tesseraq import HELD_OUT_CHECKS, SOFT_SHARES
 from distq.plan.work import BlockShape, SetShape, Work, surveyed_windows
 
 _OUTPUT_TILE = 768  # typical of an output Fisher
 _WAITING = 1.08  # each collective waits for whichever rank is slowest just then
-_LAUNCHES_A_STEP = 7
+_LAUNCHES_A_STEP, _SECONDS_A_COLUMN = 7, 1.2e-5  # of GPTQ; the seconds go to building its graph
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class Cost:
         )
 
 
+_PRICING = Cost(python=0.1, waits=35)  # of one layer
 Stages = dict[str, Cost]  # named as the run log times them
 
 
@@ -83,11 +90,12 @@ def before_blocks(work: Work) -> Stages:
     for block, count in work.blocks.items() if work.surveyed else ():
         rows = sum(one.rows for one in block if not one.experts)
         fishers = rows * min(rows, _OUTPUT_TILE)
-        products = Cost(2 * work.length * fishers, 3 * fishers, waits=len(block) * 2)
-        each = work.surveyed * (3.4 * _forward(work, block, 1) + products) + 2 * _reading(
-            work, block
-        )
-        survey += count * (each + Cost(passes=40 * fishers, summed=12 * fishers))
+        products = Cost(2 * work.length * fishers, 3 * fishers / work.together)
+        each = work.surveyed * (
+            3.4 * _forward(work, block, work.together) + products
+        ) + 2 * _reading(work, block)
+        pricing = work.allocates * sum(one.layers for one in block) * _PRICING
+        survey += count * (each + pricing + Cost(passes=40 * fishers, summed=12 * fishers))
     if work.calibrates_head and work.is_tied and not work.surveyed:
         survey = min(work.train, surveyed_windows(work.length)) * _whole(work, work.together)
     return {"embeddings": tables, "survey": survey, "basis": _basis(work)}
@@ -121,7 +129,7 @@ def after_blocks(work: Work) -> Stages:
     rounding += rows / head.rows * _rounding(work, head, False)
     return {
         "embeddings": work.calibrates_head * rounding,
-        "head": 2 * work.held_out * (_logits(work) + Cost(host=12 * work.length * rows)),
+        "head": 2 * work.held_out * (_logits(work) + Cost(passes=12 * work.length * rows)),
         "files": Cost(host=8 * work.stored_bytes, python=1),
     }
 
@@ -180,12 +188,12 @@ def _block(work: Work, block: BlockShape) -> Stages:
 def _reading(work: Work, block: BlockShape) -> Cost:
     """Reading a block, with its checksum and the probes of its wiring."""
     stored = work.float_bytes * sum(one.weights for one in block)
-    return Cost(host=4 * stored, python=0.05, waits=90, meetings=8)
+    return Cost(host=4 * stored, python=0.05, waits=20, meetings=8)
 
 
 def _logits(work: Work) -> Cost:
     rows, inputs = work.head
-    return Cost(2 * work.length * rows * inputs, host=12 * work.length * rows)
+    return Cost(2 * work.length * rows * inputs, 12 * work.length * rows)
 
 
 def _forward(work: Work, block: BlockShape, together: int) -> Cost:
@@ -232,12 +240,17 @@ def _sweeps(one: SetShape) -> int:
 def _rounding(work: Work, one: SetShape, two_sided: bool) -> Cost:
     recipe, inputs, weights = work.recipe, one.inputs, one.weights
     corrects = recipe.correction and not one.experts
-    columns = 3 * inputs * recipe.compensation * max(_sweeps(one), ROW_CHUNKS * two_sided)
+    is_plain = recipe.anneal_steps >= STEPS_THAT_REPLACE
+    revisions, chunks = (0, 1) if is_plain else (REVISIONS, ROW_CHUNKS * two_sided)
+    columns = (1 + revisions) * inputs * recipe.compensation * max(_sweeps(one), chunks)
     cost = Cost(
-        weights * inputs * (7 * recipe.compensation + 4 * corrects),
-        weights * (200 * recipe.range_search + 400 * recipe.compensation),
+        weights * inputs * ((1 + 3 * revisions) * recipe.compensation + 4 * corrects),
+        weights * (200 * recipe.range_search + (100 + 150 * revisions) * recipe.compensation),
+        python=_SECONDS_A_COLUMN * columns,
         launches=(_LAUNCHES_A_STEP / columns_in_a_step(inputs) + 1) * columns,
-        waits=columns / COLUMNS_IN_A_WAIT + recipe.range_search * weights / WEIGHTS_AT_ONCE,
+        waits=columns / COLUMNS_IN_A_WAIT
+        + recipe.range_search * weights / WEIGHTS_AT_ONCE / 4
+        + 12,
     )
     if recipe.awq and not one.experts:
         cost += Cost(passes=5 * 48 * 200 * inputs * one.layers, waits=3 * one.layers)
