@@ -99,11 +99,17 @@ class Reader:
         self._drawer = Drawer(self.tokenizer, report)
 
     def for_calibration(
-        self, data: DataSettings, count: int, length: int, seed: int, held_out: int = 0
+        self,
+        data: DataSettings,
+        count: int,
+        length: int,
+        seed: int,
+        held_out: int = 0,
+        tops_up: bool = True,
     ) -> Corpus:
-        """`count` windows, and then so many to hold out, or fewer if `data` is short."""
+        """`count` windows, and then so many to hold out, or fewer if `data` is topped up."""
         order = Order(count + held_out, length, seed)
-        if data.sources and count and held_out:
+        if data.sources and count and held_out and tops_up:
             return self._topped_up(data, order, held_out)
         return self._read(data, order)
 

@@ -78,11 +78,11 @@ def run(settings: QuantizeSettings, cluster: "Cluster", display: "Display") -> i
     finally:  # neither a full disk nor the network must cost the figures
         rows = [("Time", wording.duration(seconds))]
         rows += [("Uploaded to", _where(facts)) for facts in each if facts["uploaded_to"]]
+        rows += results.uses(reviews, done[0].source.loader)
         if settings.sizes:
             results.show_several(display, reviews, rows)
         else:
             results.show_job(display, done[0].made, reviews[0], rows, settings.asks_for_checks)
-        results.show_uses(display, reviews, done[0].source.loader)
         document(each)
     return max(review.exit_status for review in reviews)
 

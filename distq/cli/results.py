@@ -44,12 +44,12 @@ def show_job(
         ("Checkpoint", review.checkpoint),
         ("Size", wording.stored_size(made.size_bytes, made.bits_per_weight)),
         *([("Fits", macs.in_words(made.fits))] if made.fits else []),
-        *more,
         ("Held-out text", wording.identity(made.held_out)),
         *quality_rows(made.quality, compared=True),
         *([("mlx_lm.convert", wording.baseline(made.baseline))] if made.baseline else []),
         *(generation_rows(review.generation) if checked else ()),
         *wording.behaviour_rows(review.behaviour),
+        *more,
     ]
     conclude(display, rows, made.quality, review.failures)
 
@@ -93,13 +93,16 @@ def show_several(display: Display, reports: list[VerifyReport], more: Sequence[R
     table.insert(0, ({name: name for name in names}, "bold"))
     widths = {name: max(cell_len(row[name]) for row, _ in table) for name in names}
     room = _WIDTH - sum(widths[name] + 2 for name in names[1:])
-    lengths = (cell_len(row["Checkpoint"]) for row, _ in table)
-    widths["Checkpoint"] = max((length for length in lengths if length <= room), default=0)
+    widths["Checkpoint"] = min(widths["Checkpoint"], room)
     for row, style in table:
-        if cell_len(row["Checkpoint"]) > room:  # a long name has a line of its own
-            display.line(Text(row["Checkpoint"]))
-            row = row | {"Checkpoint": ""}
+        row |= {"Checkpoint": _end_of(row["Checkpoint"], room)}
         display.line(_aligned(row, widths, "bold" * (style == "bold"), style))
+
+
+def _end_of(name: str, room: int) -> str:
+    """Paths differ at their ends."""
+    ends = (name, *(f"…{name[start:]}" for start in range(1, len(name) + 1)))
+    return next(end for end in ends if cell_len(end) <= room)
 
 
 def _rows_of(report: VerifyReport) -> list[tuple[dict[str, str], str]]:
@@ -113,13 +116,16 @@ def _rows_of(report: VerifyReport) -> list[tuple[dict[str, str], str]]:
     return rows
 
 
-def show_uses(display: Display, reports: list[VerifyReport], loader: str) -> None:
+def uses(reports: list[VerifyReport], loader: str) -> list[Row]:
     """The commands that run the largest of the checkpoints that passed."""
-    if passed := [report for report in reports if not report.failures]:
-        name = max(passed, key=lambda report: report.size_bytes).checkpoint
-        package, model = loader.replace("-", "_"), shlex.quote(name)
-        _show(display, [("Chat", f"{package}.chat --model {model}")])
-        _show(display, [("Serve", f"{package}.server --model {model}")])
+    if not (passed := [report for report in reports if not report.failures]):
+        return []
+    name = max(passed, key=lambda report: report.size_bytes).checkpoint
+    package, model = loader.replace("-", "_"), shlex.quote(name)
+    return [
+        ("Chat", f"{package}.chat --model {model}"),
+        ("Serve", f"{package}.server --model {model}"),
+    ]
 
 
 def quality_rows(quality: Quality, compared: bool) -> list[Row]:

@@ -47,7 +47,7 @@ def score(
     """
     mine: dict[int, np.ndarray] = {}
     owned = source or quantized
-    assert isinstance(owned, Stream)
+    assert not isinstance(owned, Gguf)
     for batch in owned.batches:
         report(Progress("Scoring", len(mine), len(owned.tokens)))
         wanted = windows[list(batch), 1:]

@@ -57,6 +57,7 @@ def streams(work: Work, share: float) -> int:
     """What must be kept, in memory or on disk. share: this rank's part of the windows."""
     return (
         int((3 + work.outputs) * share * work.windows * work.window_bytes)
+        + (1 + work.outputs) * work.held_out * work.window_bytes  # the baselines'
         + work.float_bytes * work.expert_weights
     )
 

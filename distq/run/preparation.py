@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from distq.calibration.corpus import Corpus, Reader, window_length
+from distq.calibration.drawing import TooLittleText
 from distq.events import Info, Listener
 from distq.plan import budget, fit, planning
 from distq.plan import text as text_rule
@@ -82,13 +83,23 @@ def prepare(jobs: list[Claimed], source: TracedModel, report: Listener) -> list[
     reports: list[Listener] = [job.log for job in jobs]
     recipes = (text.facts["recipe"] for text in texts if text and "recipe" in text.facts)
     recipe: dict[str, Any] = next(recipes, {})
-    if asked[0].time is not None and not recipe:
+    if chooses := asked[0].time is not None and not recipe:
         recipe = budget.spend(asked, source)
     plans = planned(asked, recipe, source, reports, begun)
     planning.require_disk_space([plan.forecast for _, plan in plans])
     timing.take()  # the log's times begin here
 
     by_shape = {text.arrays["windows"].shape: text for text in texts if text}
+    if chooses and asked[0].num_samples is None:
+        work = plans[0][1].work
+        try:
+            by_shape[work.windows, work.length] = _draw(plans[0][0], recipe, source, report)
+        except TooLittleText as error:
+            report(Info(f"The text has only {error.tokens:,} tokens, so the pass takes fewer."))
+            count = error.tokens // work.length - work.held_out - 2
+            usual = min(text_rule.windows_for(asked[0], source), work.train)
+            recipe |= {"num_samples": max(count, usual)}
+            plans = planned(asked, recipe, source, reports, begun)
     prepared: list[Prepared] = []
     for job, journal, own, before, (settings, plan) in zip(
         jobs, journals, texts, begun, plans, strict=True
@@ -125,14 +136,18 @@ def planned(
     return plans
 
 
-def read_corpus(settings: QuantizeSettings, folder: ModelFolder, report: Listener) -> Corpus:
+def read_corpus(
+    settings: QuantizeSettings, folder: ModelFolder, report: Listener, tops_up: bool = True
+) -> Corpus:
     """The windows that a job calibrates on, followed by those that it holds out."""
     length = window_length(folder, settings.sequence_length, DEFAULT_LENGTH)
     reader = Reader(folder, settings.trust_remote_code, report)
     if not settings.needs_calibration and settings.data is None:
         return reader.built_in(length)
     count = (settings.num_samples or 0) * settings.needs_calibration
-    return reader.for_calibration(settings, count, length, settings.seed, settings.held_out_samples)
+    return reader.for_calibration(
+        settings, count, length, settings.seed, settings.held_out_samples, tops_up
+    )
 
 
 @timing.timed("files")
@@ -142,7 +157,9 @@ def _draw(
     """The journal's entry for the text. It keeps the recipe too, since the windows depend on it."""
     if settings.samples_the_model:
         source.fetch()  # its messages about damaged weights are clearer than the sampler's
-    corpus = source.cluster.lead(lambda: read_corpus(settings, source.folder, report))
+    # Beyond the default amount, text that the user did not ask for is not worth its time.
+    tops_up = (settings.num_samples or 0) <= text_rule.windows_for(settings, source)
+    corpus = source.cluster.lead(lambda: read_corpus(settings, source.folder, report, tops_up))
     facts = corpus.facts()
     return Entry(
         {"windows": mx.array(corpus.windows)}, facts | ({"recipe": recipe} if recipe else {})

@@ -70,7 +70,9 @@ class Clock:
         if self.until.seconds is None:
             return min(_ROUND_STEPS, self._next_check(course) - course.steps)
         usual = min(max(int(_ROUND_SECONDS / self.step), self.least_steps), _MOST_STEPS)
-        return min(usual, max(_FIRST_STEPS, 3 * self.steps_timed), self.steps_left(course))
+        left = self.steps_left(course)
+        left = max(left // 2, min(left, self.least_steps))  # in case the machine gets slower
+        return min(usual, max(_FIRST_STEPS, 3 * self.steps_timed), left)
 
     def lot_steps(self, course: Course) -> int:
         """The steps that the next lot of text is for. 0 if drawing it would take their time."""

@@ -47,7 +47,7 @@ def test_gemma_3_with_its_tower_has_one_precision_or_says_why_not(quantize, tmp_
     entries = json.loads((out / "config.json").read_text())["quantization"]
     assert entries.keys() == {"bits", "group_size", "mode"}
     assert "language_model.lm_head.scales" in arrays_of(out)
-    assert "Swift" not in (out / "README.md").read_text()
+    assert "for text only" not in (out / "README.md").read_text()
 
     out, _ = quantize(source, *NEAREST, "--embed-bits", 8, name="mixed")
     assert "for text only" in (out / "README.md").read_text()

@@ -40,6 +40,7 @@ def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
     distq, llama, tmp_path, monkeypatch
 ):
     (text := tmp_path / "text.txt").write_text(tiny.prose(500, seed=0))
+    monkeypatch.setattr("distq.plan.text.tokens_for", lambda _: 480)
     job = ["quantize", "-m", llama, "--data", text, "--sequence-length", 48, "--mlx-path"]
     timed = ["--time", "1h", "--tesseraq-steps", 1, "--distill-steps", 0, "--anneal-steps", 1]
     with tiny.interrupted_after("block-0"):

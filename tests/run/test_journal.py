@@ -131,7 +131,7 @@ def test_the_log_holds_each_run(interrupt, quantize, llama):
     interrupt("block-1")
     out, report = quantize(llama)
     lines = [json.loads(line) for line in places.log_file(out).read_text().splitlines()]
-    events = [line["event"] for line in lines if line["event"] != "info"]
+    events = [line["event"] for line in lines if line["event"] not in ("info", "progress")]
     assert events == ["start", "plan", "block", "error", "start", "plan", "usage", "end"]
     assert lines[0]["settings"]["num_samples"] == 13
     assert {"distq", "mlx", "mlx-lm"} <= lines[0]["ranks"][0]["versions"].keys()

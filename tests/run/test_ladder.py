@@ -43,7 +43,8 @@ def test_sizes_share_one_pass_survive_a_kill_and_equal_their_own_jobs(
     card = (three / "README.md").read_text()
     assert card.count("## Sizes") == 1 and f"(https://huggingface.co/lab/{four.name})" in card
     assert all(f"{one['quality']['kl']:.4f}" in card for one in made)
-    assert len(ElementTree.parse(three / "sizes.svg").findall("{*}circle")) == 3
+    lines = ElementTree.parse(three / "sizes.svg").findall("{*}polyline")
+    assert [len(line.get("points").split()) for line in lines] == [3, 3]  # ours, and the baseline
     assert stand_in.repositories[f"lab/{four.name}"]["files"]["model.safetensors"] == weights(four)
 
 
