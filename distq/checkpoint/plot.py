@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from xml.sax.saxutils import escape
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 360, 70, 40, 30, 50
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 360, 70, 40, 45, 50
 _COLOURS = ("#2563eb", "#c2410c", "#15803d", "#7e22ce")
-_LEAST_KL = 1e-6
+_LEAST_KL = 1e-4  # anything less is drawn here
 Mark = tuple[float, float, str]  # its place along the bottom, its KL, and its label
 
 

@@ -138,7 +138,7 @@ def factorise(hessian: mx.array) -> Factors:
 
 def widest_panel(of_a_stack: bool) -> int:
     """A wide one spares waits for the device. A stack shares those, and so spares the host."""
-    return 192 if of_a_stack else 512
+    return 256 if of_a_stack else 512
 
 
 def _ordered(hessian: mx.array, order: mx.array) -> Triangle:

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -128,12 +129,32 @@ def unused(release: Release, used: list[mx.array]) -> list[str]:
 
 
 def behind(release: Release, used: list[mx.array]) -> list[str]:
-    """The release's tensors from which `used` is made, by MLX's own graph of them."""
-    graph, names = io.StringIO(), list(release.arrays)
-    named = {f"stored{number}": release.arrays[name] for number, name in enumerate(names)}
-    mx.export_to_dot(graph, *map(mx.stop_gradient, used), **named)
-    read = set(map(int, re.findall(r'"stored(\d+)" ->', graph.getvalue())))
-    return [names[number] for number in sorted(read)]
+    """The release's tensors from which `used` is made."""
+    read = frozenset[str]().union(*_origins(release, used))
+    return [name for name in release.arrays if name in read]
+
+
+def _origins(release: Release, arrays: list[mx.array]) -> list[frozenset[str]]:
+    """For each array, the release's tensors that it is made from, by MLX's own graph of them."""
+    # A call can name only 1,024 arrays. So each list is known by the order of one node's inputs.
+    lists = {"stored": list(release.arrays.values()), "made": list(map(mx.stop_gradient, arrays))}
+    marks: dict[str, Any] = {key: mx.depends(mx.array(0), one) for key, one in lists.items()}
+    graph, inputs = io.StringIO(), defaultdict[str, list[str]](list)
+    mx.export_to_dot(graph, *marks.values(), **marks)
+    for source, target in re.findall(r'"?(\w+)"? -> "?(\w+)', graph.getvalue()):
+        inputs[target].append(source)
+    stored, made = (inputs[inputs[key][0]][1:] for key in lists)
+    names = dict(zip(stored, release.arrays, strict=True))
+
+    def reached(start: str) -> frozenset[str]:
+        seen, waiting = set(), [start]
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                waiting += inputs[node]
+        return frozenset(names[node] for node in seen if node in names)
+
+    return list(map(reached, made))
 
 
 def exact_precisions(release: Release, weights: Weights) -> dict[str, Precision]:
@@ -142,25 +163,12 @@ def exact_precisions(release: Release, weights: Weights) -> dict[str, Precision]
     exact = {part: one.exact for one in packed if one.exact for part in one.parts}
     if not exact:
         return {}
-    graph, sources = io.StringIO(), defaultdict[str, list[str]](list)
-    stored = {f"stored{number}": name for number, name in enumerate(release.arrays)}
-    made = {f"made{number}": name for number, name in enumerate(weights)}
-    named = {key: release.arrays[name] for key, name in stored.items()}
-    named |= {key: mx.stop_gradient(weights[name]) for key, name in made.items()}
-    mx.export_to_dot(graph, *(named[key] for key in made), **named)
-    for source, target in re.findall(r'"?(\w+)"? -> "?(\w+)', graph.getvalue()):
-        sources[target].append(source)
-
-    @functools.cache
-    def kinds(node: str) -> frozenset[Precision | None]:
-        own = [exact.get(stored[node])] if node in stored else []
-        return frozenset(own).union(*map(kinds, sources[node]))
-
+    kinds = (set(map(exact.get, names)) for names in _origins(release, list(weights.values())))
     return {
         name: one
-        for key, name in made.items()
-        for one in kinds(key)
-        if one and len(kinds(key)) == 1
+        for name, own in zip(weights, kinds, strict=True)
+        for one in own
+        if one and len(own) == 1
     }
 
 

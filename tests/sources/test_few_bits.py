@@ -175,3 +175,14 @@ def test_awq_lifts_nvfp4_scales_that_would_underflow(make_model, quantize, tmp_p
         for number, (model, more) in enumerate([(source, []), (small, []), (small, ["--awq"])])
     )
     assert lifted < 1.1 * usual < plain / 1.3
+
+
+def test_a_release_of_thousands_of_tensors_is_read(make_model, quantize, tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 344, "intermediate_size": 32}
+    folder, values = packed(
+        make_model("mixtral", **sizes), tmp_path / "release", int4, INT4, "switch"
+    )
+    assert len(mx.load(str(next(folder.glob("*.safetensors"))))) > 1024
+    name = "model.layers.0.block_sparse_moe.switch_mlp.up_proj.weight"
+    found = stock.weights(quantize(folder, "--preset", "nearest")[0])[name]
+    assert mx.array_equal(found.astype(mx.bfloat16), values[name])
