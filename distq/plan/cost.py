@@ -79,6 +79,7 @@ class Cost:
         )
 
 
+_SECONDS_A_WEIGHT = 8e-9  # on the host: freeing buffers, checksums and the journal
 _PRICING = Cost(python=0.1, waits=35)  # of one layer
 Stages = dict[str, Cost]  # named as the run log times them
 
@@ -130,7 +131,7 @@ def after_blocks(work: Work) -> Stages:
     return {
         "embeddings": work.calibrates_head * rounding,
         "head": 2 * work.held_out * (_logits(work) + Cost(passes=12 * work.length * rows)),
-        "files": Cost(host=8 * work.stored_bytes, python=1),
+        "files": Cost(host=8 * work.stored_bytes, python=1, waits=60),
     }
 
 
@@ -145,7 +146,9 @@ def _block(work: Work, block: BlockShape) -> Stages:
     weights = sum(one.weights for one in block)
     cost = defaultdict[str, Cost](Cost)
     cost["source"] = work.windows * forward + _reading(work, block)
-    cost["rounding"] = Cost(passes=30 * weights, waits=weights / WEIGHTS_AT_ONCE + 30)
+    runs = sum(one.layers * one.experts / work.experts_in_a_run for one in block)
+    waits = weights / WEIGHTS_AT_ONCE + 30 + 8 * runs
+    cost["rounding"] = Cost(passes=30 * weights, python=_SECONDS_A_WEIGHT * weights, waits=waits)
     cost["scoring"] = 1.4 * work.held_out * forward
     cost["baseline"] = work.held_out * forward + Cost(passes=30 * weights, waits=len(block) * 4)
     cost["advancing"] = work.windows * forward + Cost(passes=20 * weights)

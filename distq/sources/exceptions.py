@@ -127,3 +127,7 @@ def _by_block(text: Config, name: str) -> object:
     """The value of the blocks that have one of their own."""
     own = (block[name] for block in text["per_layer_config"].values() if name in block)
     return next(own, text[name])
+
+
+# Functions that round activations to small floats, by operations that have no gradient in MLX.
+ROUNDINGS = [("mlx_lm.models.deepseek_v41", f"_fake_quant_{kind}") for kind in ("fp8", "fp4")]

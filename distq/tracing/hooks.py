@@ -1,11 +1,15 @@
 """Route a module's methods through ours. It stays in place, as `.layers` may be a copy."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+
+from distq.sources import exceptions
 
 
 def intercept(module: nn.Module, method: str, handler: Callable[..., Any], key: object) -> None:
@@ -60,6 +64,22 @@ def with_constant_choices() -> Iterator[None]:
     finally:
         for name, choose in real.items():
             setattr(mx, name, choose)
+
+
+@contextlib.contextmanager
+def with_gradients_through_roundings() -> Iterator[None]:
+    """Where a model rounds its activations, their gradient passes straight through."""
+
+    def straight(rounding: Callable[..., mx.array], x: mx.array, *rest: Any, **kw: Any) -> mx.array:
+        constant = mx.stop_gradient(x)
+        return rounding(constant, *rest, **kw) + (x - constant)
+
+    with contextlib.ExitStack() as restore:
+        for module, name in exceptions.ROUNDINGS:
+            if rounding := getattr(owner := sys.modules.get(module), name, None):
+                restore.callback(setattr, owner, name, rounding)
+                setattr(owner, name, functools.partial(straight, rounding))
+        yield
 
 
 @contextlib.contextmanager

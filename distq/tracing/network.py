@@ -155,6 +155,7 @@ class Network:
         with (
             hooks.without_metal_kernels(),
             hooks.with_constant_choices(),
+            hooks.with_gradients_through_roundings(),
             hooks.with_plain_attention_for_sinks(),
             kernels.differentiating(),
         ):

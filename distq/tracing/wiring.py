@@ -19,6 +19,7 @@ from distq.tracing.network import Network
 from distq.tracing.streams import Stream
 from distq.tracing.trees import arrays_of, close, hidden, map_arrays, noise
 
+_AMPLIFIED = 256
 _PROBE_TOKENS = 8
 _LEAST_GAIN = 0.01
 
@@ -171,6 +172,7 @@ def _holds(
 ) -> bool:
     """Whether folding random scales leaves the consumers' and the block's outputs unchanged."""
     scales = mx.exp(noise((int(fold.channels.max()) + 1,)))[mx.array(fold.channels)]
+    scales /= _AMPLIFIED  # so that a clamp in between shows, though the probe never reaches it
     scaled = {f"{path}.weight": dense[f"{path}.weight"] * scales for path in linears}
     changed = {**weights, **fold.apply(Unpacked({}, dense | scaled), scales).plain}
     arriving = probe.trace(changed, 0, Steer(until=linears[0])).inputs[linears[0]]

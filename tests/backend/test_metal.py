@@ -1,5 +1,6 @@
 """What only a Mac would show, with stand-ins for what it reports."""
 
+import importlib
 import os
 import types
 from itertools import chain
@@ -10,6 +11,7 @@ import pytest
 
 from distq import backend
 from distq.backend import device
+from distq.sources import exceptions
 from distq.tracing import hooks
 
 
@@ -65,3 +67,11 @@ def test_attention_with_sinks_has_its_gradient_without_the_fused_kernel(monkeypa
         found = mx.vjp(attend, given, given[:1])
     for ours, theirs in zip(chain(*found), chain(*expected), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize(("module", "name"), exceptions.ROUNDINGS)
+def test_a_gradient_passes_through_a_models_own_rounding(module, name):
+    owner, x = importlib.import_module(module), mx.linspace(-2, 3, 32)
+    with hooks.with_gradients_through_roundings():
+        total, slope = mx.value_and_grad(lambda x: getattr(owner, name)(x, block_size=32).sum())(x)
+    assert total == getattr(owner, name)(x, block_size=32).sum() and slope.tolist() == [1] * 32

@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 
+import mlx.core as mx
+import numpy as np
 import pytest
 
 from benchmarks.sweep import trial
@@ -102,3 +104,9 @@ def test_metal_kernels_are_avoided_under_a_gradient_or_the_job_is_refused_early(
     rwkv, hybrid, fused = done.stdout.splitlines()[:3]
     assert "passed" in rwkv and "wkv7" in rwkv and "passed" in hybrid and "gated_delta" in hybrid
     assert "refused" in fused and "has no gradient" in fused and "--preset fast" in fused
+
+
+def test_nothing_is_folded_through_a_clamp_that_the_probe_does_not_reach(llama, monkeypatch):
+    assert "up→down" in trial.fold_at_random(llama, np.arange(16))[1]
+    monkeypatch.setattr("mlx_lm.models.llama.swiglu", lambda gate, up: gate * mx.clip(up, -50, 50))
+    assert "up→down" not in trial.fold_at_random(llama, np.arange(16))[1]
