@@ -145,7 +145,8 @@ def as_transformers_reads(config: Config) -> Any:
             json.dumps(config),
             object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o,
         )
-        return kind.from_dict(untagged).get_text_config()
+        found = kind.from_dict(untagged).get_text_config()
+        return found if isinstance(found, transformers.PreTrainedConfig) else None
     except Exception:  # each config validates in its own way
         return None
     finally:

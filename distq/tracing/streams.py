@@ -114,8 +114,9 @@ class Stream:
     def position_runs(self, batch: Batch) -> list[slice]:
         """Runs of positions whose logits are few enough to hold."""
         head, length = self.network.dataflow.head, self.tokens[batch[0]].size
-        step = length if head is None else LOGITS_AT_ONCE // self.network.layers[head].shape[0]
-        step = max(1, step // len(batch))
+        if head is None:  # the model makes its logits in a way of its own, and all at once
+            return [slice(0, length)]
+        step = max(1, LOGITS_AT_ONCE // self.network.layers[head].shape[0] // len(batch))
         return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
     def logits(self, batch: Batch, positions: slice) -> mx.array:

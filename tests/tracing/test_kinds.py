@@ -27,6 +27,8 @@ KINDS = {
     "latent attention, shared experts, a layer that only long text reaches": "deepseek_v32",
     "experts as separate linears": "dbrx",
     "state space": "mamba2",
+    "a head that reads the table directly": "seed_oss",
+    "a type that transformers takes for a vision tower": "pixtral",
     "short convolutions, a second config file": "gear",
     "linear attention beside full attention": "qwen3_next",
     "keys shared by return value, per-layer embeddings": "gemma4_text",
