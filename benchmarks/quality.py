@@ -23,6 +23,7 @@ from distq.settings.data import DataSettings
 
 VARIANTS = {
     **{preset: ["--preset", preset] for preset in ("nearest", "fast", "balanced", "best", "awq")},
+    "balanced-uniform": ["--preset", "balanced", "--uniform"],
     "fast-mixed": ["--preset", "fast"],  # at the size of the uniform checkpoint
     "fast-rotation": ["--preset", "fast", "--rotation"],
     "fast-self-text": ["--preset", "fast", "--data", "self"],
@@ -30,8 +31,8 @@ VARIANTS = {
         f"fast-no-{stage}": ["--preset", "fast", f"--no-{stage}"]
         for stage in ("range-search", "compensation", "correction")
     },
-    "best-no-annealing": ["--preset", "best", "--anneal-steps", "0"],
     "best-no-distillation": ["--preset", "best", "--distill-steps", "0"],
+    "balanced-no-annealing": ["--preset", "balanced", "--anneal-steps", "0"],
     "balanced-no-tesseraq": ["--preset", "balanced", "--tesseraq-steps", "0"],
     **{f"time-{time}": ["--time", time] for time in ("15m", "30m", "1h", "2h")},
 }
@@ -135,7 +136,10 @@ def checkpoint_for(method: str, bits: int, seed: int, options: argparse.Namespac
         flags += ["--sequence-length", options.sequence_length, "--seed", seed]
         flags += ["--num-samples", options.num_samples] * ("--time" not in VARIANTS[method])
         flags += ["--dtype", options.dtype] * bool(options.dtype)
-        for pattern in RAISED_LAYERS.get(options.model, ()) * ("mixed" not in method):
+        is_uniform = method.startswith(("nearest", "fast", "awq", "balanced-uniform"))
+        for pattern in RAISED_LAYERS.get(options.model, ()) * (
+            is_uniform and "mixed" not in method
+        ):
             flags += ["--layer-bits", f"{pattern}={bits}"]
         if "--data" not in VARIANTS[method]:  # a second --data would be mixed in
             flags += ["--data", options.data]

@@ -39,9 +39,10 @@ class TextIdentity:
 
 @dataclass(frozen=True)
 class Corpus:
-    """windows: (count, length) token ids. record_marks: of the records in them.
+    """windows: (count, length) token ids, with -1 after a chat that stands alone.
 
-    kinds: of each window's text, if it is a mix. turns: the model's, if it chats.
+    record_marks: of the records in them. kinds: of each window's text, if it is a mix.
+    turns: the model's, if it chats. chats: see `Packed`; known only while the text is read.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Corpus:
     record_marks: tuple[int, ...] = ()
     kinds: tuple[str, ...] = ()
     turns: Turns | None = None
+    chats: np.ndarray | None = None
 
     @staticmethod
     def from_facts(windows: np.ndarray, facts: dict[str, Any]) -> "Corpus":
@@ -63,7 +65,7 @@ class Corpus:
 
     def identity(self) -> TextIdentity:
         digest = hashlib.sha256(self.windows.astype("<i4").tobytes()).hexdigest()
-        return TextIdentity(self.name, len(self.windows), self.windows.size, digest)
+        return TextIdentity(self.name, len(self.windows), int((self.windows >= 0).sum()), digest)
 
     def part(self, chosen: range, record_marks: tuple[int, ...] = ()) -> "Corpus":
         """Some of the windows, named for the one source of a mix that they may all come from."""
@@ -71,7 +73,25 @@ class Corpus:
         name, kinds = self.name, self.kinds[own]
         if len(set(kinds)) == 1 and kinds[0] in name.split(" + "):
             name, kinds = kinds[0], ()
-        return Corpus(name, self.windows[own], record_marks, kinds, self.turns)
+        chats = None if self.chats is None else self.chats[own]
+        return Corpus(name, self.windows[own], record_marks, kinds, self.turns, chats)
+
+    def with_chats_apart(self, first: int = 0) -> "Corpus":
+        """From window `first` on, each chat that has a reply gets a window of its own.
+
+        A model never replies with other chats before it, and a fine-tune may not know how to.
+        """
+        if self.turns is None or self.chats is None:
+            return self
+        rows, origins = list(self.windows[:first]), list(range(first))
+        for number in range(first, len(self.windows)):
+            window, chats = self.windows[number], self.chats[number]
+            alone = (window[(chats == one) | (chats < 0)] for one in np.unique(chats[chats > 0]))
+            for tokens in [one for one in alone if self.turns.replies(one)] or [window]:
+                rows.append(np.pad(tokens, (0, len(window) - len(tokens)), constant_values=-1))
+                origins.append(number)
+        kinds = tuple(self.kinds[number] for number in origins) if self.kinds else ()
+        return dataclasses.replace(self, windows=np.array(rows), kinds=kinds, chats=None)
 
     def marks(self) -> str:
         """What `verify` needs to keep clear of this text."""
@@ -110,8 +130,8 @@ class Reader:
         """`count` windows, and then so many to hold out, or fewer if `data` is topped up."""
         order = Order(count + held_out, length, seed)
         if data.sources and count and held_out and tops_up:
-            return self._topped_up(data, order, held_out)
-        return self._read(data, order)
+            return self._topped_up(data, order, held_out).with_chats_apart(count)
+        return self._read(data, order).with_chats_apart(count)
 
     def fresh(self, data: DataSettings, count: int, length: int, seed: int, marks: str) -> Corpus:
         """Up to `count` windows to train on, clear of the text that `marks` stands for."""
@@ -120,7 +140,9 @@ class Reader:
     def for_verify(self, settings: VerifySettings, marks: str) -> Corpus:
         default = PAPERS_LENGTH if settings.follows_the_papers else SCORING_LENGTH
         length = window_length(self._folder, settings.sequence_length, default)
-        return self.for_scoring(settings, settings.num_samples, length, settings.seed, marks)
+        return self.for_scoring(
+            settings, settings.num_samples, length, settings.seed, marks
+        ).with_chats_apart()
 
     def for_scoring(
         self, data: DataSettings, count: int | None, length: int, seed: int, marks: str
@@ -185,6 +207,7 @@ class Reader:
             tuple(mark for part in parts for mark in part.record_marks),
             tuple(kinds.tolist()) if len(set(kinds)) > 1 else (),
             Turns.of(self.tokenizer) if self.tokenizer.has_chat_template else None,
+            windows.interleave([0 * p.windows if p.chats is None else p.chats for p in parts]),
         )
         return self._checked(corpus)
 
@@ -211,6 +234,7 @@ class Reader:
             name=f"{own.name} + {more.name}",
             windows=np.concatenate([mixed, own.windows[-judges:]]),
             kinds=(*named.tolist(), *kinds[-judges:]),
+            chats=None if own.chats is None else np.concatenate([0 * mixed, own.chats[-judges:]]),
         )
 
     def _mix(self, settings: DataSettings, order: Order, fewest: int | None = None) -> list[Drawn]:

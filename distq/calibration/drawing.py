@@ -48,7 +48,7 @@ class Order:
 class Drawn:
     """origin: the records behind the windows, in words. record_marks: see `overlap`.
 
-    kinds: of each window's text, if they differ.
+    kinds: of each window's text, if they differ. chats: see `Packed`.
     """
 
     name: str
@@ -56,6 +56,7 @@ class Drawn:
     origin: str = ""
     record_marks: tuple[int, ...] = ()
     kinds: tuple[str, ...] = ()
+    chats: np.ndarray | None = None
 
 
 class Drawer:
@@ -131,7 +132,7 @@ class Drawer:
         used = len({piece.record for piece in packed.used})
         origin = f"{used:,} of {sample.records:,} records, {len(packed.split):,} of them split"
         marks = sorted({piece.mark for piece in packed.used if piece.mark is not None})
-        return Drawn(name, packed.windows, origin, tuple(marks))
+        return Drawn(name, packed.windows, origin, tuple(marks), chats=packed.chats)
 
     def _check(self, name: str, found: int, tokens: int, left_out: int, order: Order) -> None:
         if found < (order.count if order.avoided is None else 1):

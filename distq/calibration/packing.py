@@ -14,9 +14,13 @@ from distq.sources.tokenizer import Tokenizer
 
 @dataclass
 class Packed:
-    """windows: (at most count, length). tokens: all at hand. left_out: as calibration text."""
+    """windows: (at most count, length). tokens: all at hand. left_out: as calibration text.
+
+    chats: for each token of the windows, the number of its chat from 1, -1 for a BOS, or else 0.
+    """
 
     windows: np.ndarray
+    chats: np.ndarray
     used: list[Piece] = field(default_factory=list)
     split: set[int] = field(default_factory=set)
     tokens: int = 0
@@ -34,7 +38,8 @@ def pack(
     """Each window has `bos` once, at its start, and each piece ends with an end of text.
 
     A piece longer than a window runs on in the next. What a shorter one has over waits until the
-    pieces run out, so that windows open where records do.
+    pieces run out, so that windows open where records do. Windows of such remnants come first,
+    since the last are held out, and text that is to be scored has no remnants of chats.
     """
 
     def encode(text: str) -> list[int]:
@@ -44,9 +49,10 @@ def pack(
     ending = encode("\n\n") if eos in (None, bos) else [eos]
     endings = {*tokenizer.eos_token_ids, *tokenizer.all_special_ids} - {bos}
     body = length - (bos is not None)
-    packed = Packed(np.zeros(0))
+    packed = Packed(np.zeros(0), np.zeros(0))
     stream: list[int] = []
     spare: list[int] = []
+    chats: list[int] = []
     for piece in pieces:
         if len(stream) >= count * body:
             break
@@ -64,13 +70,19 @@ def pack(
         if len(tokens) > room or not piece.is_whole:
             packed.split.add(piece.record)
         if len(tokens) < body:
-            spare += tokens[room:]
+            spare += tokens[room:] if avoided is None or not piece.is_chat else []
             del tokens[room:]
         stream += tokens
-    stream += spare
-    packed.tokens = len(stream)
-    full = min(count, len(stream) // body)
-    packed.windows = with_bos(np.array(stream[: full * body], np.int32).reshape(full, body), bos)
+        chats += [len(packed.used) * piece.is_chat] * len(tokens)
+    packed.tokens = len(stream) + len(spare)
+    full = min(count, packed.tokens // body)
+
+    def rows(values: list[int]) -> np.ndarray:
+        whole = np.array(values[: full * body], np.int32).reshape(full, body)
+        return np.roll(whole, max(full - len(stream) // body, 0), 0)
+
+    packed.windows = with_bos(rows(stream + spare), bos)
+    packed.chats = with_bos(rows(chats + [0] * len(spare)), None if bos is None else -1)
     return packed
 
 

@@ -34,17 +34,21 @@ class Gguf:
         return Gguf(model, windows, vocabulary)
 
     def position_runs(self, batch: Batch) -> list[slice]:
-        step, length = max(1, LOGITS_AT_ONCE // self.vocabulary), self.windows.shape[1] - 1
+        step, length = max(1, LOGITS_AT_ONCE // self.vocabulary), len(self._inputs(batch[0]))
         return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
     def logits(self, batch: Batch, positions: slice) -> mx.array:
         (window,) = batch
         if window != self.window:
             self.model.reset()
-            self.model.eval(self.windows[window, :-1].tolist())
+            self.model.eval(self._inputs(window).tolist())
             self.window = window
         found = mx.array(self.model.scores[positions, : self.vocabulary])
         return mx.pad(found, [(0, 0), (0, self.vocabulary - found.shape[1])], constant_values=-1e4)
+
+    def _inputs(self, window: int) -> np.ndarray:
+        tokens = self.windows[window]
+        return np.asarray(tokens[tokens >= 0][:-1])
 
 
 def check(name: str, tokenizer: Tokenizer) -> None:

@@ -111,7 +111,8 @@ def prepare(jobs: list[Claimed], source: TracedModel, report: Listener) -> list[
         others = [other.output.plan.work for other in prepared]
         plan = planning.fitted(plan, settings, source, corpus, before, others, job.log)
         counts = f"{len(plan.train)} calibration and {len(plan.held_out)} held-out windows"
-        job.log(Info(f"Text: {corpus.name}, {counts} of {corpus.windows.shape[1]} tokens."))
+        length = "up to " * bool(corpus.windows.min() < 0) + str(corpus.windows.shape[1])
+        job.log(Info(f"Text: {corpus.name}, {counts} of {length} tokens."))
         if own:
             done = cluster.lead(job.workspace.finished_blocks)
             job.log(Info(f"This job resumes: {done} of its {plan.work.depth} blocks are done."))

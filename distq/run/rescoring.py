@@ -48,7 +48,8 @@ def _unseen(
     avoided = marks.of_all(records, settings, folder, trusted, report)
     length = window_length(folder, settings.sequence_length, SCORING_LENGTH) - 1
     reader = Reader(folder, trusted, report)
-    return reader.in_full(settings, settings.held_out_samples, length, settings.seed, avoided)
+    corpus = reader.in_full(settings, settings.held_out_samples, length, settings.seed, avoided)
+    return corpus.with_chats_apart()
 
 
 def _store(output: Path, scored: QuantizeReport) -> None:

@@ -86,11 +86,16 @@ def is_better(
     judged: the first so many windows must show the gain. kinds: of each window's text.
     """
     pairs = zip(new.windows, old.windows, strict=True)
-    changes = np.array([ours["kl"] - theirs["kl"] for ours, theirs in pairs], np.float64)
-    changes *= np.array([turns.judged(one["token"]) for one in new.windows]) if turns else 1
-    count = max(2, changes.shape[1] // _TOKENS_THAT_ARE_ALIKE)
-    pieces = np.array_split(changes[:judged], count, axis=1)
-    draws = np.concatenate([piece.mean(1) for piece in pieces if piece.size])
+    changes = [(ours["kl"] - theirs["kl"]).astype(np.float64) for ours, theirs in pairs]
+    if turns:
+        masks = (turns.judged(one["token"]) for one in new.windows)
+        changes = [change[mask] for change, mask in zip(changes, masks, strict=True)]
+    tokens = np.concatenate(changes[:judged])
+    count = min(len(tokens), max(2 * judged, len(tokens) // _TOKENS_THAT_ARE_ALIKE))
+    draws = np.array([piece.mean() for piece in np.array_split(tokens, count)])
     noise = draws.std() / math.sqrt(max(len(draws) - 1, 1))
-    by_kind = (changes[np.array(kinds) == kind].mean() for kind in set(kinds))
+    by_kind = (
+        np.concatenate([c for c, own in zip(changes, kinds, strict=True) if own == kind]).mean()
+        for kind in set(kinds)
+    )
     return bool(draws.mean() < -_STANDARD_ERRORS * noise and all(kl <= 0 for kl in by_kind))

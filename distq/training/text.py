@@ -35,7 +35,8 @@ class Text:
         """Text that the checkpoint was fitted to serves only where there is no other."""
         assert self.reader is not None
         unseen = self._drawn(self.data, _HELD_OUT, 0, self.calibrated)
-        return unseen or self.reader.fresh(self.data, _HELD_OUT, self.length, self.seed, "")
+        found = unseen or self.reader.fresh(self.data, _HELD_OUT, self.length, self.seed, "")
+        return found.with_chats_apart()
 
     def second_kind(self, held_out: Corpus) -> Corpus:
         """More held-out text, which shows harm to other kinds. Empty beside a mix."""

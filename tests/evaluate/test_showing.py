@@ -10,13 +10,14 @@ import pytest
 from mlx_lm import convert
 
 import distq as api
+from distq.calibration.corpus import Reader
 from distq.calibration.turns import Turns
 from distq.evaluate.quality import summarize, verdict_for, worst_verdict
 from distq.evaluate.replies import Replies
 from distq.evaluate.scores import _TOKEN, Scores
 from distq.events import ignore
 from distq.run.preparation import read_corpus
-from distq.settings import QuantizeSettings
+from distq.settings import QuantizeSettings, VerifySettings
 from distq.sources.folder import locate
 from distq.sources.tokenizer import load_tokenizer
 from tests import ranks, stock, tiny
@@ -121,6 +122,47 @@ def test_a_few_chats_are_topped_up_and_judge_alone_and_stay_private(distq, make_
     assert replies["same"] < replies["count"] and made["quality"]["scored_tokens"] < 24
     assert "[user]n" in page.read_text()
     assert not any(b"[user]n" in content for content in tiny.contents(out).values())
+
+
+@pytest.mark.parametrize("count", [40, 400])
+def test_held_out_chats_are_whole_and_each_stands_alone(make_model, tmp_path, count):
+    source, file = make_model(chat=True), tmp_path / "chats.jsonl"
+    tokenizer = load_tokenizer(locate(str(source)), False)
+    chats = [
+        [{"role": "user", "content": f"n{n}"}, {"role": "assistant", "content": "zqz"}]
+        for n in range(count)
+    ]
+    file.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    whole = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
+    asked = {"model": "m", "data": str(file), "num_samples": 24, "sequence_length": 96}
+    held = read_corpus(QuantizeSettings(**asked), locate(str(source)), ignore).windows[24:]
+    asked = VerifySettings(checkpoint="c", data=str(file), num_samples=64, sequence_length=96)
+    scored = Reader(locate(str(source)), False, ignore).for_verify(asked, "").windows
+    for windows in held, scored:
+        texts = [tokenizer.decode(window[window >= 0].tolist()) for window in windows]
+        assert len(texts) > 3
+        assert all(text.count("[user]") == 1 for text in texts), texts
+        assert all(any(text.rpartition("zq")[0] in one for one in whole) for text in texts), texts
+
+
+def test_chats_that_stand_alone_judge_verify_and_improve(distq, make_model, tmp_path):
+    source, file, out = make_model(chat=True), tmp_path / "chats.jsonl", tmp_path / "out"
+    turns = [
+        [
+            {"role": "user", "content": f"n{n}"},
+            {"role": "assistant", "content": "zqz" * (n % 3 + 1)},
+        ]
+        for n in range(400)
+    ]
+    file.write_text("\n".join(json.dumps({"messages": chat}) for chat in turns))
+    job = [*tiny.job(source, out, file), "--preset", "best", "--distill-steps", 4, "--bits", 2]
+    done = ranks.distq(2, *job, "--sequence-length", 96, "--json")
+    assert done.returncode == 0, done.stderr
+    made = json.loads(done.stdout)
+    assert 2 < made["quality"]["replies"]["count"] <= made["held_out"]["windows"]
+    flags = ["--data", file, "--num-samples", 2, "--sequence-length", 96, "--json"]
+    found = json.loads(distq("verify", out, *flags, "--report", tmp_path / "page.html")[1])
+    assert 2 < found["quality"]["replies"]["count"] <= found["text"]["windows"]
 
 
 def test_a_gguf_file_that_cannot_be_run_is_refused_with_a_remedy(
