@@ -25,8 +25,8 @@ from distq.settings.gates import GateSettings
 DEMONSTRATION = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data": "self",
-    "num_samples": 24,
-    "sequence_length": 128,
+    "num_samples": 8,
+    "sequence_length": 1536,  # so that the two held-out windows are enough for a verdict
     "preset": "fast",
 }
 _DEMONSTRATION_RANKS = 2
