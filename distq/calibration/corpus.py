@@ -133,16 +133,18 @@ class Reader:
             return self._topped_up(data, order, held_out).with_chats_apart(count)
         return self._read(data, order).with_chats_apart(count)
 
-    def fresh(self, data: DataSettings, count: int, length: int, seed: int, marks: str) -> Corpus:
-        """Up to `count` windows to train on, clear of the text that `marks` stands for."""
-        return self._read(data, Order(count, length, seed, overlap.Marks(marks)))
+    def fresh(
+        self, data: DataSettings, count: int, length: int, seed: int, marks: str, held_out: bool
+    ) -> Corpus:
+        """Up to `count` windows to train on or hold out, clear of the text behind `marks`."""
+        order = Order(count, length, seed, overlap.Marks(marks), is_held_out=held_out)
+        corpus = self._read(data, order)
+        return corpus.with_chats_apart() if held_out else corpus
 
     def for_verify(self, settings: VerifySettings, marks: str) -> Corpus:
         default = PAPERS_LENGTH if settings.follows_the_papers else SCORING_LENGTH
         length = window_length(self._folder, settings.sequence_length, default)
-        return self.for_scoring(
-            settings, settings.num_samples, length, settings.seed, marks
-        ).with_chats_apart()
+        return self.for_scoring(settings, settings.num_samples, length, settings.seed, marks)
 
     def for_scoring(
         self, data: DataSettings, count: int | None, length: int, seed: int, marks: str
@@ -155,7 +157,8 @@ class Reader:
         avoided = overlap.Marks(marks)
         if data.follows_the_papers:
             return self._checked(self._as_the_papers(count, length, avoided))
-        return self._read(data, Order(count or SCORING_WINDOWS, length + 1, seed, avoided, True))
+        order = Order(count or SCORING_WINDOWS, length + 1, seed, avoided, True)
+        return self._read(data, order).with_chats_apart()
 
     def in_full(self, data: DataSettings, count: int, length: int, seed: int, marks: str) -> Corpus:
         """As `for_scoring`, and the default text makes up what `data` is short of."""

@@ -30,6 +30,7 @@ class Order:
     """`count` windows of `length` tokens. avoided: the text to keep clear of.
 
     With that, fewer windows will do. is_scoring: they come from a test split, if there is one.
+    is_held_out: they are scored too, but come from the text for training.
     """
 
     count: int
@@ -37,6 +38,7 @@ class Order:
     seed: int
     avoided: Marks | None = None
     is_scoring: bool = False
+    is_held_out: bool = False
 
     @property
     def draw(self) -> tuple[int, int]:
@@ -125,8 +127,9 @@ class Drawer:
                 )
         if bos is None and any(piece.is_chat for piece in pieces):
             bos = self._template.bos
+        count, pads = order.count, order.is_scoring or order.is_held_out
         packed = packing.pack(
-            pieces, self._tokenizer, bos, order.count, order.length, order.avoided
+            pieces, self._tokenizer, bos, count, order.length, order.avoided, pads
         )
         self._check(name, len(packed.windows), packed.tokens, packed.left_out, order)
         used = len({piece.record for piece in packed.used})

@@ -1,4 +1,4 @@
-"""Pack pieces of text into full windows, so that no window needs padding or a mask."""
+"""Pack pieces of text into full windows, so that no window needs a mask."""
 
 import itertools
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ import numpy as np
 
 from distq.calibration.overlap import Marks
 from distq.calibration.sampling import Piece
+from distq.calibration.turns import Turns
 from distq.calibration.windows import Encode, with_bos
 from distq.sources.tokenizer import Tokenizer
 
@@ -34,12 +35,13 @@ def pack(
     count: int,
     length: int,
     avoided: Marks | None,
+    pads: bool,
 ) -> Packed:
     """Each window has `bos` once, at its start, and each piece ends with an end of text.
 
     A piece longer than a window runs on in the next. What a shorter one has over waits until the
     pieces run out, so that windows open where records do. Windows of such remnants come first,
-    since the last are held out, and text that is to be scored has no remnants of chats.
+    since the last are held out. pads: a reply is never cut, and -1 fills the room that it leaves.
     """
 
     def encode(text: str) -> list[int]:
@@ -49,6 +51,7 @@ def pack(
     ending = encode("\n\n") if eos in (None, bos) else [eos]
     endings = {*tokenizer.eos_token_ids, *tokenizer.all_special_ids} - {bos}
     body = length - (bos is not None)
+    turns = Turns.of(tokenizer) if pads and tokenizer.has_chat_template else None
     packed = Packed(np.zeros(0), np.zeros(0))
     stream: list[int] = []
     spare: list[int] = []
@@ -66,11 +69,13 @@ def pack(
         if endings.isdisjoint(tokens[-2:]):  # templates put a newline after theirs
             tokens += ending
         room = body - len(stream) % body
+        if turns and room < len(tokens) <= body and turns.replies(np.array(tokens)):
+            stream, chats, room = stream + [-1] * room, chats + [0] * room, body
         packed.used.append(piece)
         if len(tokens) > room or not piece.is_whole:
             packed.split.add(piece.record)
         if len(tokens) < body:
-            spare += tokens[room:] if avoided is None or not piece.is_chat else []
+            spare += tokens[room:]
             del tokens[room:]
         stream += tokens
         chats += [len(packed.used) * piece.is_chat] * len(tokens)

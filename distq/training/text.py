@@ -34,9 +34,8 @@ class Text:
     def held_out(self) -> Corpus:
         """Text that the checkpoint was fitted to serves only where there is no other."""
         assert self.reader is not None
-        unseen = self._drawn(self.data, _HELD_OUT, 0, self.calibrated)
-        found = unseen or self.reader.fresh(self.data, _HELD_OUT, self.length, self.seed, "")
-        return found.with_chats_apart()
+        unseen = self._drawn(self.data, _HELD_OUT, 0, self.calibrated, held_out=True)
+        return unseen or self.reader.fresh(self.data, _HELD_OUT, self.length, self.seed, "", True)
 
     def second_kind(self, held_out: Corpus) -> Corpus:
         """More held-out text, which shows harm to other kinds. Empty beside a mix."""
@@ -65,12 +64,14 @@ class Text:
         mixed = windows.interleave([random.permutation(part.windows) for part in parts])
         return Corpus(parts[0].name, mixed, parts[0].record_marks)
 
-    def _drawn(self, data: DataSettings, count: int, draw: int, avoided: str) -> Corpus | None:
+    def _drawn(
+        self, data: DataSettings, count: int, draw: int, avoided: str, held_out: bool = False
+    ) -> Corpus | None:
         assert self.reader is not None
         seed = int(np.random.default_rng((self.seed, draw)).integers(2**31))
         try:
             with contextlib.suppress(TooLittleText):
-                return self.reader.fresh(data, count, self.length, seed, avoided)
+                return self.reader.fresh(data, count, self.length, seed, avoided, held_out)
         except NoRoom:
             if data is not _OWN:
                 raise

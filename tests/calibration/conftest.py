@@ -30,7 +30,7 @@ class Listening(Reader):
             self.said += event.text + "\n"
 
     def texts(self, corpus):
-        return [self.tokenizer.decode(window.tolist()) for window in corpus.windows]
+        return [self.tokenizer.decode(window[window >= 0].tolist()) for window in corpus.windows]
 
 
 @pytest.fixture(autouse=True)

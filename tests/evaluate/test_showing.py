@@ -20,6 +20,7 @@ from distq.run.preparation import read_corpus
 from distq.settings import QuantizeSettings, VerifySettings
 from distq.sources.folder import locate
 from distq.sources.tokenizer import load_tokenizer
+from distq.training.text import Text
 from tests import ranks, stock, tiny
 from tests.shapes import SHAPES
 
@@ -137,8 +138,11 @@ def test_held_out_chats_are_whole_and_each_stands_alone(make_model, tmp_path, co
     asked = {"model": "m", "data": str(file), "num_samples": 24, "sequence_length": 96}
     held = read_corpus(QuantizeSettings(**asked), locate(str(source)), ignore).windows[24:]
     asked = VerifySettings(checkpoint="c", data=str(file), num_samples=64, sequence_length=96)
-    scored = Reader(locate(str(source)), False, ignore).for_verify(asked, "").windows
-    for windows in held, scored:
+    reader = Reader(locate(str(source)), False, ignore)
+    scored = reader.for_verify(asked, "").windows
+    assert len(scored) >= min(count - 4, 64)  # none is lost at a window's end, but in the last
+    judges = Text(reader, asked, 96, 0, "", ignore).held_out().windows
+    for windows in held, scored, judges:
         texts = [tokenizer.decode(window[window >= 0].tolist()) for window in windows]
         assert len(texts) > 3
         assert all(text.count("[user]") == 1 for text in texts), texts
