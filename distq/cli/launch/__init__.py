@@ -24,9 +24,9 @@ from distq.settings.gates import GateSettings
 
 DEMONSTRATION = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data": "self",
+    "data": str(Path(backend.__file__).parents[1] / "methods" / "*.py"),  # text that is at hand
     "num_samples": 8,
-    "sequence_length": 1536,  # so that the two held-out windows are enough for a verdict
+    "sequence_length": 1024,  # so that the two held-out windows are enough for a verdict
     "preset": "fast",
 }
 _DEMONSTRATION_RANKS = 2
