@@ -57,7 +57,7 @@ def draw(model: str, data: str) -> str:
     from distq.calibration.corpus import Reader
     from distq.events import ignore
     from distq.settings.data import DataSettings
-    from distq.sources.folder import locate
+    from distq.sources.locating import locate
 
     reader = Reader(locate(model), False, ignore)
     started = time.process_time()

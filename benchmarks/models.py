@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 
 
 def first_blocks(model: str, blocks: int, folder: Path) -> Path:

@@ -38,7 +38,7 @@ def windows_of(flags: list[str]) -> list[list[int]]:
     from distq.calibration.corpus import Reader
     from distq.cli import verify
     from distq.events import ignore
-    from distq.sources.folder import locate
+    from distq.sources.locating import locate
 
     parser = argparse.ArgumentParser()
     verify.add_flags(parser)

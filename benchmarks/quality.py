@@ -169,7 +169,7 @@ def save_windows(options: argparse.Namespace, seed: int, file: Path) -> Path:
     backend.prepare()
     from distq.calibration.corpus import Reader
     from distq.events import ignore
-    from distq.sources.folder import locate
+    from distq.sources.locating import locate
 
     settings = QuantizeSettings(model=options.model, num_samples=options.num_samples)
     reader = Reader(locate(options.model), False, ignore)

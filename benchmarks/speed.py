@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import models, quality, rigs, runs
 from distq.cli.launch.hostfile import Host, read_hostfile
 from distq.settings import PRESETS, QuantizeSettings
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 
 ALONE = "alone"
 RIGS = ("local", "600", "30", "uneven")

@@ -24,7 +24,7 @@ from distq.methods import cholesky, hessians  # noqa: E402
 from distq.methods.rounding import Linear, Rounder  # noqa: E402
 from distq.settings import PRESETS, Precision, Recipe  # noqa: E402
 from distq.settings.data import DataSettings  # noqa: E402
-from distq.sources.folder import locate  # noqa: E402
+from distq.sources.locating import locate  # noqa: E402
 from distq.stages.targets import by_token  # noqa: E402
 from distq.tracing.model import TracedModel  # noqa: E402
 from distq.tracing.streams import Stream  # noqa: E402

@@ -35,7 +35,8 @@ from distq.run.start import Claimed
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
 from distq.sources import misreadings
-from distq.sources.folder import ModelFolder, locate, locate_source
+from distq.sources.folder import ModelFolder
+from distq.sources.locating import locate, locate_source
 from distq.sources.tokenizer import load_tokenizer
 from distq.stages import experts, rotation
 from distq.training.clock import Until

@@ -18,8 +18,8 @@ from distq.events import ignore
 from distq.settings import QuantizeSettings
 from distq.sources import misreadings
 from distq.sources.config import as_transformers_reads
-from distq.sources.folder import locate_source
 from distq.sources.loading import load_whole
+from distq.sources.locating import locate_source
 from distq.tracing.model import TracedModel
 from tests import tiny
 

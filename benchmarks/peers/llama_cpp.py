@@ -16,7 +16,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.peers.job import Job, Report
 from benchmarks.runs import cpu_seconds, execute
-from distq.sources.folder import ModelFolder, locate
+from distq.sources.folder import ModelFolder
+from distq.sources.locating import locate
 
 _ARCHITECTURES = {"gpt2": gguf.MODEL_ARCH.GPT2, "llama": gguf.MODEL_ARCH.LLAMA}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from distq.cluster import Cluster
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.tracing.model import TracedModel
 from distq.tracing.streams import Stream
 from distq.tracing.tables import thinned

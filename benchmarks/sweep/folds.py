@@ -9,7 +9,7 @@ import numpy as np
 from distq.cluster import Cluster
 from distq.methods.weights import Unpacked, Weights
 from distq.settings import Recipe
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.tracing.model import TracedModel
 from distq.tracing.wiring import InputSet, Tracer
 

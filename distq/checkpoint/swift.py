@@ -10,7 +10,8 @@ import mlx.core as mx
 
 from distq.methods.weights import Weights
 from distq.settings import Precision, QuantizeSettings
-from distq.sources.folder import Config, ModelFolder
+from distq.sources.config import Config
+from distq.sources.folder import ModelFolder
 
 # By type, how its text model's paths begin in mlx-lm, and how in Swift.
 _PREFIXES = {

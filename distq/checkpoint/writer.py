@@ -14,7 +14,7 @@ from distq.errors import DistqError
 from distq.methods.weights import Weights
 from distq.settings import Precision
 from distq.sources import companions, weight_files
-from distq.sources.folder import Config
+from distq.sources.config import Config
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 

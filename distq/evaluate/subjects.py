@@ -9,7 +9,8 @@ from distq.evaluate import gguf, marks
 from distq.events import BlockDone, Listener, Notice
 from distq.methods.rotation import Rotation
 from distq.settings import VerifySettings
-from distq.sources.folder import LOCAL, ModelFolder, locate
+from distq.sources.folder import LOCAL, ModelFolder
+from distq.sources.locating import locate
 from distq.sources.tokenizer import load_tokenizer
 
 

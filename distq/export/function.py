@@ -22,8 +22,9 @@ from distq.export.tokenizer_tables import tokenizer_lines
 from distq.generate.caches import probe
 from distq.generate.runtime import computes_in
 from distq.settings.export import ExportSettings
-from distq.sources.folder import ModelFolder, locate
+from distq.sources.folder import ModelFolder
 from distq.sources.loading import load_whole
+from distq.sources.locating import locate
 from distq.sources.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from distq.errors import DistqError, UsageError
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.sources.tokenizer import load_tokenizer
 
 

@@ -20,8 +20,9 @@ from distq.cluster import Cluster, wire
 from distq.cluster.transfers import FileRange, Message, Transfers
 from distq.errors import DistqError
 from distq.sources import reading
-from distq.sources.folder import ModelFolder, hub_cache
+from distq.sources.folder import ModelFolder
 from distq.sources.headers import Tensor, load_unnamed, places_in
+from distq.sources.hub import hub_cache
 from distq.sources.identity import folder_digest
 from distq.sources.weights import Dtypes
 from distq.tracing.model import TracedModel

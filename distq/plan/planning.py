@@ -24,7 +24,8 @@ from distq.plan.sharing import Begun, Sharing
 from distq.plan.work import Work, describe
 from distq.settings import BITS, Precision, QuantizeSettings, Recipe
 from distq.settings.quantize import DEFAULT_LENGTH
-from distq.sources.folder import ModelFolder, hub_cache
+from distq.sources.folder import ModelFolder
+from distq.sources.hub import hub_cache
 from distq.tracing import window
 from distq.tracing.model import TracedModel
 from distq.tracing.network import Network

@@ -24,7 +24,7 @@ from distq.run.report import QuantizeReport
 from distq.run.timing import timed
 from distq.settings import Precision, QuantizeSettings
 from distq.sources import companions, misreadings
-from distq.sources.folder import Config
+from distq.sources.config import Config
 from distq.tracing.model import TracedModel
 
 

@@ -12,7 +12,7 @@ from distq.evaluate.storage import stored_layers
 from distq.events import BlockDone
 from distq.plan.macs import Fit
 from distq.settings import Precision, QuantizeSettings, Recipe
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
 from distq.settings.data import DataSettings
 from distq.sources import companions, misreadings
-from distq.sources.folder import ModelFolder, hub_cache, locate_source
+from distq.sources.folder import ModelFolder
+from distq.sources.hub import hub_cache
+from distq.sources.locating import locate_source
 from distq.tracing.network import Network
 from distq.tracing.spill import Budget
 

@@ -6,7 +6,8 @@ import re
 from distq.errors import DistqError, first_line
 from distq.methods.weights import Weights
 from distq.sources import reading
-from distq.sources.folder import Config, ModelFolder
+from distq.sources.config import Config
+from distq.sources.folder import ModelFolder
 
 _NAMED = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")
 _IN_A_BLOCK = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")

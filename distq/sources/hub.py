@@ -125,3 +125,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
             f"There is no folder {name}, and the hub did not supply it: {reason_of(error)}. "
             "Check the spelling and the network; for a gated or private model, run: hf auth login"
         ) from error
+
+
+def hub_cache() -> Path:
+    return Path(huggingface_hub.constants.HF_HUB_CACHE)

@@ -17,7 +17,8 @@ from mlx.utils import tree_flatten
 from distq.errors import first_line
 from distq.methods.weights import Weights, cast_floats
 from distq.sources import reading
-from distq.sources.folder import Config, ModelFolder
+from distq.sources.config import Config
+from distq.sources.folder import ModelFolder
 from distq.sources.reading import Shapes
 
 _PARTS = ["text", "vision", "perceiver", "projector", "audio"]

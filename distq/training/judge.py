@@ -10,7 +10,7 @@ from distq.evaluate import wording
 from distq.evaluate.quality import Quality, summarize, worst_verdict
 from distq.evaluate.scores import Scores
 from distq.events import Info
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.tracing.spill import SpillMap
 from distq.training import result
 from distq.training.course import Course, is_better

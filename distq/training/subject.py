@@ -16,8 +16,9 @@ from distq.run import destination, start
 from distq.settings import VerifySettings
 from distq.settings.improve import ImproveSettings
 from distq.sources import reading
-from distq.sources.folder import ModelFolder, locate
+from distq.sources.folder import ModelFolder
 from distq.sources.identity import folder_digest, identity
+from distq.sources.locating import locate
 from distq.tracing.model import TracedModel
 
 _SAMPLED_ROWS, _LEAST_LIKENESS = 64, 0.5

@@ -15,7 +15,7 @@ import pytest
 
 import distq as api
 from distq.cluster import Cluster
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from tests import ranks, tiny
 
 RANKS_SCRIPT = """

@@ -5,7 +5,7 @@ import pytest
 from distq.calibration.corpus import Reader
 from distq.events import Info, Notice
 from distq.settings.data import DataSettings
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 
 
 def _settings(data):

@@ -9,7 +9,7 @@ from distq.calibration import corpus, hub, wikitext
 from distq.calibration.corpus import Reader
 from distq.events import Notice
 from distq.settings.data import DataSettings, Source
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from tests import tiny
 
 KINDS = {"prose", "chat", "code", "tools", "reasoning", "languages"}

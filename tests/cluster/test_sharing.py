@@ -9,7 +9,7 @@ from distq.checkpoint import places
 from distq.events import ignore
 from distq.run.preparation import read_corpus
 from distq.settings import QuantizeSettings
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from tests import ranks, stock, tiny
 from tests.cli.test_quantize import edit_weights
 

@@ -11,7 +11,7 @@ from distq.evaluate.positions import Stretch
 from distq.events import ignore
 from distq.generate import batches
 from distq.settings.gates import GateSettings
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from tests import tiny
 
 CALL = '<tool_call>[{"name": "%s", "arguments": {"city": "%s"}}]</tool_call>'

@@ -10,7 +10,7 @@ from distq.cluster import Cluster
 from distq.evaluate.passages import most_changed
 from distq.evaluate.quality import summarize
 from distq.evaluate.scores import score
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.sources.tokenizer import load_tokenizer
 from tests import tiny
 

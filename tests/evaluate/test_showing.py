@@ -18,7 +18,7 @@ from distq.evaluate.scores import _TOKEN, Scores
 from distq.events import ignore
 from distq.run.preparation import read_corpus
 from distq.settings import QuantizeSettings, VerifySettings
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.sources.tokenizer import load_tokenizer
 from distq.training.text import Text
 from tests import ranks, stock, tiny

@@ -15,7 +15,7 @@ from distq.evaluate.subjects import find_subjects
 from distq.events import ignore
 from distq.run.preparation import read_corpus
 from distq.settings import QuantizeSettings, VerifySettings
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from tests import ranks, stock, tiny
 
 

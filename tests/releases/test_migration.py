@@ -7,8 +7,8 @@ import mlx.core as mx
 import pytest
 
 from distq.checkpoint.provenance import read_provenance
-from distq.sources.folder import locate
 from distq.sources.identity import identity
+from distq.sources.locating import locate
 from tests import tiny
 from tests.releases import record
 from tests.sources.saving import arrays_of, assert_same

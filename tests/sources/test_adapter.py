@@ -11,7 +11,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from distq.checkpoint.provenance import read_provenance
 from distq.errors import DistqError
 from distq.settings import QuantizeSettings
-from distq.sources.folder import locate, locate_source
+from distq.sources.locating import locate, locate_source
 from tests import stock, tiny
 from tests.sources.saving import arrays_of, assert_same, opened, release
 

@@ -5,7 +5,7 @@ import pytest
 from mlx_lm.utils import load_tokenizer
 
 from distq.sources import companions
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from tests import tiny
 from tests.sources.test_adapter import peft
 

@@ -9,8 +9,8 @@ import pytest
 from mlx.utils import tree_flatten
 
 from benchmarks.sweep import stock
-from distq.sources.folder import locate
 from distq.sources.loading import build, load_whole
+from distq.sources.locating import locate
 from tests import tiny
 from tests.sources.saving import release
 

@@ -9,7 +9,7 @@ import pytest
 from distq.errors import DistqError
 from distq.methods import clipping
 from distq.settings import Precision, QuantizeSettings
-from distq.sources.folder import locate_source
+from distq.sources.locating import locate_source
 from tests import stock, tiny
 from tests.sources.saving import arrays_of, assert_same, opened, release
 

@@ -12,7 +12,7 @@ from distq.checkpoint.provenance import read_provenance
 from distq.errors import DistqError
 from distq.settings import QuantizeSettings
 from distq.sources import hub as downloads
-from distq.sources.folder import locate, locate_source
+from distq.sources.locating import locate, locate_source
 from tests import tiny
 
 NAME = "lab/tiny"

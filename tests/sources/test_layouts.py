@@ -13,8 +13,8 @@ from transformers import Qwen2_5_VLConfig
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.settings import QuantizeSettings
-from distq.sources.folder import locate, locate_source
 from distq.sources.loading import build
+from distq.sources.locating import locate, locate_source
 from distq.sources.tokenizer import load_tokenizer
 from distq.tracing.model import TracedModel
 from tests import ranks, tiny

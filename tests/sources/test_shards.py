@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from distq.errors import DistqError
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from tests import tiny
 from tests.sources.saving import arrays_of, assert_same, opened, release
 

@@ -11,8 +11,8 @@ from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.evaluate.storage import Storage
 from distq.settings import QuantizeSettings
-from distq.sources.folder import locate, locate_source
 from distq.sources.loading import load_whole
+from distq.sources.locating import locate, locate_source
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import Budget
 from tests import stock, tiny

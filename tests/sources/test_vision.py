@@ -11,7 +11,7 @@ from mlx_vlm.prompt_utils import apply_chat_template
 
 from distq.cluster import Cluster
 from distq.settings import QuantizeSettings
-from distq.sources.folder import locate_source
+from distq.sources.locating import locate_source
 from distq.tracing.model import TracedModel
 from tests import stock, tiny, vision
 from tests.sources.saving import arrays_of, assert_same, release

@@ -8,7 +8,7 @@ from mlx_lm import load
 
 from distq.methods import tesseraq
 from distq.methods.distillation import Tuning
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from tests import stock, tiny
 
 

@@ -8,7 +8,7 @@ import pytest
 from distq.cluster import Cluster
 from distq.events import ignore
 from distq.methods.rotation import Rotation
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.tracing.model import TracedModel
 from distq.tracing.residual import DoesNotFold, find_rotation
 from distq.tracing.spill import Budget

@@ -4,7 +4,7 @@ import pytest
 from mlx_lm.models import gated_delta
 
 from distq.cluster import Cluster
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.tracing import pieces
 from distq.tracing.backward import pull_through
 from distq.tracing.model import TracedModel

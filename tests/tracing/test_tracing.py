@@ -10,7 +10,7 @@ from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.methods.weights import Unpacked
 from distq.settings import PRESETS, Precision
-from distq.sources.folder import locate
+from distq.sources.locating import locate
 from distq.tracing.experts import Experts, Sorting, run_experts
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import Budget

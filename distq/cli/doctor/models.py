@@ -8,7 +8,8 @@ import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from distq.sources.folder import Config, ModelFolder
+from distq.sources.config import Config
+from distq.sources.folder import ModelFolder
 from distq.sources.loading import build
 
 _DENSE: Config = {

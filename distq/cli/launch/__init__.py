@@ -100,8 +100,8 @@ def start(options: argparse.Namespace) -> int:
 def _needs_mlx_vlm(settings: QuantizeSettings) -> bool:
     """Whether every rank builds the model through it, and not rank 0 alone."""
     backend.prepare()
-    from distq.sources.folder import locate
     from distq.sources.loaders import require_mlx_vlm
+    from distq.sources.locating import locate
 
     with contextlib.suppress(DistqError):  # the job says so in its turn
         if locate(settings.model, settings.revision).loader == "mlx-vlm":
