@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 from contextlib import nullcontext
 
 # Tests run side by side with the ranks that they start.
@@ -14,11 +15,25 @@ backend.prepare()
 
 import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
+import transformers.models  # noqa: E402
+from transformers.utils.import_utils import define_import_structure  # noqa: E402
 
 from distq.cli import main  # noqa: E402
-from tests import hub_stand_in, tiny  # noqa: E402
+from tests import hub_stand_in, ranks, tiny  # noqa: E402
 
 REAL_MODEL = "openai-community/gpt2"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(tmp_path_factory):
+    """See `startup/sitecustomize.py`."""
+    models, file = transformers.models.__file__, tmp_path_factory.mktemp("startup") / "models"
+    asked = [(os.path.dirname(models), "models"), (models, None)]
+    file.write_bytes(pickle.dumps({one: define_import_structure(*one) for one in asked}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DISTQ_TEST_MODEL_LIST", str(file))
+        patch.setenv("PYTHONPATH", str(ranks.ROOT / "tests/startup"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture

@@ -83,10 +83,11 @@ def test_the_examples_run(distq, make_model, text_file, tmp_path, monkeypatch, c
 
 def test_the_chat_loop_is_short_and_passes_mypy(tmp_path):
     (loop,) = (block for block in examples("api.md", "python") if "/again" in block)
-    (tmp_path / "chat.py").write_text(
-        loop + 'model.generate("x", temp="hot")  # type: ignore[arg-type]\n'
-    )
-    line = [sys.executable, "-m", "mypy", "--strict", tmp_path / "chat.py"]
+    # The project's settings and this line are --strict, which as a flag would void mypy's cache.
+    strict = "# mypy: disallow-untyped-calls\n"
+    wrong = 'model.generate("x", temp="hot")  # type: ignore[arg-type]\n'
+    (tmp_path / "chat.py").write_text(strict + loop + wrong)
+    line = [sys.executable, "-m", "mypy", tmp_path / "chat.py"]
     done = subprocess.run(line, capture_output=True, text=True, cwd=ranks.ROOT)
     assert done.returncode == 0 and loop.count("\n") < 40, done.stdout
 

@@ -3,7 +3,8 @@
     faulty_job FAULT RANK MOMENT distq's arguments...
 
 A moment is a number, which counts the rank's collectives and file operations, or the name of
-one of them. FAULT is kill, stop, raise, dawdle, diverge, or count, which prints their list.
+one of them. FAULT is kill, stop, raise, dawdle, diverge, or count, which writes their list
+to the file MOMENT, with the rank after its name. RANK may be `all`.
 """
 
 import json
@@ -26,7 +27,7 @@ from distq.run import destination, journal  # noqa: E402
 from distq.stages import block  # noqa: E402
 
 fault, victim, moment, *arguments = sys.argv[1:]
-passed = []
+rank, passed = os.environ["OMPI_COMM_WORLD_RANK"], []
 
 
 def strike():
@@ -60,7 +61,7 @@ def watch(owner, name):
     setattr(owner, name, watched)
 
 
-if os.environ["OMPI_COMM_WORLD_RANK"] == victim:
+if victim in (rank, "all"):
     for owner, name in (
         (MpiCluster, "all_sum"),
         (MpiCluster, "lead"),
@@ -74,6 +75,6 @@ if os.environ["OMPI_COMM_WORLD_RANK"] == victim:
     ):
         watch(owner, name)
 status = main(arguments)
-if fault == "count" and passed:
-    print(f"moments {json.dumps(passed)}", file=sys.stderr)
+if fault == "count":
+    pathlib.Path(f"{moment}{rank}").write_text(json.dumps(passed))
 sys.exit(status)

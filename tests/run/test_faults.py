@@ -28,14 +28,11 @@ def faulty(count, fault, rank, moment, job):
 @pytest.fixture(scope="module")
 def undisturbed(llama, text_file, tmp_path_factory):
     """An older model, the job's result over it, and the moments that each rank passes."""
-    folder = tmp_path_factory.mktemp("undisturbed")
-    moments = []
-    for rank in (0, 1):
-        out = shutil.copytree(llama, folder / f"out{rank}")
-        with tiny.on_the_cpu():
-            result = faulty(2, "count", rank, "never", [*tiny.job(llama, out, text_file), *FLAGS])
-        assert result.returncode == 0, result.stderr
-        moments.append(json.loads(re.search("moments (.*)", result.stderr)[1]))
+    out = shutil.copytree(llama, tmp_path_factory.mktemp("undisturbed") / "out")
+    with tiny.on_the_cpu():
+        result = faulty(2, "count", "all", f"{out}-", [*tiny.job(llama, out, text_file), *FLAGS])
+    assert result.returncode == 0, result.stderr
+    moments = [json.loads(out.with_name(f"out-{rank}").read_text()) for rank in (0, 1)]
     return tiny.contents(llama), tiny.contents(out), moments
 
 
