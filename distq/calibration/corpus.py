@@ -202,14 +202,15 @@ class Reader:
         for part in parts:
             share = f" ({len(part.windows) / total:.0%})" * (len(parts) > 1)
             origin = f", from {part.origin}" * bool(part.origin)
-            self._report(Info(f"{part.name}: {part.windows.size:,} tokens{share}{origin}."))
+            tokens = np.count_nonzero(part.windows >= 0)
+            self._report(Info(f"{part.name}: {tokens:,} tokens{share}{origin}."))
         kinds = windows.interleave([np.array(p.kinds or [p.name] * len(p.windows)) for p in parts])
         corpus = Corpus(
             " + ".join(part.name for part in parts),
             windows.interleave([part.windows for part in parts]),
             tuple(mark for part in parts for mark in part.record_marks),
             tuple(kinds.tolist()) if len(set(kinds)) > 1 else (),
-            Turns.of(self.tokenizer) if self.tokenizer.has_chat_template else None,
+            self._drawer.turns,
             windows.interleave([0 * p.windows if p.chats is None else p.chats for p in parts]),
         )
         return self._checked(corpus)

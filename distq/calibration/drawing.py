@@ -11,6 +11,7 @@ from distq.calibration import files, hub, local, locating, packing, wikitext, wi
 from distq.calibration.overlap import Marks
 from distq.calibration.sampling import Sample
 from distq.calibration.template import Template
+from distq.calibration.turns import Turns
 from distq.errors import DistqError
 from distq.events import Listener, Notice
 from distq.settings.data import Source
@@ -66,6 +67,7 @@ class Drawer:
         self._tokenizer, self._report = tokenizer, report
         self._template = Template(tokenizer, report)
         self.bos = leading_bos(tokenizer)
+        self.turns = Turns.of(tokenizer)
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -127,9 +129,9 @@ class Drawer:
                 )
         if bos is None and any(piece.is_chat for piece in pieces):
             bos = self._template.bos
-        count, pads = order.count, order.is_scoring or order.is_held_out
+        turns = self.turns if order.is_scoring or order.is_held_out else None
         packed = packing.pack(
-            pieces, self._tokenizer, bos, count, order.length, order.avoided, pads
+            pieces, self._tokenizer, bos, order.count, order.length, order.avoided, turns
         )
         self._check(name, len(packed.windows), packed.tokens, packed.left_out, order)
         used = len({piece.record for piece in packed.used})

@@ -35,13 +35,13 @@ def pack(
     count: int,
     length: int,
     avoided: Marks | None,
-    pads: bool,
+    turns: Turns | None,
 ) -> Packed:
     """Each window has `bos` once, at its start, and each piece ends with an end of text.
 
     A piece longer than a window runs on in the next. What a shorter one has over waits until the
     pieces run out, so that windows open where records do. Windows of such remnants come first,
-    since the last are held out. pads: a reply is never cut, and -1 fills the room that it leaves.
+    since the last are held out. With `turns`, no reply is cut, and -1 fills the room left.
     """
 
     def encode(text: str) -> list[int]:
@@ -51,7 +51,6 @@ def pack(
     ending = encode("\n\n") if eos in (None, bos) else [eos]
     endings = {*tokenizer.eos_token_ids, *tokenizer.all_special_ids} - {bos}
     body = length - (bos is not None)
-    turns = Turns.of(tokenizer) if pads and tokenizer.has_chat_template else None
     packed = Packed(np.zeros(0), np.zeros(0))
     stream: list[int] = []
     spare: list[int] = []

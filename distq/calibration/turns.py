@@ -20,6 +20,8 @@ class Turns:
     @staticmethod
     def of(tokenizer: Tokenizer) -> "Turns | None":
         """None if the model has no template, or one that marks no reply."""
+        if not tokenizer.has_chat_template:
+            return None
         chat = [{"role": "user", "content": _ASK}, {"role": "assistant", "content": _REPLY}]
         try:
             whole = tokenizer.apply_chat_template(chat, tokenize=False)

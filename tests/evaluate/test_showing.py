@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shlex
 
 import numpy as np
@@ -138,8 +139,11 @@ def test_held_out_chats_are_whole_and_each_stands_alone(make_model, tmp_path, co
     asked = {"model": "m", "data": str(file), "num_samples": 24, "sequence_length": 96}
     held = read_corpus(QuantizeSettings(**asked), locate(str(source)), ignore).windows[24:]
     asked = VerifySettings(checkpoint="c", data=str(file), num_samples=64, sequence_length=96)
-    reader = Reader(locate(str(source)), False, ignore)
+    reader = Reader(locate(str(source)), False, (said := []).append)
     scored = reader.for_verify(asked, "").windows
+    counted = int(re.search(r": ([\d,]+) tokens", said[-1].text)[1].replace(",", ""))
+    opened = (scored[:, 0] == tokenizer.bos_token_id).sum()  # each window has a BOS of its own
+    assert 0 <= (scored >= 0).sum() - counted <= opened
     assert len(scored) >= min(count - 4, 64)  # none is lost at a window's end, but in the last
     judges = Text(reader, asked, 96, 0, "", ignore).held_out().windows
     for windows in held, scored, judges:
