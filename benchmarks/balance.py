@@ -17,9 +17,9 @@ _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 801
 _COUNTED = """
 import os, sys, distq.backend; distq.backend.prepare()
 import mlx.core as mx, distq.cli
-from distq.sources import supply
+from distq.parallel import weights
 rank, flop = os.environ["OMPI_COMM_WORLD_RANK"], [0]
-if rank != "0": supply._places = lambda _: []
+if rank != "0": weights._places = lambda _: []
 def counting(product, left):
     def counted(*given, **options):
         result = product(*given, **options)

@@ -44,9 +44,9 @@ def quantize(
     """Quantize every part for outputs that have the same text, basis and ranks."""
     cluster, recipes = source.cluster, [output.plan.recipe for output in outputs]
     windows = text.windows
-    start = _before_blocks(source, outputs, windows, for_streams, report)
+    lead = functools.partial(_before_blocks, source, outputs, windows, for_streams, report)
     run, (original, tracer, quantized, plain) = blocks.share(
-        start, source, outputs, windows, for_streams, report
+        lead, source, outputs, windows, for_streams, report
     )
 
     for index in run.blocks:
@@ -76,11 +76,9 @@ def _before_blocks(
     windows: np.ndarray,
     budget: Budget,
     report: Listener,
-) -> tuple[list[Output], Streams] | None:
+) -> tuple[list[Output], Streams]:
     """Survey the source, choose precisions and quantize the embeddings. Only leaders do this."""
     plan, network = outputs[0].plan, source.network
-    if source.cluster.rank >= plan.sharing.layout.leaders:
-        return None
     source = source.on(cluster := source.cluster if plan.sharing.layout.leaders > 1 else Cluster())
     outer = source.read(None, resume.source_check(outputs, "embeddings", source))
     original = plan.stream(network, outer, windows, cluster, budget)

@@ -1,15 +1,16 @@
 """Give each rank its share of the blocks.
 
 By windows, every rank gets all blocks, and the whole cluster. By blocks, each gets a run of them
-and a cluster of one. The leaders then take the source's stream to the start of each run, and send
-it to that run's worker. A worker keeps a journal of its own, whose entries go to rank 0's as they
-are made. Rank 0 takes the last run. Neither side waits, but for a run's start and its last result.
+and a cluster of one. The source's stream is taken to the start of each run, and sent to that run's
+worker. A worker keeps a journal of its own, whose entries go to rank 0's as they are made. Rank 0
+takes the last run. Neither side waits, but for a run's start and its last result.
 """
 
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ import numpy as np
 from distq.cluster import Cluster, wire
 from distq.evaluate.baseline import Plain
 from distq.events import BlockDone, Event, Listener, Notice, Progress, Replayed
+from distq.parallel import forwarding
 from distq.parallel.channel import Arrival, Channel, opened
 from distq.parallel.weights import SharedModel
 from distq.run import resume
@@ -65,7 +67,7 @@ class Run:
 
 
 def share(
-    start: tuple[list[Output], Streams] | None,
+    lead: Callable[[], tuple[list[Output], Streams]],
     source: SharedModel,
     outputs: list[Output],
     windows: np.ndarray,
@@ -74,25 +76,28 @@ def share(
 ) -> tuple[Run, Streams]:
     """This rank's run, and the streams at its first block.
 
-    start: on a leader, the outputs with their final plans, and the streams before block 0.
+    lead: on a leader, gives the outputs with their final plans, and the streams before block 0.
     """
     cluster, depth, layout = source.cluster, source.network.depth, outputs[0].plan.sharing.layout
-    if start and not layout.by_blocks:
-        return Run(source, start[0], _with_progress(range(depth), report), depth), start[1]
+    if not layout.by_blocks:
+        outputs, streams = lead()
+        return Run(source, outputs, _with_progress(range(depth), report), depth), streams
     channel = Channel(cluster, cluster.lead(cluster.transfers.new_name), budget)
-    runs = layout.runs(depth)
-    if start:
-        outputs, streams = start
+    if cluster.rank < layout.leaders:
+        outputs, streams = lead()
         streams, results = _lead(
             source.on(streams.tracer.cluster), outputs, streams, channel, report
         )
-    source, own = source.on(Cluster()), runs[cluster.rank]
+    elif layout.ahead:
+        forwarding.ahead(source.on(Cluster()), outputs[0].plan, windows, channel)
+    source, own = source.on(Cluster()), layout.runs(depth)[cluster.rank]
     if cluster.rank:
         return _work(source, outputs, own, windows, channel)
     original = streams.original
-    if layout.leaders > 1:
+    if layout.forwarders != range(1):
         whole = outputs[0].plan.stream(source.network, original.outer, windows, Cluster(), budget)
-        original = replace(whole, states=channel.receive_windows(layout.leaders), index=own.start)
+        states = channel.receive_windows(layout.forwarders)
+        original = replace(whole, states=states, index=own.start)
     tracer = replace(streams.tracer, cluster=Cluster())
     quantized = [original.with_outer(stream.outer) for stream in streams.quantized]
     return Run(source, outputs, results.collecting(own), depth), Streams(
@@ -115,12 +120,16 @@ def _lead(
     channel: Channel,
     report: Listener,
 ) -> tuple[Streams, "_Results"]:
-    """Take the source's stream to the last run, and start each worker on the way."""
+    """Take the streams to the last run, and start each worker on the way."""
     (original, tracer, quantized, plain), rank = streams, channel.cluster.rank
-    *runs, (_, last) = outputs[0].plan.sharing.layout.runs(source.network.depth).items()
+    layout, journal = outputs[0].plan.sharing.layout, outputs[0].journal
+    *runs, (_, last) = layout.runs(source.network.depth).items()
     results, reading = _Results(source, channel, report, []), Run(source, outputs, (), last.start)
+    original = original.only(()) if layout.ahead else original
+    read_ahead = forwarding.checksums(channel) if layout.ahead else defaultdict(dict)
+    resume.require_same_source(journal, "embeddings", read_ahead["embeddings"], source)
     for worker, run in runs:
-        if run.start:
+        if run.start and not layout.ahead:
             channel.send_windows(original, worker)
         if rank == 0:
             outers = [stream.outer for stream in (original, *quantized)]
@@ -130,6 +139,8 @@ def _lead(
         for index in run:
             source.prefetch(index, keep=worker == rank)
             weights = (block := reading.read(index, original.budget)).load()
+            part = f"block-{index}"
+            resume.require_same_source(journal, part, read_ahead[part], source)
             original, tracer = original.advanced(weights), tracer.advanced(weights)
             del weights
             plain = [one.advanced(block) for one in plain]
@@ -244,7 +255,7 @@ def _work(
     original = plan.stream(network, outer, windows, Cluster(), channel.budget)
     probe = Tracer.probe_of(network, outer, windows[0], Cluster())
     if run.start:
-        states = channel.receive_windows(plan.sharing.layout.leaders)
+        states = channel.receive_windows(plan.sharing.layout.forwarders)
         original = replace(original, states=states, index=run.start)
         probe = replace(probe, states={0: state}, index=run.start)
     streams = Streams(

@@ -45,10 +45,10 @@ class Channel:
         name = f"windows {receiver} {self.cluster.rank}"
         self.send(name, itertools.chain([len(stream.tokens)], states))
 
-    def receive_windows(self, senders: int) -> SpillMap:
-        """The states of the windows that the first so many ranks have sent to this one."""
+    def receive_windows(self, senders: range) -> SpillMap:
+        """The states of the windows that the senders have sent to this one."""
         states = SpillMap(self.budget)
-        arrivals = [self.receive(f"windows {self.cluster.rank} {r}", r) for r in range(senders)]
+        arrivals = [self.receive(f"windows {self.cluster.rank} {r}", r) for r in senders]
         for file in map(opened, arrivals):
             for _ in range(wire.load(file)):
                 states.put(*wire.load(file))

@@ -123,6 +123,11 @@ def blocks(work: Work) -> Stages:
     return total
 
 
+def reading(work: Work) -> Cost:
+    """Of every block, once."""
+    return sum((count * _reading(work, block) for block, count in work.blocks.items()), Cost())
+
+
 def after_blocks(work: Work) -> Stages:
     rows, inputs = work.head
     head = SetShape(inputs, min(rows, WEIGHTS_AT_ONCE // inputs), 1, 1, 0)

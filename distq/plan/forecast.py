@@ -155,7 +155,8 @@ def _in_transit(work: Work, layout: Layout, place: int, machine: Machine) -> int
     """The bytes that wait on a rank's disk, to be sent or used."""
     blocks, waiting = 2, 0
     if layout.by_blocks:
-        waiting = work.windows * work.window_bytes * (1 if place else len(layout.cuts))
+        streams = 1 + layout.ahead if place else len(layout.cuts)
+        waiting = streams * work.windows * work.window_bytes
         blocks += len(layout.runs(work.depth).get(place, ())) * (layout.leaders > 1)
     weights = max(work.outer_weights, blocks * work.block_weights // work.depth)
     return waiting + work.float_bytes * weights * (not machine.has_source)

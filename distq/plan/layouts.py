@@ -1,10 +1,11 @@
 """The ways in which ranks can share a job, and how long each takes.
 
 By windows, all ranks work on one block. By blocks, each takes a run of blocks through every stage:
-the leaders take the source's stream to where each run starts, and rank 0 has the last run.
+the source's stream is forwarded to where each run starts, and rank 0 has the last run.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,17 +22,24 @@ class Layout:
 
     cuts: the blocks at which a run starts again from the source's stream.
     leaders: all of the ranks, or rank 0 alone. They do what comes before the blocks.
+    ahead: while rank 0 does that, the others forward the source's stream. Else the leaders do.
     """
 
     ranks: tuple[int, ...]
     shares: tuple[int, ...]
     cuts: tuple[int, ...]
     leaders: int
+    ahead: bool = False
 
     @property
     def by_blocks(self) -> bool:
         """A job that was cut for more ranks than it now has takes its runs in turn."""
         return 0 < len(self.cuts) < len(self.ranks)
+
+    @property
+    def forwarders(self) -> range:
+        """Those that take the source's stream to the start of each run."""
+        return range(1, len(self.ranks)) if self.ahead else range(self.leaders)
 
     def without_idle_ranks(self) -> "Layout":
         """A job that resumes by blocks may now have more ranks than runs."""
@@ -58,7 +66,7 @@ def seconds(work: Work, machines: Sequence[Machine], layout: Layout) -> dict[str
         total["exchange"] += moved / link.bytes_per_second
     blocks = cost.blocks(work)
     if layout.by_blocks:
-        ends = _Timeline(work, working, layout.leaders).ends(layout.runs(work.depth))
+        ends = _Timeline(work, working, layout).ends(layout.runs(work.depth))
         own = len(layout.runs(work.depth)[0]) / work.depth
         stages = {stage: own * one.seconds(speeds[:1]) for stage, one in blocks.items()}
         total["head"] += work.held_out / work.windows * blocks["source"].seconds(speeds[:1])
@@ -95,17 +103,21 @@ def sent_bytes(work: Work, machines: Sequence[Machine], layout: Layout) -> int:
 def by_blocks(work: Work, machines: Sequence[Machine], together: Layout, leaders: int) -> Layout:
     """Runs that end at about the same time. They rest on counts and shares, and on no timing."""
     count = min(len(together.ranks), work.depth)
-    ranks = together.ranks[:count]
-    shares = together.shares[:count]
-    typical = machines[0].speed.typical
-    like = [
-        replace(machines[0], speed=_slowed(typical, share / max(shares)), link=None)
-        for share in shares
-    ]
-    timeline, lengths = _Timeline(work, like, min(leaders, count)), [1] * count
+    uncut = Layout(together.ranks[:count], together.shares[:count], (), min(leaders, count))
+    typical, most = machines[0].speed.typical, max(uncut.shares)
+    like = [replace(machines[0], speed=_slowed(typical, s / most), link=None) for s in uncut.shares]
+    ways = [uncut]
+    if uncut.leaders == 1 and not _lack_the_source([machines[rank] for rank in uncut.ranks]):
+        ways.append(replace(uncut, ahead=True))
+    return min((_cut(work, like, way) for way in ways), key=lambda found: found[1])[0]
+
+
+def _cut(work: Work, machines: Sequence[Machine], uncut: Layout) -> tuple[Layout, float]:
+    """The layout with its best cuts, and when its last run ends."""
+    timeline, count = _Timeline(work, machines, uncut), len(uncut.ranks)
 
     def layout(lengths: list[int]) -> Layout:
-        return Layout(ranks, shares, tuple(itertools.accumulate(lengths[:-1])), min(leaders, count))
+        return replace(uncut, cuts=tuple(itertools.accumulate(lengths[:-1])))
 
     def lateness(lengths: list[int]) -> list[float]:
         return sorted(timeline.ends(layout(lengths).runs(sum(lengths))), reverse=True)
@@ -113,42 +125,53 @@ def by_blocks(work: Work, machines: Sequence[Machine], together: Layout, leaders
     def longer(lengths: list[int], run: int, by: int = 1) -> list[int]:
         return [length + by * (i == run) for i, length in enumerate(lengths)]
 
+    lengths = [1] * count
     for _ in range(work.depth - count):
         lengths = min((longer(lengths, run) for run in range(count)), key=lateness)
     while True:  # a longer run delays those after it, which the steps above could not foresee
         pairs = itertools.permutations(range(count), 2)
         moves = [longer(longer(lengths, to), of, -1) for to, of in pairs if lengths[of] > 1]
         if (best := min([lengths, *moves], key=lateness)) is lengths:
-            return layout(lengths)
+            return layout(lengths), lateness(lengths)[0]
         lengths = best
 
 
 class _Timeline:
-    """Predicts when each run of blocks ends, from the mean seconds that a block takes."""
+    """Predicts when each run of blocks ends, from the mean seconds that a block takes.
 
-    def __init__(self, work: Work, machines: Sequence[Machine], leaders: int) -> None:
-        blocks, link, self._leaders = cost.blocks(work), slowest_link(machines), leaders
-        rate = link.bytes_per_second if link else float("inf")
+    Its clock starts once the leaders have done what comes before the blocks.
+    """
+
+    def __init__(self, work: Work, machines: Sequence[Machine], layout: Layout) -> None:
+        blocks, link, leaders = cost.blocks(work), slowest_link(machines), layout.leaders
+        speeds, rate = [m.speed for m in machines], link.bytes_per_second if link else math.inf
+        baseline = blocks.pop("baseline")  # rank 0 alone takes it through every block
         whole = sum(blocks.values(), cost.Cost())
-        self._transfer = work.windows * work.window_bytes / rate
+        self._layout, self._transfer = layout, work.windows * work.window_bytes / rate
         self._fetch = [
             (0 if m.has_source or leaders > 1 else _weights(work) / work.depth / rate)
             for m in machines
         ]
-        self._block = [whole.seconds([machine.speed]) / work.depth for machine in machines]
-        forwarding = blocks["source"].seconds(
-            [machine.speed for machine in machines[:leaders]], link
-        )
-        self._forwarding = (
-            max(forwarding, _lack_the_source(machines[:leaders]) * _weights(work) / rate)
+        self._block = [
+            (whole + (rank == 0) * baseline).seconds([speed]) / work.depth
+            for rank, speed in enumerate(speeds)
+        ]
+        leading = cost.reading(work) if layout.ahead else blocks["source"]
+        fetching = _lack_the_source(machines[:leaders]) * _weights(work) / rate
+        self._leading = (
+            max(leading.seconds(speeds[:leaders], link) + baseline.seconds(speeds[:1]), fetching)
             / work.depth
         )
+        self._ahead = blocks["source"].seconds(speeds[1:]) / work.depth if layout.ahead else 0
+        self._head_start = sum(c.seconds(speeds[:1]) for c in cost.before_blocks(work).values())
 
     def ends(self, runs: dict[int, range]) -> list[float]:
-        found = []
+        layout, found = self._layout, []
+        late = max(0, self._ahead * runs[0].start + self._transfer - self._head_start)
         for owner, run in runs.items():
-            start = self._forwarding * (runs[0].start if self._leaders > 1 else run.start)
-            start += self._fetch[owner] + self._transfer * bool(owner and run.start)
+            start = self._leading * (runs[0].start if layout.leaders > 1 else run.start)
+            start += late if layout.ahead else self._transfer * bool(owner and run.start)
+            start += self._fetch[owner]
             found.append(start + len(run) * max(self._block[owner], self._fetch[owner]))
         return found
 
@@ -168,7 +191,7 @@ def _from_rank_0(work: Work, working: Sequence[Machine], layout: Layout) -> floa
     blocks = sum(len(run) for owner, run in runs if is_passed_on or not working[owner].has_source)
     fishers = work.output_fisher_bytes * layout.cuts[-1] / work.depth
     streams = (len(runs) - 1) * work.windows * work.window_bytes / layout.leaders
-    return blocks * _weights(work) / work.depth + fishers + streams
+    return blocks * _weights(work) / work.depth + fishers + streams * (not layout.ahead)
 
 
 def _slowed(speed: Speed, share: float) -> Speed:

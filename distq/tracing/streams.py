@@ -1,7 +1,7 @@
 """A rank's windows, part of the way through one model."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -144,7 +144,7 @@ class Stream:
         """The stream in float16, if the checkpoint is, so that an overflow shows."""
         return replace(self, dtypes=dtypes, exact=None) if dtypes.main == "float16" else self
 
-    def only(self, windows: range) -> "Stream":
+    def only(self, windows: Container[int]) -> "Stream":
         batches = [tuple(w for w in batch if w in windows) for batch in self.batches]
         tokens = {w: ids for w, ids in self.tokens.items() if w in windows}
         return replace(self, tokens=tokens, batches=list(filter(None, batches)))

@@ -9,9 +9,9 @@ from distq.checkpoint import places
 from distq.events import ignore
 from distq.run.preparation import read_corpus
 from distq.settings import QuantizeSettings
+from distq.sources.headers import places_in
 from distq.sources.locating import locate
 from tests import ranks, stock, tiny
-from tests.cli.test_quantize import edit_weights
 
 
 def far(count, job, *flags, fails_at="-"):
@@ -77,19 +77,42 @@ def test_experts_have_owners_and_a_far_source_gives_the_bytes_of_a_near_one(
     assert list(map(sum, two["coverage"].values())) == list(map(sum, one["coverage"].values()))
 
 
+def with_copy(count, copy, job, *flags):
+    return ranks.run(count, "-m", "tests.cluster.copied_job", copy, *job, *flags)
+
+
+def wrong_in_block_0(model, tmp_path):
+    file = shutil.copytree(model, tmp_path / "other") / "model.safetensors"
+    (start,) = (at for name, at, _ in places_in(file) if name.endswith(".0.mlp.up_proj.weight"))
+    data = bytearray(file.read_bytes())
+    data[start] ^= 1
+    file.write_bytes(data)
+    return file.parent
+
+
 @pytest.mark.parametrize("mode", ["data", "blocks"])
 def test_a_copy_that_differs_where_no_sample_looks_is_refused(llama, text_file, tmp_path, mode):
-    other = shutil.copytree(llama, tmp_path / "other")
-    edit_weights(other, lambda w: w["model.layers.0.mlp.up_proj.weight"].__imul__(2))
-    code = (
-        "import os, sys, pathlib, distq.backend, distq.cli; distq.backend.prepare()\n"
-        "from distq.parallel import weights; weights.folder_digest = lambda _: 'alike'\n"
-        "weights._places = lambda _, path=sys.argv.pop(1): [pathlib.Path(path)]\n"
-        "sys.exit(distq.cli.main())"
-    )
     job = tiny.job(llama, tmp_path / "out", text_file)
-    done = ranks.run(2, "-c", code, other, *job, "--parallel", mode)
+    done = with_copy(2, wrong_in_block_0(llama, tmp_path), job, "--parallel", mode)
     assert done.returncode == 1 and "In block-0, rank 1 on" in done.stderr, done.stderr
+
+
+@pytest.mark.bytewise
+def test_workers_forward_during_the_survey_what_rank_0_would_and_are_checked(
+    make_model, distq, text_file, tmp_path
+):
+    model, flags = make_model(num_hidden_layers=3), ["--parallel", "blocks", "--shares", "1,1,1"]
+    ahead, alone = (
+        [*tiny.job(model, tmp_path / name, text_file), "--sensitivity"] for name in ("ahead", "one")
+    )
+    # Block 0 is not in rank 2's own run.
+    refused = with_copy(3, wrong_in_block_0(model, tmp_path), alone, *flags)
+    assert refused.returncode == 1 and "In block-0, rank 2 on" in refused.stderr, refused.stderr
+    status, _, err = distq(*alone)
+    assert (status, "3 runs in turn" in err) == (0, True), err
+    done = with_copy(3, model, ahead, *flags)
+    assert done.returncode == 0, done.stderr
+    assert tiny.contents(tmp_path / "ahead") == tiny.contents(tmp_path / "one")
 
 
 @pytest.mark.bytewise
