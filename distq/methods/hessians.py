@@ -25,13 +25,15 @@ class Observation:
     inputs: (tokens, inputs), from the quantized stream.
     target: the source's inputs (tokens, inputs), or with `of_outputs` the outputs wanted
         (tokens, rows). None if only H is needed.
-    weights: (tokens, 1), how much each token counts.
+    weights: (tokens, 1), how much each token's error counts.
+    repeats: (tokens, 1), how often it enters the sums.
     """
 
     inputs: mx.array
     target: mx.array | None
     weights: mx.array
     of_outputs: bool = False
+    repeats: mx.array | int = 1
 
     def misses(self, weight: mx.array, rows: slice) -> mx.array:
         """T − X Wᵀ for some rows of the weight: (tokens, rows)."""
@@ -68,7 +70,7 @@ def products(seen: Observation) -> Weights:
     x, weights, starts = seen.inputs, seen.weights, tile_starts(seen.inputs.shape[1])
     if seen.of_outputs:  # no norm stands before such a layer, and a few tokens would decide for all
         weights = weights * mx.rsqrt(mx.square(x).mean(-1, keepdims=True) * weights + 1e-20)
-    weighted = x * weights
+    weighted = x * (weights * seen.repeats)
     terms = {f"hessian{s}": weighted[:, s : s + starts.step].T @ x[:, s:] for s in starts}
     if seen.target is not None and seen.of_outputs:
         terms["output_cross"] = seen.target.T @ weighted

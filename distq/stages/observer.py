@@ -55,7 +55,7 @@ class BlockObserver:
             after = targets.after.hidden(batch)
             if self._follows_source:
                 inputs = by_token(targets.inputs(source, batch, path))
-                yield Observation(inputs, None, _token_weights(one, after, len(batch), len(inputs)))
+                yield _observation(one, len(batch), inputs, None, after)
                 continue
             trace = self._trace(weights, batch, path)
             inputs, target = trace.inputs[path], None
@@ -71,9 +71,7 @@ class BlockObserver:
             del trace  # or all that the block computes would stay in memory
             if is_final:
                 self._remember(batch, dict.fromkeys(one.linears, inputs), kept)
-            inputs = by_token(inputs)
-            counts = _token_weights(one, after, len(batch), len(inputs))
-            yield Observation(inputs, target, counts, one.writes_residual)
+            yield _observation(one, len(batch), by_token(inputs), target, after)
 
     def watch_mixture(
         self, one: InputSet, weights: Loaded, windows: range
@@ -141,6 +139,19 @@ class BlockObserver:
 def _branch_ends(trace: Trace, earlier: list[InputSet], width: int) -> Weights:
     lone = (one.linears[0] for one in earlier if len(one.linears) == 1 and not one.routed)
     return {path: trace.outputs[path] for path in lone if trace.outputs[path].shape[-1] == width}
+
+
+def _observation(
+    one: InputSet, windows: int, inputs: mx.array, target: mx.array | None, after: mx.array
+) -> Observation:
+    weights = _token_weights(one, after, windows, len(inputs))
+    if not one.writes_residual:
+        return Observation(inputs, target, weights)
+    # These layers write the first token's huge activation, and a small error in it moves the
+    # attention of every later block. Ranks that take runs of blocks cannot make up for that.
+    is_first = mx.arange(len(inputs))[:, None] % (len(inputs) // windows) == 0
+    repeats = mx.where(is_first, _FIRST_TOKEN_WEIGHT, 1)
+    return Observation(inputs, target, weights, target is not None, repeats)
 
 
 def _token_weights(one: InputSet, after: mx.array, windows: int, rows: int) -> mx.array:

@@ -7,7 +7,7 @@ import pytest
 from distq.cluster import Cluster
 from distq.methods import admm, asymmetric, awq, cholesky, clipping, expert_hessians, gptq, grid
 from distq.methods.cholesky import factorise
-from distq.methods.hessians import Observation
+from distq.methods.hessians import Observation, products
 from distq.methods.rounding import Linear, Rounder
 from distq.methods.weights import Unpacked
 from distq.settings import BITS, PRESETS, Precision
@@ -106,6 +106,17 @@ def test_tokens_without_weight_add_nothing_to_the_sums():
     found = statistics([Observation(x, x, counts)], x.shape[1], Cluster())
     hessian = found.hessian - mx.diag(found.damping)
     np.testing.assert_allclose(hessian * len(x), x[:100].T @ x[:100], rtol=1e-3, atol=1e-1)
+
+
+def test_a_token_that_repeats_adds_to_the_sums_what_its_copies_would():
+    _, x = problem(0)
+    x = x * (1 + 99 * (mx.arange(len(x)) == 0))[:, None]  # a huge one, whose weight is tempered
+    ones, copies = mx.ones((len(x), 1)), mx.concatenate([mx.tile(x[:1], (31, 1)), x])
+    repeats = mx.concatenate([32 * ones[:1], ones[1:]])
+    ours = products(Observation(x, x, ones, True, repeats))
+    theirs = products(Observation(copies, copies, mx.ones((len(copies), 1)), True))
+    for name in "hessian0", "output_cross":
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1)
 
 
 @pytest.mark.parametrize("bits", BITS)

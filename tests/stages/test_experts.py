@@ -79,7 +79,7 @@ def test_a_direction_that_all_channels_share_does_not_raise_an_experts_damping()
     assert rare > 50  # four tokens say next to nothing
 
 
-def test_the_first_token_counts_many_times_in_all_statistics_of_experts(
+def test_the_first_token_counts_many_times_in_all_statistics_of_a_block(
     quantize, make_model, monkeypatch
 ):
     seen, products, collect = [], expert_hessians.products, sums_over_ranks.statistics
@@ -90,7 +90,7 @@ def test_the_first_token_counts_many_times_in_all_statistics_of_experts(
 
     def in_a_layer(observations, *arguments):
         observations = list(observations)
-        seen.extend(one.weights for one in observations if not one.of_outputs)
+        seen.extend(one.weights * one.repeats for one in observations)
         return collect(observations, *arguments)
 
     monkeypatch.setattr(expert_hessians, "products", in_an_expert)
