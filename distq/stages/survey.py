@@ -204,7 +204,7 @@ def _prices(
         sampled = range(0, weight.shape[0], max(1, weight.shape[0] // _SAMPLED_EXPERTS))
         matrices = [weight.matrices(range(e, e + 1))[0] for e in sampled]
         weight, copies = mx.concatenate(matrices), len(sampled)
-    weight = weight.flatten(0, -2)
+    weight, excess = weight.flatten(0, -2), dict[int, float]()
     if f"columns {path}" in sums:
         by_row = sums.get(f"rows {path}", mx.ones(len(weight)))
         by_column = sums[f"columns {path}"] / tokens
@@ -212,6 +212,7 @@ def _prices(
         by_row, hessian = mx.tile(sums[f"rows {path}"], copies), sums[f"hessian {path}"] / tokens
         by_column = diagonal(hessian).reshape(-1)
         if context.recipe.compensation:
+            excess = allocation.EXCESS_UNDER_GPTQ
             by_column = allocation.importance_under_gptq(hessian, tokens)
             by_column = by_column * (
                 1 if fisher is None else output_fisher.share_left(fisher, weight)
@@ -222,4 +223,5 @@ def _prices(
         allocation.expected_costs, weight, by_row / (by_row.sum() + 1e-30), by_column
     )
     precisions = plan.precisions.choices[path]
-    return dict(zip(precisions, context.cluster.spread(price, precisions), strict=True))
+    prices = zip(precisions, context.cluster.spread(price, precisions), strict=True)
+    return {precision: kl * excess.get(precision.bits, 1) for precision, kl in prices}

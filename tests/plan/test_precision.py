@@ -7,6 +7,8 @@ import pytest
 from mlx_lm import load
 
 from benchmarks.sweep.sources import save_source
+from distq.plan.precisions import Precisions
+from distq.settings import Precision
 from tests import stock, tiny, vision
 from tests.shapes import planned
 from tests.sources.saving import arrays_of, release
@@ -150,3 +152,18 @@ def test_a_layer_whose_inputs_cannot_be_seen_is_priced_by_its_weights_gradient(q
         entries.get(f"model.layers.{i}.self_attn.unembed_out", entries) for i in (0, 1)
     )
     assert first["bits"] > second["bits"]
+
+
+def test_two_bits_are_dearer_under_gptq_which_has_little_room_there(quantize, llama, monkeypatch):
+    ratios, choose = [], Precisions.choose
+
+    def noting(precisions, target, costs, network):
+        prices = costs["model.layers.0.mlp.up_proj"]
+        ratios.append(prices[Precision(2, 64)] / prices[Precision(3, 64)])
+        return choose(precisions, target, costs, network)
+
+    monkeypatch.setattr(Precisions, "choose", noting)
+    quantize(llama, "--target-bits", 4, "--preset", "nearest", name="plain")
+    plain = ratios[-1]
+    quantize(llama, "--target-bits", 4)
+    assert 1.3 < ratios[-1] / plain < 1.7
