@@ -20,7 +20,7 @@ from distq.settings import Precision
 
 _SAMPLED_ROWS, _WEIGHTS_AT_ONCE = 48, 2**24
 _NEGLIGIBLE = 1e-30
-# Measured KL over its price, against that at 3 bits: 1.3 on the calibration text, and 1.7 on other.
+# Measured KL over its price, against that at 3 bits: 1.3 on the calibration text, and 1.6 on code.
 EXCESS_UNDER_GPTQ = {2: 1.5}  # by bits: four codes leave little room to make up for errors
 
 

@@ -15,7 +15,7 @@ from distq.tracing.network import Splits
 
 _FINEST_SHARE = 6
 _COUNTS_AS_EQUAL = 0.75  # a brief measurement is too noisy to tell nearer speeds apart
-_WORTH_CUTTING = 0.8  # runs of blocks cost about a tenth more KL
+_WORTH_CUTTING = 0.8  # each further run of blocks may cost a few percent of KL
 _NOTICEABLE_SECONDS = 10
 
 
