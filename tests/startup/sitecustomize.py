@@ -9,7 +9,7 @@ import pickle
 import sys
 from importlib.machinery import PathFinder
 
-MODULE = "transformers.utils.import_utils"
+MODULE, LIST = "transformers.utils.import_utils", os.environ.get("DISTQ_TEST_MODEL_LIST", "")
 
 
 class SharedList:
@@ -23,7 +23,7 @@ class SharedList:
         def exec_module(module):
             execute(module)
             scan = module.define_import_structure
-            with open(os.environ["DISTQ_TEST_MODEL_LIST"], "rb") as file:
+            with open(LIST, "rb") as file:
                 known = pickle.load(file)
             module.define_import_structure = lambda path, prefix=None: (
                 known.get((str(path), prefix)) or scan(path, prefix)
@@ -33,5 +33,5 @@ class SharedList:
         return spec
 
 
-if "DISTQ_TEST_MODEL_LIST" in os.environ:
+if os.path.exists(LIST):  # a bare test host has a /tmp of its own
     sys.meta_path.insert(0, SharedList)
