@@ -39,6 +39,7 @@ from distq.sources.folder import ModelFolder
 from distq.sources.locating import locate, locate_source
 from distq.sources.tokenizer import load_tokenizer
 from distq.stages import experts, rotation
+from distq.training import preparation, result
 from distq.training.clock import Until
 from distq.training.journal import TrainingJournal
 from distq.training.subject import Subject
@@ -148,13 +149,11 @@ def _trained(job: Claimed, made: QuantizeReport, cluster: Cluster) -> QuantizeRe
     found = Subject(folder, job.start.folder, record, origin, record.calibration_marks)
     until, began = Until(**record.training["due"]), time.monotonic()
     job.log.start(job.settings, cluster)
-    improvement.train(found, job.settings, until, began, job.workspace, cluster, job.log)
+    prepared = preparation.prepare(found, job.settings, job.workspace, cluster, job.log)
+    improvement.train(prepared, until, began)
 
     def conclude() -> QuantizeReport:
-        trained = read_provenance(output)
-        assert trained is not None
-        training = {key: value for key, value in trained.training.items() if key != "due"}
-        replace(trained, training=training).write(output)
+        trained = result.amend(output, {"due": None})
         shutil.rmtree(places.training_folder(output), ignore_errors=True)
         return QuantizeReport.from_json(trained.report)
 
@@ -260,12 +259,12 @@ def upload_those_that_passed(
     """Upload each checkpoint that passed its gates. Yields None for the others."""
     sizes, published = ladder.sizes(settings), dict[str, upload.Uploaded]()
     outputs = {name: Path(one.mlx_path).expanduser().resolve() for name, one in sizes.items()}
-    for (name, one), result in zip(sizes.items(), results, strict=True):
-        if one.upload_repo and result.review.failures:
+    for (name, one), made in zip(sizes.items(), results, strict=True):
+        if one.upload_repo and made.review.failures:
             output = outputs[name]
             report(Notice(f"{output} failed a check, so it is not uploaded to {one.upload_repo}."))
         elif one.upload_repo:
-            destination = _destination(one, result.source)
+            destination = _destination(one, made.source)
             published[name] = cluster.lead(
                 functools.partial(_upload, destination, outputs[name], report)
             )

@@ -1,34 +1,37 @@
 """An improvement job: train a finished checkpoint on fresh text, for as long as it is given.
 
 Every rank runs this. Training goes in rounds of a few minutes, and each round is journaled. Now and
-then the weights are scored on held-out text, and replace the checkpoint if they are better.
+then the weights are scored on held-out text, and replace the checkpoint if they are better. A
+checkpoint that was rounded without GPTQ is first rounded again.
 """
 
 import contextlib
+import functools
 import time
 from dataclasses import asdict, replace
 
 import numpy as np
 
+from distq import rerounding
 from distq.backend import device, kernels
 from distq.calibration import overlap
 from distq.calibration.corpus import Corpus
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.evaluate import page
-from distq.events import Info, Listener, Progress
+from distq.events import Info, Listener, Progress, ignore
 from distq.plan.training import TrainingPlan
 from distq.run.log import RunLog
 from distq.run.workspace import Workspace
 from distq.settings.improve import ImproveSettings
-from distq.settings.job import JobSettings
-from distq.training import preparation, subject
+from distq.training import preparation, result, subject
 from distq.training.clock import Clock, Until
 from distq.training.course import Course
 from distq.training.judge import Judge
 from distq.training.preparation import Models, Training
 from distq.training.result import Improved
 from distq.training.subject import Subject
+from distq.training.trainer import Trainer
 
 
 def dry_run(settings: ImproveSettings, cluster: Cluster, report: Listener) -> TrainingPlan:
@@ -40,7 +43,7 @@ def dry_run(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Tr
 
 def improve(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Improved:
     settings.require_real_machines()
-    began, workspace = time.monotonic(), Workspace(settings.output)
+    began, until, workspace = time.monotonic(), Until(settings.seconds), Workspace(settings.output)
 
     def claim() -> Subject:
         page.check_destination(settings.report)
@@ -60,7 +63,11 @@ def improve(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Im
     ):
         found = cluster.lead(claim)
         log.start(settings, cluster)
-        made = train(found, settings, Until(settings.seconds), began, workspace, cluster, log)
+        job = preparation.prepare(found, settings, workspace, cluster, log)
+        if job.record.training.get("pass") == "due" and _round_again(job, until, began):
+            began, found = time.monotonic(), cluster.lead(lambda: subject.find(settings, ignore))
+            job = preparation.prepare(found, settings, workspace, cluster, log)
+        made = train(job, until, began)
         log.end(asdict(made), cluster)
         if name := settings.report:
             cluster.lead(lambda: page.save(name, made.page(), log))
@@ -68,39 +75,48 @@ def improve(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Im
 
 
 @kernels.own_traces()
-def train(
-    found: Subject,
-    settings: JobSettings,
-    until: Until,
-    began: float,
-    workspace: Workspace,
-    everyone: Cluster,
-    report: Listener,
-) -> Improved:
-    """began: when this run did, by `time.monotonic`. workspace: the output's, which is claimed."""
-    models = Models.of(found, settings, everyone)
-    plan = models.planned(settings, report, is_fetched=True)
-    trained = everyone.lead(models.trained_names)
-
-    def on_those_that_fit(cluster: Cluster) -> Improved:
-        cluster = cluster if cluster.size > 1 else Cluster()
-        job = preparation.prepare(models, trained, plan, settings, workspace, cluster, report)
-        return _loop(job, until, began)
-
-    return everyone.within([one.rank for one in plan.ranks], on_those_that_fit)
+def train(job: Training, until: Until, began: float) -> Improved:
+    """began: when this run did, by `time.monotonic`."""
+    return job.with_trainer(functools.partial(_loop, until=until, began=began))
 
 
-def _loop(job: Training, until: Until, began: float) -> Improved:
-    trainer, journal, cluster = job.trainer, job.journal, job.journal.cluster
+@kernels.own_traces()
+def _round_again(job: Training, until: Until, began: float) -> bool:
+    """Run a pass and judge it, if one fits the time and can gain. Returns whether it ran."""
+    cluster, judge, earlier = job.journal.cluster, Judge.of(job), job.journal.course()
+    clock = _clock(job, until, began, earlier)
+    left = cluster.lead(lambda: (until.seconds or 0) - clock.seconds)
+    if left <= 0 or (chosen := rerounding.Pass.within(job, left)) is None:
+        return False
+    best = job.with_trainer(lambda _, one: one.scores(judge.windows, one.reference(judge.windows)))
+    course = earlier or Course(job.pace).checked(judge.quality(best).kl, kept=True)
+    if course.has_nothing_to_gain:
+        return False
+    job.report(Info(judge.opening(course)))
+    device.give_back_memory()
+    rounded = chosen.run(judge)
+    kept = judge.is_better(rounded.scores, best)
+    outcome = {"pass": "kept" if kept else "no better"}
+    job = replace(job, record=replace(job.record, training=job.record.training | outcome))
+    if kept:
+        cluster.lead(job.journal.drop_weights)  # those go with the old codes
+    else:
+        cluster.lead(lambda: result.amend(job.workspace.output, outcome))
+    pace, course = job.pace if kept else course.pace, replace(course, seconds=clock.seconds)
+    given = rounded.scores, kept, course, rounded.arrays(), rounded.text.marks()
+    course = replace(judge, job=job).checked(*given)
+    job.journal.note(replace(course, pace=pace, seconds=clock.seconds))
+    cluster.lead(rounded.discard)
+    device.give_back_memory()
+    return True
+
+
+def _loop(job: Training, trainer: Trainer, until: Until, began: float) -> Improved:
+    journal, cluster = job.journal, job.journal.cluster
     judge, earlier = Judge.of(job), journal.course()
-    clock = Clock(
-        until,
-        began - (earlier.seconds if earlier else 0),
-        trainer.plan.step_seconds,
-        4 * cluster.size,
-    )
+    reference, clock = trainer.reference(judge.windows), _clock(job, until, began, earlier)
     with clock.timing("check"):
-        best = judge.scores()
+        best = trainer.scores(judge.windows, reference)
     course = earlier or Course(job.pace).checked(judge.quality(best).kl, kept=True)
     journal.restore(trainer.student, trainer.line.runs, course)
     job.report(Info(judge.opening(course)))
@@ -108,10 +124,14 @@ def _loop(job: Training, until: Until, began: float) -> Improved:
     while not (ended := cluster.lead(lambda: clock.ending(course))):  # noqa: B023
         if cluster.lead(lambda: clock.check_is_due(course)):  # noqa: B023
             with clock.timing("check"):
-                best, course = judge.checked(best, course)
+                scores = trainer.scores(judge.windows, reference)
+                kept, lot = judge.is_better(scores, best), journal.text(f"lot-{course.lots % 2}")
+                arrays = journal.stored(trainer.line.runs[-1].stop, course)
+                course = judge.checked(scores, kept, course, arrays, lot[1] if lot else "")
+                best = scores if kept else best
             journal.note(course := replace(course, seconds=clock.seconds))
         else:
-            course = _round(job, judge, course, clock)
+            course = _round(job, trainer, judge, course, clock)
         job.report(Progress("Training", *cluster.lead(lambda: clock.progress(course))))  # noqa: B023
 
     job.report(Progress("Training", 1, 1))
@@ -121,8 +141,13 @@ def _loop(job: Training, until: Until, began: float) -> Improved:
     return cluster.lead(lambda: judge.result(best, replace(course, seconds=clock.seconds), ended))
 
 
-def _round(job: Training, judge: Judge, course: Course, clock: Clock) -> Course:
-    trainer, cluster, batch = job.trainer, job.journal.cluster, job.trainer.plan.batch
+def _clock(job: Training, until: Until, began: float, earlier: Course | None) -> Clock:
+    began -= earlier.seconds if earlier else 0
+    return Clock(until, began, job.plan.step_seconds, 4 * job.journal.cluster.size)
+
+
+def _round(job: Training, trainer: Trainer, judge: Judge, course: Course, clock: Clock) -> Course:
+    cluster, batch = job.journal.cluster, job.plan.batch
     lot, course = _lot(job, judge, course, clock)
     steps = cluster.lead(lambda: clock.round(course))
     steps = max(1, min(steps, (len(lot.windows) - course.taken) // batch))
@@ -136,7 +161,7 @@ def _round(job: Training, judge: Judge, course: Course, clock: Clock) -> Course:
 
 def _lot(job: Training, judge: Judge, course: Course, clock: Clock) -> tuple[Corpus, Course]:
     """The text that the next round takes from: a new lot, if the last is used up."""
-    journal, batch = job.journal, job.trainer.plan.batch
+    journal, batch = job.journal, job.plan.batch
     held = journal.text(f"lot-{course.lots % 2}") if course.lots else None
     if held and course.taken + batch <= len(held[0].windows):
         return held[0], course

@@ -186,6 +186,9 @@ def steps_for_seconds():
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(Trainer, "train", counted))
         patches.enter_context(mock.patch.object(TrainingPlan, "step_seconds", 1))
+        # A pass takes no time by that clock, and is short.
+        patches.enter_context(mock.patch("distq.rerounding._FOR_THE_PASS", 1000))
+        patches.enter_context(mock.patch("distq.plan.text._LEAST_TOKENS", 1024))
         for module in ("training.clock", "improvement", "commands"):
             clock = SimpleNamespace(monotonic=lambda: now[0])
             patches.enter_context(mock.patch(f"distq.{module}.time", clock))

@@ -134,6 +134,8 @@ def quality(made: Provenance, verdict: str | None) -> str:
     measured = _measured(made.report, verdict)
     if before := made.training.get("kl_before"):
         measured["mean KL before training"] = f"{before:.4f}"
+    if made.training.get("pass") == "kept":
+        measured["rounded again"] = "from the source, with clipping and GPTQ"
     if tokens := made.training.get("tokens"):
         measured["trained on"] = f"{tokens:,} tokens, by distillation from the source"
     figures = table(["measured", ""], measured.items())

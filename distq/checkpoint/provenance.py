@@ -28,7 +28,8 @@ class Provenance:
     inputs: the SHA-256 of what was taken from each of the source's files, from version 4.
     has_draft: whether a draft head belongs beside it.
     training: `origin`, a digest of what it began with; `due`, the seconds and steps that a
-        `quantize` job has yet to train it for; and the last gain's `tokens` and `kl_before`.
+        `quantize` job has yet to train it for; the last gain's `tokens` and `kl_before`; and
+        `pass`, which says whether rounding it again is "due", was "kept", or was "no better".
 
     Nothing private is in the file. It names a folder `local:NAME`, and has no
     `calibration_marks` (see `distq.calibration.overlap`). `read_provenance` takes the paths and

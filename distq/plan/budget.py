@@ -22,24 +22,43 @@ _LEAST_STEPS = 16  # fewer would not be worth the checks around them
 
 def spend(sizes: list[QuantizeSettings], source: TracedModel) -> dict[str, Any]:
     """The settings to fill in, the same for all sizes."""
+    recipe, needed = affordable(sizes, source, _MOST_TEXT)
+    if recipe or needed is None:  # the plan will say how much memory is lacking
+        return recipe or {"num_samples": text.windows_for(sizes[0], source)}
+    raise UsageError(
+        f"--time {sizes[0].time} is too short: with these settings, calibration takes at least "
+        f"{duration(needed)}. Give --time {math.ceil(1.2 * needed / 60)}m, or --preset nearest "
+        "without --time."
+    )
+
+
+def affordable(
+    sizes: list[QuantizeSettings], source: TracedModel, most_text: int
+) -> tuple[dict[str, Any], float | None]:
+    """The preset and the windows that fit the time. most_text: times the default.
+
+    If none do, the least seconds that would, or None if memory is what lacks.
+    """
     first, allowed = min(sizes, key=lambda one: one.bits), sizes[0].seconds or 0
     measured = machines.measure(first, source.cluster, source.is_local)
     target = first.target_bytes(source.network.weight_count)
     guess = planning.precisions_of(first, source).guessed(target, source.network)
     usual = text.windows_for(first, source)
     # From 6 bits up, more text gains next to nothing.
-    most = usual * (_MOST_TEXT if guess.commonest.bits < 6 else 1)
+    most = usual * (most_text if guess.commonest.bits < 6 else 1)
     counts = [first.num_samples] if first.num_samples else range(1, most + 1)
 
     def seconds(preset: str, count: int) -> float:
         settings = text.with_steps(replace(first, preset=preset, num_samples=count), usual)
         work = planning.work_of(settings, source, guess, len(sizes))
+        if sharing.spare_on(measured[0], work) < 0:
+            return math.inf
         stages = layouts.seconds(work, measured, sharing.choose(work, measured, settings).layout)
         once = stages.get("source", 0) + stages.get("survey", 0)
         writing = cost.sampling(work).seconds([measured[0].speed]) * first.samples_the_model
         return once + writing + len(sizes) * (sum(stages.values()) - once)
 
-    def chosen() -> dict[str, Any]:
+    def chosen() -> tuple[dict[str, Any], float | None]:
         fallback = "fast" if first.preset == QuantizeSettings.preset else first.preset
         for preset, share, least in (
             (first.preset, _FOR_THE_PASS, _LEAST_TEXT * usual),
@@ -49,13 +68,9 @@ def spend(sizes: list[QuantizeSettings], source: TracedModel) -> dict[str, Any]:
                 counts, share * allowed, key=functools.partial(seconds, preset)
             )
             if fitting and counts[fitting - 1] >= min(least, counts[-1]):
-                return {"preset": preset, "num_samples": counts[fitting - 1]}
+                return {"preset": preset, "num_samples": counts[fitting - 1]}, None
         needed = seconds(fallback, counts[:_LEAST_WINDOWS][-1]) / _AT_MOST
-        raise UsageError(
-            f"--time {first.time} is too short: with these settings, calibration takes at least "
-            f"{duration(needed)}. Give --time {math.ceil(1.2 * needed / 60)}m, or --preset nearest "
-            "without --time."
-        )
+        return {}, needed if math.isfinite(needed) else None
 
     return source.cluster.lead(chosen)
 

@@ -44,6 +44,10 @@ class Course:
     def best(self) -> Point:
         return [point for point in self.curve if point.kept][-1]
 
+    @property
+    def has_nothing_to_gain(self) -> bool:
+        return self.best.kl < _NEGLIGIBLE_KL
+
     def after(self, steps: int, windows: np.ndarray, seconds: float) -> "Course":
         """After one more round."""
         return replace(
@@ -63,7 +67,7 @@ class Course:
 
     def stall(self) -> str | None:
         """Why to stop, if the later half of the training has gained next to nothing."""
-        if self.best.kl < _NEGLIGIBLE_KL:
+        if self.has_nothing_to_gain:
             return f"a KL under {_NEGLIGIBLE_KL} leaves next to nothing to gain"
         if not math.isfinite(self.curve[-1].kl):
             return "training gave values that are not finite"

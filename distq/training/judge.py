@@ -1,5 +1,6 @@
-"""Score the student on held-out text, and let it replace the checkpoint if it is better."""
+"""Judge new weights on held-out text, and let them replace the checkpoint if they are better."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,8 @@ from distq.evaluate import wording
 from distq.evaluate.quality import Quality, summarize, worst_verdict
 from distq.evaluate.scores import Scores
 from distq.events import Info
+from distq.methods.weights import Weights
 from distq.sources.locating import locate
-from distq.tracing.spill import SpillMap
 from distq.training import result
 from distq.training.course import Course, is_better
 from distq.training.preparation import Training
@@ -24,7 +25,7 @@ _BAR = 20  # characters, for the KL at the start
 class Judge:
     """held_out: the text that gives the figures. windows: its own, and then a second kind's.
 
-    kinds: of each window. marks: of them all. reference: see `Trainer`.
+    kinds: of each window. marks: of them all.
     """
 
     job: Training
@@ -32,7 +33,6 @@ class Judge:
     windows: np.ndarray
     kinds: list[str]
     marks: str
-    reference: SpillMap
 
     @staticmethod
     def of(job: Training) -> "Judge":
@@ -40,11 +40,7 @@ class Judge:
         corpora, marks = zip(*texts, strict=True)
         windows = np.concatenate([corpus.windows for corpus in corpora if corpus.windows.size])
         kinds = [k for one in corpora for k in one.kinds or [one.name] * len(one.windows)]
-        reference = job.trainer.reference(windows)
-        return Judge(job, corpora[0], windows, kinds, overlap.joined(*marks), reference)
-
-    def scores(self) -> Scores:
-        return self.job.trainer.scores(self.windows, self.reference)
+        return Judge(job, corpora[0], windows, kinds, overlap.joined(*marks))
 
     def quality(self, scores: Scores) -> Quality:
         own = Scores(scores.windows[: len(self.held_out.windows)], compared=True)
@@ -53,7 +49,7 @@ class Judge:
         return replace(found, kl_by_text=kls, verdict=verdict)
 
     def opening(self, course: Course) -> str:
-        start = f"a held-out KL of {course.curve[0].kl:.4f}"
+        start = f"a held-out KL of {(course.curve[0] if course.steps else course.best).kl:.4f}"
         if not course.steps:
             return f"Training starts from {start}. If it stops, the same command carries on."
         return (
@@ -61,14 +57,16 @@ class Judge:
             f"tokens, which took {start} to {course.best.kl:.4f}."
         )
 
-    def checked(self, best: Scores, course: Course) -> tuple[Scores, Course]:
-        """best: the checkpoint's scores. Returns those that it has afterwards."""
-        job, scores = self.job, self.scores()
-        kept = is_better(scores, best, len(self.held_out.windows), self.kinds, self.held_out.turns)
-        course = course.checked(kl := self.quality(scores).kl, kept)
-        lot = job.journal.text(f"lot-{course.lots % 2}")
+    def is_better(self, scores: Scores, best: Scores) -> bool:
+        return is_better(scores, best, len(self.held_out.windows), self.kinds, self.held_out.turns)
+
+    def checked(
+        self, scores: Scores, kept: bool, course: Course, arrays: Iterable[Weights], marks: str
+    ) -> Course:
+        """arrays: those that were scored, for rank 0 to read. marks: of the text they have seen."""
+        job, course = self.job, course.checked(kl := self.quality(scores).kl, kept)
         if kept:
-            job.journal.cluster.lead(lambda: self._keep(scores, course, lot[1] if lot else ""))
+            job.journal.cluster.lead(lambda: self._keep(scores, course, arrays, marks))
         share = np.nan_to_num(kl / max(course.curve[0].kl, 1e-12), nan=2, posinf=2)
         job.report(
             Info(
@@ -77,7 +75,7 @@ class Judge:
                 f"{'kept' if kept else 'not kept'}"
             )
         )
-        return scores if kept else best, course
+        return course
 
     def result(self, best: Scores, course: Course, ended: str) -> Improved:
         return Improved(
@@ -95,9 +93,10 @@ class Judge:
     def _kls(self, scores: Scores) -> dict[str, float]:
         return summarize(scores, self.kinds, self.held_out.turns).kl_by_text
 
-    def _keep(self, scores: Scores, course: Course, trained: str) -> None:
+    def _keep(
+        self, scores: Scores, course: Course, arrays: Iterable[Weights], trained: str
+    ) -> None:
         job, marks = self.job, overlap.joined(self.job.found.marks, self.marks, trained)
         record = result.with_figures(job.record, self.result(scores, course, ""), marks)
-        arrays = job.journal.stored(job.trainer.line.runs[-1].stop, course)
         output = locate(str(job.workspace.output))
         result.write(output, arrays, record, job.workspace, job.settings.trust_remote_code)

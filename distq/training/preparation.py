@@ -1,6 +1,8 @@
 """From a checkpoint and its source to what training needs: a plan, a student, text, a journal."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import mlx.core as mx
 
@@ -24,12 +26,13 @@ from distq.tracing.spill import Budget
 from distq.training import result, subject
 from distq.training.journal import TrainingJournal
 from distq.training.student import Student
-from distq.training.subject import Subject
+from distq.training.subject import Layout, Subject
 from distq.training.text import Text
 from distq.training.trainer import Trainer
 
 # After GPTQ a layer's errors cancel finely, which long steps would undo. Plain rounding has none.
 _PACE_WITHOUT_GPTQ = 4
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,46 +77,75 @@ class Models:
             report(Info(f"Assumed, not measured: {assumption}."))
         return plan
 
-    def trained_names(self) -> tuple[frozenset[str], Dtypes, Dtypes]:
-        """On rank 0. With the dtypes of the checkpoint, and of the source."""
+    def layout(self) -> Layout:
+        """On rank 0."""
         if self.found.record is None:
             subject.require_alike(self.checkpoint, self.source)
-        names = subject.trained_names(self.checkpoint, self.source)
-        if not names:
+        if not (found := subject.layout_of(self.checkpoint, self.source)).trained:
             raise DistqError(
                 f"{self.found.folder.name} has no scales or norms that can be trained. Give a "
                 "checkpoint in MLX's affine format."
             )
-        return names, self.checkpoint.files.fetch(), self.source.files.fetch()
+        return found
 
 
 @dataclass(frozen=True)
 class Training:
-    """record: the output's, as this run began. pace: of a new course."""
+    """record: the output's, as this run began."""
 
-    found: Subject
+    models: Models
+    layout: Layout
+    source_dtypes: Dtypes
+    plan: TrainingPlan
     record: Provenance
     settings: JobSettings
     workspace: Workspace
-    trainer: Trainer
     text: Text
     journal: TrainingJournal
-    pace: float
     report: Listener
+
+    @property
+    def found(self) -> Subject:
+        return self.models.found
+
+    @property
+    def pace(self) -> float:
+        """Of a new course."""
+        return 1 if result.has_gptq(self.record) else _PACE_WITHOUT_GPTQ
+
+    def with_trainer(self, work: Callable[["Training", Trainer], T]) -> T:
+        """Do some work on the ranks that have the memory. It gets the job as they see it."""
+
+        def on_those_that_fit(cluster: Cluster) -> T:
+            cluster = cluster if cluster.size > 1 else Cluster()
+            job = replace(self, journal=replace(self.journal, cluster=cluster))
+            return work(job, self._trainer(cluster))
+
+        ranks = [one.rank for one in self.plan.ranks]
+        return self.journal.cluster.within(ranks, on_those_that_fit)
+
+    def _trainer(self, cluster: Cluster) -> Trainer:
+        models, plan, layout = self.models, self.plan, self.layout
+        for model in (models.checkpoint, models.source):
+            model.network.splits = plan.splits
+            model.network.loads_float32 = plan.compute_dtype == "float32"
+        cluster.shares = plan.shares
+        budget = Budget(plan.ranks[cluster.rank].room, self.settings.spill_folder)
+        line = Pipeline.of(cluster, plan.runs, budget)
+        checkpoint, source = (one.on(Cluster()) for one in (models.checkpoint, models.source))
+        student = Student.read(checkpoint, line.own, layout.trained, budget, plan.experts_tuned)
+        return Trainer(source, self.source_dtypes, student, layout.dtypes, line, plan)
 
 
 def prepare(
-    models: Models,
-    trained: tuple[frozenset[str], Dtypes, Dtypes],
-    plan: TrainingPlan,
-    settings: JobSettings,
-    workspace: Workspace,
-    cluster: Cluster,
-    report: Listener,
+    found: Subject, settings: JobSettings, workspace: Workspace, cluster: Cluster, report: Listener
 ) -> Training:
     """The output holds a whole checkpoint from here on: at first a copy of the one given."""
-    found, trusted, output = models.found, settings.trust_remote_code, workspace.output
-    record, (names, dtypes, source_dtypes) = result.record_of(found), trained
+    models = Models.of(found, settings, cluster)
+    plan = models.planned(settings, report, is_fetched=True)
+    layout, source_dtypes = cluster.lead(lambda: (models.layout(), models.source.files.fetch()))
+    trusted, output = settings.trust_remote_code, workspace.output
+    record = result.record_of(found, layout.may_round)
     is_begun = found.folder.path.resolve() == output and bool(found.record)
     is_begun &= record.training == (found.record or record).training
     journal = TrainingJournal.of(output, found.origin, settings, cluster, report, is_begun)
@@ -125,20 +157,8 @@ def prepare(
     if journal.text("second-kind") is None:
         corpus = cluster.lead(lambda: text.second_kind(held_out[0]))
         journal.keep_text("second-kind", corpus, corpus.marks())
-
-    for model in (models.checkpoint, models.source):
-        model.network.splits = plan.splits
-        model.network.loads_float32 = plan.compute_dtype == "float32"
-    cluster.shares, budget = (
-        plan.shares,
-        Budget(plan.ranks[cluster.rank].room, settings.spill_folder),
-    )
-    line, alone = Pipeline.of(cluster, plan.runs, budget), Cluster()
-    student = Student.read(models.checkpoint.on(alone), line.own, names, budget, plan.experts_tuned)
-    cluster.all_gather(None)  # no rank still reads the files that are about to be replaced
     if not is_begun:
         cluster.lead(lambda: result.write(found.folder, [], record, workspace, trusted))
-    trainer = Trainer(models.source.on(alone), source_dtypes, student, dtypes, line, plan)
-    has_gptq = record.report.get("recipe", {}).get("compensation")
-    pace = 1 if has_gptq else _PACE_WITHOUT_GPTQ
-    return Training(found, record, settings, workspace, trainer, text, journal, pace, report)
+    return Training(
+        models, layout, source_dtypes, plan, record, settings, workspace, text, journal, report
+    )

@@ -4,10 +4,11 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from distq.calibration.corpus import TextIdentity
 from distq.checkpoint import card, places, plot
-from distq.checkpoint.provenance import Provenance
+from distq.checkpoint.provenance import Provenance, read_provenance
 from distq.cluster.wire import octets
 from distq.evaluate import page, wording
 from distq.evaluate.quality import Quality, verdict_to_publish
@@ -46,14 +47,30 @@ class Improved:
         return page.filled("training.html", made=self, picture=picture)
 
 
-def record_of(subject: Subject) -> Provenance:
-    """The checkpoint's record, or a first one for that of another tool."""
+def record_of(subject: Subject, may_round: bool) -> Provenance:
+    """The checkpoint's record, or a first one for that of another tool. may_round: see `Layout`."""
     source = subject.source
     record = subject.record or Provenance(
         source.name, source.revision, identity(source) | {"derived": []}, {}, {"blocks": []}
     )
     training = record.training | {"origin": subject.origin}
+    if may_round and not record.training and not has_gptq(record):
+        training["pass"] = "due"  # training changes the norms, so a later run could not tell
     return replace(record, training=training, calibration_marks=subject.marks)
+
+
+def has_gptq(record: Provenance) -> bool:
+    recipe = record.report.get("recipe", {})
+    return bool(recipe.get("compensation")) or record.training.get("pass") == "kept"
+
+
+def amend(output: Path, facts: dict[str, Any]) -> Provenance:
+    """Change these facts of a record's `training`, and nothing else. None drops one."""
+    record = read_provenance(output)
+    assert record is not None
+    training = {key: one for key, one in (record.training | facts).items() if one is not None}
+    (record := replace(record, training=training)).write(output)
+    return record
 
 
 def with_figures(record: Provenance, made: Improved, marks: str) -> Provenance:

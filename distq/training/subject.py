@@ -13,12 +13,13 @@ from distq.events import Listener, ignore
 from distq.methods.affine import rows_of
 from distq.methods.weights import is_float
 from distq.run import destination, start
-from distq.settings import VerifySettings
+from distq.settings import Precision, VerifySettings
 from distq.settings.improve import ImproveSettings
 from distq.sources import reading
 from distq.sources.folder import ModelFolder
 from distq.sources.identity import folder_digest, identity
 from distq.sources.locating import locate
+from distq.sources.weights import Dtypes
 from distq.tracing.model import TracedModel
 
 _SAMPLED_ROWS, _LEAST_LIKENESS = 64, 0.5
@@ -80,22 +81,39 @@ def _origin_of(output: Path) -> str | None:
     return record.training.get("origin") if record else None
 
 
-def trained_names(checkpoint: TracedModel, source: TracedModel) -> frozenset[str]:
-    """The blocks' affine scales and biases, the norms, and routers that are not quantized.
+@dataclass(frozen=True)
+class Layout:
+    """How the checkpoint is stored. layers: by path, those that are quantized.
+
+    exact: those that have the precision of the source's own few-bit values. trained: by name.
+    may_round: whether it is affine and in the source's basis, and every array can be replaced.
+    """
+
+    dtypes: Dtypes
+    layers: dict[str, Precision]
+    exact: frozenset[str]
+    trained: frozenset[str]
+    may_round: bool
+
+
+def layout_of(checkpoint: TracedModel, source: TracedModel) -> Layout:
+    """What is trained: the blocks' affine scales and biases, the norms, and float routers.
 
     A source's own few-bit values stay, as does an array that the files hold in another form.
     """
     network, release = checkpoint.network, reading.released(checkpoint.folder)
     with mx.stream(mx.cpu):
-        stored, exact = checkpoint.files.open(release), source.files.exact()
+        stored, few_bits = checkpoint.files.open(release), source.files.exact()
+        layers = network.precisions_in(stored)
+        exact = frozenset(path for path, one in layers.items() if one == few_bits.get(path))
         sets: list[tuple[str, ...]] = [
             (f"{path}.scales", f"{path}.biases")
-            for path, precision in network.precisions_in(stored).items()
-            if network.part_of(path) is not None and precision != exact.get(path)
+            for path, precision in layers.items()
+            if network.part_of(path) is not None and path not in exact
             if precision.mode == "affine" and network.layers[path].kind != "table"
         ]
-        layers = network.layers.values()
-        experts = {(one.part, one.shape[0]) for one in layers if one.kind == "experts"}
+        kinds = network.layers.values()
+        experts = {(one.part, one.shape[0]) for one in kinds if one.kind == "experts"}
         for name, array in stored.items():
             if name.endswith(".weight") and is_float(array):
                 is_router = array.ndim == 2 and (network.part_of(name), len(array)) in experts
@@ -103,9 +121,22 @@ def trained_names(checkpoint: TracedModel, source: TracedModel) -> frozenset[str
 
         def is_as_held(name: str) -> bool:
             held = release.arrays.get(name)
-            return held is not None and bool(mx.array_equal(held, stored[name]))
+            return held is stored[name] or (held is not None and _equal(held, stored[name]))
 
-        return frozenset(name for names in sets if all(map(is_as_held, names)) for name in names)
+        trained = frozenset(name for names in sets if all(map(is_as_held, names)) for name in names)
+        theirs = source.files.open()
+        may_round = (
+            checkpoint.folder.quantization.get("mode", "affine") == "affine"
+            and network.shapes == source.network.shapes
+            # AWQ's scales and a rotation both change the norms.
+            and all(_equal(a, theirs[n].astype(a.dtype)) for n, a in stored.items() if a.ndim == 1)
+            and all(map(is_as_held, stored))
+        )
+    return Layout(checkpoint.files.fetch(), layers, exact, trained, may_round)
+
+
+def _equal(one: mx.array, other: mx.array) -> bool:
+    return bool(mx.array_equal(one, other))
 
 
 def require_alike(checkpoint: TracedModel, source: TracedModel) -> None:

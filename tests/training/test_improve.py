@@ -11,8 +11,6 @@ import time
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx_lm import convert
-from tokenizers import Tokenizer
 
 import distq as api
 from distq.checkpoint import places
@@ -21,42 +19,9 @@ from distq.sources.headers import read_header
 from distq.training import course
 from distq.training.course import Course
 from distq.training.student import Student
-from tests import ranks, stock, tiny
+from tests import ranks, tiny
 from tests.shapes import SHAPES
-
-
-@pytest.fixture(autouse=True)
-def a_second_a_step():
-    with tiny.steps_for_seconds():
-        yield
-
-
-@pytest.fixture(scope="module")
-def converted(make_model, tmp_path_factory):
-    """A source, and what `mlx_lm.convert` makes of it at 2 bits."""
-
-    def make(model_type="llama", **changes):
-        source, folder = make_model(model_type, **changes), tmp_path_factory.mktemp("plain") / "q2"
-        convert(str(source), str(folder), quantize=True, q_bits=2)
-        return source, folder
-
-    return make
-
-
-def job(source, checkpoint, text, seconds):
-    return [
-        *("improve", checkpoint, "--source", source, "--data", text),
-        *("--sequence-length", 32, "--time", f"{seconds}s"),
-    ]
-
-
-def fresh_kl(source, checkpoint):
-    tokens = Tokenizer.from_file(str(source / "tokenizer.json")).encode(tiny.prose(2000, 9)).ids
-    return stock.kl(source, checkpoint, np.array(tokens[:1024]).reshape(-1, 32))
-
-
-def arrays(folder):
-    return mx.load(str(folder / "model.safetensors"))
+from tests.training.conftest import arrays, fresh_kl, job
 
 
 def test_the_gradient_at_the_logits_is_that_of_the_kl_with_the_rest_as_one_token():

@@ -1,0 +1,92 @@
+"""`distq improve` rounds a plainly rounded checkpoint again, with stock mlx-lm as the judge."""
+
+import json
+import re
+
+import mlx.core as mx
+import pytest
+
+from distq.checkpoint import places
+from distq.sources.headers import read_header
+from tests import ranks, tiny
+from tests.training.conftest import arrays, fresh_kl, job
+
+CODES = "model.layers.1.self_attn.o_proj.weight"
+
+
+def mixed(path, _):
+    """Precisions that no flags of distq's could ask for."""
+    if path.endswith("0.self_attn.v_proj"):
+        return {"bits": 5, "group_size": 32}
+    return not path.endswith("1.self_attn.k_proj")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_new_codes_have_the_old_layout_and_are_made_once(distq, plainly, text_file, model_type):
+    source, plain = plainly(model_type, mixed)
+    before, better = tiny.contents(plain), plain.with_name("q2-improved")
+    status, out, err = distq(*job(source, plain, text_file, 2), "--json")
+    assert (status, "Rounding the source again" in err) == (0, True), err
+    start, rounded, *_ = json.loads(out)["curve"]
+    assert (rounded["steps"], rounded["kept"]) == (0, True)
+    assert fresh_kl(source, better) < 0.7 * fresh_kl(source, plain)
+    assert read_header(better / "model.safetensors") == read_header(plain / "model.safetensors")
+    assert (better / "config.json").read_bytes() == (plain / "config.json").read_bytes()
+    assert tiny.contents(plain) == before
+    assert not mx.array_equal(arrays(plain)[CODES], arrays(better)[CODES])
+    assert not (places.training_folder(better) / "pass").exists()
+
+    # Other windows begin a new count, and the checkpoint has no use for a second pass.
+    status, out, err = distq(*job(source, plain, text_file, 2), "--seed", 1, "--json")
+    assert (status, "Rounding" in err) == (0, False), err
+    assert json.loads(out)["kl_before"] < 0.8 * start["kl"]
+
+
+def test_a_run_with_more_time_makes_the_pass_that_an_earlier_one_had_no_time_for(
+    distq, plainly, text_file, monkeypatch
+):
+    source, plain = plainly()
+    better = plain.with_name("q2-improved")
+    with monkeypatch.context() as patch:
+        patch.setattr("distq.rerounding._FOR_THE_PASS", 1e-3)
+        patch.setattr("distq.plan.budget._AT_MOST", 1e-6)
+        patch.setattr("distq.plan.budget._FOR_THE_PASS", 1e-6)
+        patch.setattr("distq.training.journal.TrainingJournal.drop_weights", lambda _: None)
+        status, _, err = distq(*job(source, plain, text_file, 8))
+    assert status == 0 and re.search(r"codes stay as they are.*of --time", err, re.S), err
+    assert mx.array_equal(arrays(plain)[CODES], arrays(better)[CODES])
+    trained = fresh_kl(source, better)
+
+    status, out, err = distq(*job(source, plain, text_file, 12), "--json")
+    *_, rounded, last = json.loads(out)["curve"]
+    assert fresh_kl(source, better) < 0.8 * trained, err
+    assert last["kl"] < 1.1 * rounded["kl"]  # the journal's old scales were not put on new codes
+
+
+def test_a_pass_that_is_no_better_is_dropped(
+    distq, quantize, llama, text_file, monkeypatch
+):
+    given, _ = quantize(llama, "--bits", 2, "--preset", "fast")
+    (given / "distq.json").unlink()
+    weak = {"preset": "fast", "num_samples": 1}
+    monkeypatch.setattr("distq.plan.budget.affordable", lambda *_, **__: (weak, None))
+    better = given.with_name(f"{given.name}-improved")
+    status, out, err = distq(*job(llama, given, text_file, 1), "--json")
+    assert [point["kept"] for point in json.loads(out)["curve"][:2]] == [True, False], err
+    assert mx.array_equal(arrays(given)[CODES], arrays(better)[CODES])
+    status, _, err = distq(*job(llama, given, text_file, 3))
+    assert (status, "Rounding" in err) == (0, False), err
+
+
+def test_a_pass_that_two_ranks_lose_is_finished_by_one(distq, plainly, text_file):
+    source, plain = plainly()
+    asked, better = job(source, plain, text_file, 1), plain.with_name("q2-improved")
+    stopped = ranks.run(2, "-m", "tests.cluster.far_job", "block-0", *asked)
+    assert stopped.returncode and "injected" in stopped.stderr, stopped.stderr
+    assert fresh_kl(source, better) == fresh_kl(source, plain)
+    first = places.training_folder(better) / "pass" / "block-0.safetensors"
+    kept = mx.load(str(first))["model.layers.0.self_attn.o_proj.weight"]
+    mx.eval(kept)
+    assert distq(*asked)[0] == 0
+    assert mx.array_equal(arrays(better)["model.layers.0.self_attn.o_proj.weight"], kept)
+    assert fresh_kl(source, better) < 0.7 * fresh_kl(source, plain)
