@@ -16,7 +16,7 @@ from distq.evaluate.baseline import Plain
 from distq.evaluate.quality import summarize
 from distq.evaluate.scores import score
 from distq.events import BlockDone, Listener, Replayed
-from distq.parallel import blocks
+from distq.parallel import blocks, forwarding
 from distq.parallel.blocks import Streams
 from distq.parallel.weights import SharedModel
 from distq.plan.precisions import Costs
@@ -96,12 +96,11 @@ def _before_blocks(
             entry = resume.record(output.journal, "embeddings", entry, cluster)
         quantized.append(original.with_outer(thinned(entry.arrays, network, windows)))
     plain = []
-    if source.rotation is None and not (plan.sharing.layout.by_blocks and cluster.rank):
-        holders = Cluster() if plan.sharing.layout.by_blocks else cluster
-        held_out = plan.stream(network, outer, windows, holders, budget).only(plan.held_out)
-        for bits in sorted({output.plan.baseline_bits for output in outputs}):
-            with timed("baseline"):
-                plain.append(Plain.begin(bits, held_out, windows[plan.held_out.start :]))
+    if not plan.sharing.layout.by_blocks:
+        plain = forwarding.baselines(source, outputs, original, windows)
+    elif cluster.rank == 0:
+        whole = plan.stream(network, outer, windows, Cluster(), budget)
+        plain = forwarding.baselines(source, outputs, whole, windows)
     original = original.with_outer(thinned(outer, network, windows))
     probe = Tracer.probe_of(network, original.outer, windows[0], cluster)
     tracer = Tracer(probe, plan.recipe, cluster, plan.precisions.dtypes)

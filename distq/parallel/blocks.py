@@ -9,7 +9,6 @@ takes the last run. Neither side waits, but for a run's start and its last resul
 import itertools
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
@@ -85,23 +84,28 @@ def share(
     channel = Channel(cluster, cluster.lead(cluster.transfers.new_name), budget)
     if cluster.rank < layout.leaders:
         outputs, streams = lead()
+        unmoved = streams.plain
+        if layout.ahead:  # the probe alone is left to forward
+            streams = streams._replace(original=streams.original.only(()), plain=[])
         streams, results = _lead(
             source.on(streams.tracer.cluster), outputs, streams, channel, report
         )
     elif layout.ahead:
-        forwarding.ahead(source.on(Cluster()), outputs[0].plan, windows, channel)
+        forwarding.ahead(source.on(Cluster()), outputs, windows, channel)
     source, own = source.on(Cluster()), layout.runs(depth)[cluster.rank]
     if cluster.rank:
         return _work(source, outputs, own, windows, channel)
-    original = streams.original
-    if layout.forwarders != range(1):
+    original, plain = streams.original, streams.plain
+    if layout.ahead:
+        plain = [forwarding.arrived(one, own.start, layout, channel) for one in unmoved]
+    if layout.ahead or layout.leaders > 1:  # other ranks have forwarded windows
         whole = outputs[0].plan.stream(source.network, original.outer, windows, Cluster(), budget)
         states = channel.receive_windows(layout.forwarders)
         original = replace(whole, states=states, index=own.start)
     tracer = replace(streams.tracer, cluster=Cluster())
     quantized = [original.with_outer(stream.outer) for stream in streams.quantized]
     return Run(source, outputs, results.collecting(own), depth), Streams(
-        original, tracer, quantized, streams.plain
+        original, tracer, quantized, plain
     )
 
 
@@ -125,11 +129,10 @@ def _lead(
     layout, journal = outputs[0].plan.sharing.layout, outputs[0].journal
     *runs, (_, last) = layout.runs(source.network.depth).items()
     results, reading = _Results(source, channel, report, []), Run(source, outputs, (), last.start)
-    original = original.only(()) if layout.ahead else original
-    read_ahead = forwarding.checksums(channel) if layout.ahead else defaultdict(dict)
+    read_ahead = forwarding.checksums(layout, channel)
     resume.require_same_source(journal, "embeddings", read_ahead["embeddings"], source)
     for worker, run in runs:
-        if run.start and not layout.ahead:
+        if run.start and rank in layout.forwarders:
             channel.send_windows(original, worker)
         if rank == 0:
             outers = [stream.outer for stream in (original, *quantized)]

@@ -40,15 +40,15 @@ class Channel:
     def receive(self, name: str, sender: int) -> Arrival:
         return self.cluster.transfers.receive(self.prefix + name, sender, self.budget.folder)
 
-    def send_windows(self, stream: Stream, receiver: int) -> None:
+    def send_windows(self, stream: Stream, receiver: int, kind: str = "source") -> None:
         states = ((window, stream.states[window]) for window in stream.tokens)
-        name = f"windows {receiver} {self.cluster.rank}"
+        name = f"{kind} windows {receiver} {self.cluster.rank}"
         self.send(name, itertools.chain([len(stream.tokens)], states))
 
-    def receive_windows(self, senders: range) -> SpillMap:
+    def receive_windows(self, senders: range, kind: str = "source") -> SpillMap:
         """The states of the windows that the senders have sent to this one."""
         states = SpillMap(self.budget)
-        arrivals = [self.receive(f"windows {self.cluster.rank} {r}", r) for r in senders]
+        arrivals = [self.receive(f"{kind} windows {self.cluster.rank} {r}", r) for r in senders]
         for file in map(opened, arrivals):
             for _ in range(wire.load(file)):
                 states.put(*wire.load(file))

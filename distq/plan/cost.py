@@ -128,6 +128,11 @@ def reading(work: Work) -> Cost:
     return sum((count * _reading(work, block) for block, count in work.blocks.items()), Cost())
 
 
+def plain_rounding(weights: int) -> Cost:
+    """Of so many, for the baseline."""
+    return Cost(passes=30 * weights)
+
+
 def after_blocks(work: Work) -> Stages:
     rows, inputs = work.head
     head = SetShape(inputs, min(rows, WEIGHTS_AT_ONCE // inputs), 1, 1, 0)
@@ -155,7 +160,9 @@ def _block(work: Work, block: BlockShape) -> Stages:
     waits = weights / WEIGHTS_AT_ONCE + 30 + 8 * runs
     cost["rounding"] = Cost(passes=30 * weights, python=_SECONDS_A_WEIGHT * weights, waits=waits)
     cost["scoring"] = 1.4 * work.held_out * forward
-    cost["baseline"] = work.held_out * forward + Cost(passes=30 * weights, waits=len(block) * 4)
+    cost["baseline"] = (
+        work.held_out * forward + plain_rounding(weights) + Cost(waits=len(block) * 4)
+    )
     cost["advancing"] = work.windows * forward + Cost(passes=20 * weights)
     if recipe.needs_statistics:
         # The passes for statistics and the advance share one forward pass, unless tuning follows.

@@ -22,7 +22,8 @@ class Layout:
 
     cuts: the blocks at which a run starts again from the source's stream.
     leaders: all of the ranks, or rank 0 alone. They do what comes before the blocks.
-    ahead: while rank 0 does that, the others forward the source's stream. Else the leaders do.
+    ahead: while rank 0 does that, the others forward the source's stream and the baseline's.
+        Else the leaders do.
     """
 
     ranks: tuple[int, ...]
@@ -145,7 +146,7 @@ class _Timeline:
     def __init__(self, work: Work, machines: Sequence[Machine], layout: Layout) -> None:
         blocks, link, leaders = cost.blocks(work), slowest_link(machines), layout.leaders
         speeds, rate = [m.speed for m in machines], link.bytes_per_second if link else math.inf
-        baseline = blocks.pop("baseline")  # rank 0 alone takes it through every block
+        baseline = blocks.pop("baseline")  # it goes with the forwarding, and through rank 0's run
         whole = sum(blocks.values(), cost.Cost())
         self._layout, self._transfer = layout, work.windows * work.window_bytes / rate
         self._fetch = [
@@ -156,13 +157,15 @@ class _Timeline:
             (whole + (rank == 0) * baseline).seconds([speed]) / work.depth
             for rank, speed in enumerate(speeds)
         ]
-        leading = cost.reading(work) if layout.ahead else blocks["source"]
         fetching = _lack_the_source(machines[:leaders]) * _weights(work) / rate
-        self._leading = (
-            max(leading.seconds(speeds[:leaders], link) + baseline.seconds(speeds[:1]), fetching)
-            / work.depth
-        )
-        self._ahead = blocks["source"].seconds(speeds[1:]) / work.depth if layout.ahead else 0
+        if layout.ahead:  # each worker rounds every block, for its share of the baseline's windows
+            leading = cost.reading(work).seconds(speeds[:1])
+            rounding = cost.plain_rounding(work.block_weights).seconds(speeds[1:2])
+            ahead = (blocks["source"] + baseline).seconds(speeds[1:]) + rounding
+        else:
+            leading = blocks["source"].seconds(speeds[:leaders], link)
+            leading, ahead = leading + baseline.seconds(speeds[:1]), 0
+        self._leading, self._ahead = max(leading, fetching) / work.depth, ahead / work.depth
         self._head_start = sum(c.seconds(speeds[:1]) for c in cost.before_blocks(work).values())
 
     def ends(self, runs: dict[int, range]) -> list[float]:

@@ -63,9 +63,7 @@ def test_a_run_with_more_time_makes_the_pass_that_an_earlier_one_had_no_time_for
     assert last["kl"] < 1.1 * rounded["kl"]  # the journal's old scales were not put on new codes
 
 
-def test_a_pass_that_is_no_better_is_dropped(
-    distq, quantize, llama, text_file, monkeypatch
-):
+def test_a_pass_that_is_no_better_is_dropped(distq, quantize, llama, text_file, monkeypatch):
     given, _ = quantize(llama, "--bits", 2, "--preset", "fast")
     (given / "distq.json").unlink()
     weak = {"preset": "fast", "num_samples": 1}
