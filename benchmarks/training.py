@@ -20,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
     parser.add_argument("checkpoint", type=Path, help="made with GPTQ, so that no pass comes first")
     parser.add_argument("--source", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--data", type=Path, required=True, help="text to train on")
+    parser.add_argument("--data", nargs="+", required=True, help="text to train on")
     parser.add_argument("--time", default="15m", help="of each run")
     parser.add_argument("--links", nargs="*", type=int, default=[600, 30], help="in Mbit/s")
     return parser.parse_args()
@@ -31,7 +31,8 @@ def main() -> None:
     if options.links and not rigs.HAS_NAMESPACES:
         raise SystemExit("A link needs Linux and root. Pass --links with no value.")
     source = locate(options.source).path
-    flags = [options.checkpoint, "--source", source, "--data", options.data, "--json"]
+    flags = [options.checkpoint, "--source", source, "--json"]
+    flags += [f"--data={name}" for name in options.data]
     flags += ["--time", options.time, "--sequence-length", quality.LENGTH]
     launchers = {"alone": rigs.alone()}
     launchers |= {f"2 ranks, {rate} Mbit/s": rigs.apart(rate, source) for rate in options.links}

@@ -56,11 +56,15 @@ def show_job(
 
 def show_improved(display: Display, made: Improved) -> None:
     gain = 1 - made.quality.kl / max(made.kl_before, 1e-12)
-    trained = f"{made.tokens:,} tokens took {gain:.1%} off a KL of {made.kl_before:.4f}"
+    has_gained = any(point.kept for point in made.curve[1:])
+    causes = ["rounding again"] * made.rounded_again + [f"{made.tokens:,} tokens"] * bool(
+        made.tokens
+    )
+    trained = f"{' and '.join(causes)} took {gain:.1%} off a KL of {made.kl_before:.4f}"
     rows = [
         ("Checkpoint", made.checkpoint),
         ("Time", f"{wording.duration(made.seconds)}; {made.ended}"),
-        ("Training", trained if made.tokens else "no gain, so the weights are unchanged"),
+        ("Training", trained if has_gained else "no gain, so the weights are unchanged"),
         ("Held-out text", wording.identity(made.held_out)),
         *quality_rows(made.quality, compared=True),
     ]

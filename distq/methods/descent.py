@@ -39,9 +39,9 @@ def pull_back(expand: Expand, variables: Weights, of_weights: Weights) -> Weight
 class Adam(optimizers.Adam):
     """MLX's, on float32 variables. A variable named "kind:path" moves at the rate of its kind."""
 
-    def __init__(self) -> None:
+    def __init__(self, momentum: float = 0.9) -> None:
         # A gradient per token can be far below the usual eps.
-        super().__init__(1.0, [0.9, 0.99], eps=1e-15, bias_correction=True)
+        super().__init__(1.0, [momentum, 0.99], eps=1e-15, bias_correction=True)
 
     def stepped(
         self, variables: Weights, gradients: Weights, rates: Mapping[str, float | mx.array]

@@ -3,6 +3,9 @@
 After EfficientQAT (arXiv:2407.11062). The source's predictions are kept as their likeliest tokens,
 and all others count as one. The rate falls with the root of the steps, and what is stored is a
 running average of the variables (Shamir and Zhang, 2013), so the schedule needs no end date.
+
+A group's gradient is mostly noise. So each row of groups, and each column, also has a gain that
+they share, which is learnt from far fewer tokens.
 """
 
 from dataclasses import dataclass
@@ -17,8 +20,8 @@ from distq.methods.grid import group_sums
 from distq.methods.weights import Weights, to_float32
 
 _LIKELIEST, _LEAST_MASS = 128, 1e-6
-_RATES = {"stretch": 2e-3, "shift": 7e-4, "gain": 5e-4, "move": 5e-4}
-_WARMING_STEPS, _STEADY_STEPS, _RECENCY = 4, 64, 3
+_RATES = {"stretch": 2e-3, "shift": 7e-4, "row": 6e-3, "column": 3e-3, "gain": 5e-4, "move": 5e-4}
+_WARMING_STEPS, _STEADY_STEPS, _RECENCY, _MOMENTUM = 2, 64, 3, 0.8
 Predictions = list[mx.array]  # the likeliest tokens and their probabilities: (tokens, 128) each
 
 
@@ -72,11 +75,12 @@ class Tuning:
 
     @staticmethod
     def begin(start: Weights, tops: dict[str, int]) -> "Tuning":
-        shapes = {
-            f"{kind}:{path}": start[f"{path}.scales"].shape
-            for path in tops
-            for kind in ("stretch", "shift")
-        }
+        shapes: dict[str, tuple[int, ...]] = {}
+        for path in tops:
+            *stack, rows, groups = start[f"{path}.scales"].shape
+            sizes = {"stretch": (rows, groups), "shift": (rows, groups)}
+            sizes |= {"row": (rows, 1), "column": (1, groups)}
+            shapes |= {f"{kind}:{path}": (*stack, *size) for kind, size in sizes.items()}
         for name in (name for name in start if name.endswith(".weight")):
             shapes[f"{'gain' if start[name].ndim == 1 else 'move'}:{name}"] = start[name].shape
         zeros = {name: mx.zeros(shape) for name, shape in shapes.items()}
@@ -92,7 +96,9 @@ class Tuning:
                 names = f"{path}.scales", f"{path}.biases"
                 grid = moved[names[0]], moved[names[1]], self.tops[path]
                 found = descent.stretched(*grid, change, variables[f"shift:{path}"])
-                moved |= zip(names, found, strict=True)
+                shared = variables[f"row:{path}"] + variables[f"column:{path}"]
+                gain = 1 + shared / self.tops[path]  # so that one rate suits any number of bits
+                moved |= {name: one * gain for name, one in zip(names, found, strict=True)}
             elif kind == "gain":
                 moved[path] = moved[path] * (1 + change)
             elif kind == "move":  # each row by its own size
@@ -111,7 +117,8 @@ class Tuning:
 
     def stepped(self, of_arrays: Weights, step: int, pace: float) -> "Tuning":
         """of_arrays: gradients, by name. step: its number in the whole of the training."""
-        adam, gradients = descent.Adam(), descent.pull_back(self.arrays, self.variables, of_arrays)
+        adam = descent.Adam(_MOMENTUM)
+        gradients = descent.pull_back(self.arrays, self.variables, of_arrays)
         adam.state.update({name: dict(moments) for name, moments in self.moments.items()})
         adam.state["step"] = mx.array(self.steps, mx.uint64)
         pace *= min(1, (self.steps + 1) / _WARMING_STEPS) / (1 + step / _STEADY_STEPS) ** 0.5

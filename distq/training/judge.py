@@ -82,6 +82,7 @@ class Judge:
             checkpoint=str(self.job.workspace.output),
             source=self.job.found.source.name,
             seconds=round(course.seconds, 1),
+            rounded_again=self.job.record.training.get("pass") == "kept",
             tokens=course.best.tokens,
             kl_before=course.curve[0].kl,
             held_out=self.held_out.identity(),

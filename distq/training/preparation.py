@@ -30,8 +30,9 @@ from distq.training.subject import Layout, Subject
 from distq.training.text import Text
 from distq.training.trainer import Trainer
 
-# After GPTQ a layer's errors cancel finely, which long steps would undo. Plain rounding has none.
-_PACE_WITHOUT_GPTQ = 4
+# After GPTQ a layer's errors cancel finely, which long steps would undo. At 2 bits there is more to
+# gain beside that, and plain rounding has nothing to undo.
+_PACE_AT_TWO_BITS, _PACE_WITHOUT_GPTQ = 1.5, 4.5
 T = TypeVar("T")
 
 
@@ -111,7 +112,9 @@ class Training:
     @property
     def pace(self) -> float:
         """Of a new course."""
-        return 1 if result.has_gptq(self.record) else _PACE_WITHOUT_GPTQ
+        if not result.has_gptq(self.record):
+            return _PACE_WITHOUT_GPTQ
+        return _PACE_AT_TWO_BITS if self.found.folder.quantization["bits"] == 2 else 1
 
     def with_trainer(self, work: Callable[["Training", Trainer], T]) -> T:
         """Do some work on the ranks that have the memory. It gets the job as they see it."""

@@ -28,11 +28,13 @@ class Improved:
     """What `improve` says of itself. Its figures count all runs on this output and text.
 
     quality: of the checkpoint as it stands, on `held_out`. curve: each check. ended: why it did.
+    rounded_again: whether its codes are those of a new pass.
     """
 
     checkpoint: str
     source: str
     seconds: float
+    rounded_again: bool
     tokens: int
     kl_before: float
     held_out: TextIdentity

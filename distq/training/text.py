@@ -49,7 +49,7 @@ class Text:
         """About `count` windows, new ones as far as there are any. The strings are marks."""
         seen = overlap.joined(self.calibrated, held_out, trained)
         if main := self._drawn(self.data, count, 2 * number, seen):
-            own = round(len(main.windows) * _OWN_SHARE)
+            own = round(len(main.windows) * _OWN_SHARE) * (len(set(main.kinds)) < 2)
         else:
             self.report(Notice("The text is used up. It comes again, with more of the source's."))
             main = self._drawn(self.data, -(-count // 2), 2 * number, held_out)

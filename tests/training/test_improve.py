@@ -192,3 +192,9 @@ def test_real_sizes_are_planned_in_memory(distq, tmp_path, name, macs, count):
     assert [(r["spilled_bytes"], r["peak_bytes"] < r["max_memory_bytes"]) for r in planned] == [
         (0, True)
     ] * count
+
+
+def test_the_source_writes_no_text_beside_a_mix(distq, converted, text_file, tmp_path):
+    (other := tmp_path / "other.txt").write_text(tiny.prose(5000, seed=1))
+    status, _, err = distq(*job(*converted(), text_file, 8), "--data", other)
+    assert (status, "self:" in err) == (0, False), err

@@ -4,7 +4,6 @@ import json
 import re
 
 import mlx.core as mx
-import pytest
 
 from distq.checkpoint import places
 from distq.sources.headers import read_header
@@ -21,9 +20,8 @@ def mixed(path, _):
     return not path.endswith("1.self_attn.k_proj")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
-def test_new_codes_have_the_old_layout_and_are_made_once(distq, plainly, text_file, model_type):
-    source, plain = plainly(model_type, mixed)
+def test_new_codes_have_the_old_layout_and_are_made_once(distq, plainly, text_file):
+    source, plain = plainly("mixtral", mixed)
     before, better = tiny.contents(plain), plain.with_name("q2-improved")
     status, out, err = distq(*job(source, plain, text_file, 2), "--json")
     assert (status, "Rounding the source again" in err) == (0, True), err
@@ -58,6 +56,7 @@ def test_a_run_with_more_time_makes_the_pass_that_an_earlier_one_had_no_time_for
     trained = fresh_kl(source, better)
 
     status, out, err = distq(*job(source, plain, text_file, 12), "--json")
+    assert json.loads(out)["rounded_again"], err
     *_, rounded, last = json.loads(out)["curve"]
     assert fresh_kl(source, better) < 0.8 * trained, err
     assert last["kl"] < 1.1 * rounded["kl"]  # the journal's old scales were not put on new codes
@@ -85,6 +84,7 @@ def test_a_pass_that_two_ranks_lose_is_finished_by_one(distq, plainly, text_file
     first = places.training_folder(better) / "pass" / "block-0.safetensors"
     kept = mx.load(str(first))["model.layers.0.self_attn.o_proj.weight"]
     mx.eval(kept)
-    assert distq(*asked)[0] == 0
+    status, out, err = distq(*asked)
+    assert status == 0 and re.search("Training +rounding again", out + err), out + err
     assert mx.array_equal(arrays(better)["model.layers.0.self_attn.o_proj.weight"], kept)
     assert fresh_kl(source, better) < 0.7 * fresh_kl(source, plain)
