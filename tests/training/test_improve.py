@@ -159,16 +159,30 @@ def test_two_ranks_train_a_far_checkpoint_and_one_carries_on(distq, converted, t
     assert again["quality"]["kl"] == pytest.approx(made["quality"]["kl"], rel=1e-3)
 
 
-@pytest.mark.parametrize("stops", [2, pytest.param(10, marks=pytest.mark.slow)])
-def test_a_stop_at_any_moment_leaves_a_checkpoint_that_is_no_worse(converted, text_file, stops):
-    (source, plain), draws = converted(), random.Random(0)
+@pytest.mark.parametrize(
+    ("given", "stops"),
+    [
+        ("converted", 2),
+        *(pytest.param(one, 10, marks=pytest.mark.slow) for one in ("converted", "plainly")),
+    ],
+)
+def test_a_stop_at_any_moment_leaves_a_checkpoint_that_is_no_worse(
+    request, text_file, given, stops
+):
+    (source, plain), draws = request.getfixturevalue(given)(), random.Random(0)
     start, log = fresh_kl(source, plain), places.log_file(plain)
     asked = [*job(source, plain, text_file, 600), "--mlx-path", plain]
     quick = "from distq.training import clock; clock._LOT_SECONDS, clock._ROUND_SECONDS = 3, 0.2"
+    quick += "; from distq.plan import text; text._LEAST_TOKENS = 1024"
     code = f"import sys, distq.cli; distq.backend.prepare(); {quick}; sys.exit(distq.cli.main())"
+
+    def openings():
+        return log.read_text().count("a held-out KL of") if log.exists() else 0
+
     for stop in range(stops):
+        before = openings()
         with subprocess.Popen([sys.executable, "-c", code, *map(str, asked)]) as process:
-            while not log.exists() or log.read_text().count("a held-out KL of") <= stop:
+            while openings() == before:
                 assert process.poll() is None
                 time.sleep(0.05)
             time.sleep(draws.uniform(0, 2.5))

@@ -6,6 +6,8 @@ import re
 import mlx.core as mx
 
 from distq.checkpoint import places
+from distq.errors import DistqError
+from distq.run.journal import Journal
 from distq.sources.headers import read_header
 from tests import ranks, tiny
 from tests.training.conftest import arrays, fresh_kl, job
@@ -75,16 +77,23 @@ def test_a_pass_that_is_no_better_is_dropped(distq, quantize, llama, text_file, 
     assert (status, "Rounding" in err) == (0, False), err
 
 
-def test_a_pass_that_two_ranks_lose_is_finished_by_one(distq, plainly, text_file):
+def test_a_pass_that_one_rank_loses_is_finished_by_two(distq, plainly, text_file, monkeypatch):
     source, plain = plainly()
     asked, better = job(source, plain, text_file, 1), plain.with_name("q2-improved")
-    stopped = ranks.run(2, "-m", "tests.cluster.far_job", "block-0", *asked)
-    assert stopped.returncode and "injected" in stopped.stderr, stopped.stderr
+    write, name = Journal.write, "model.layers.0.self_attn.o_proj.weight"
+
+    def failing(journal, step, entry):
+        write(journal, step, entry)
+        if step == "block-0":
+            raise DistqError("injected")
+
+    monkeypatch.setattr(Journal, "write", failing)
+    assert "injected" in distq(*asked)[2]
     assert fresh_kl(source, better) == fresh_kl(source, plain)
-    first = places.training_folder(better) / "pass" / "block-0.safetensors"
-    kept = mx.load(str(first))["model.layers.0.self_attn.o_proj.weight"]
+    kept = mx.load(str(places.training_folder(better) / "pass/block-0.safetensors"))[name]
     mx.eval(kept)
-    status, out, err = distq(*asked)
-    assert status == 0 and re.search("Training +rounding again", out + err), out + err
-    assert mx.array_equal(arrays(better)["model.layers.0.self_attn.o_proj.weight"], kept)
+    done = ranks.run(2, "-m", "tests.cluster.far_job", "-", *asked)
+    said = done.stdout + done.stderr
+    assert done.returncode == 0 and re.search("Training +rounding again", said), said
+    assert mx.array_equal(arrays(better)[name], kept)
     assert fresh_kl(source, better) < 0.7 * fresh_kl(source, plain)
