@@ -31,7 +31,7 @@ def main() -> None:
     if options.links and not rigs.HAS_NAMESPACES:
         raise SystemExit("A link needs Linux and root. Pass --links with no value.")
     source = locate(options.source).path
-    flags = [options.checkpoint, "--source", source, "--json"]
+    flags = [options.checkpoint, "--source", options.source, "--json"]
     flags += [f"--data={name}" for name in options.data]
     flags += ["--time", options.time, "--sequence-length", quality.LENGTH]
     launchers = {"alone": rigs.alone()}
