@@ -21,7 +21,7 @@ from distq.methods.weights import Weights, to_float32
 
 _LIKELIEST, _LEAST_MASS = 128, 1e-6
 _RATES = {"stretch": 2e-3, "shift": 7e-4, "row": 6e-3, "column": 3e-3, "gain": 5e-4, "move": 5e-4}
-_WARMING_STEPS, _STEADY_STEPS, _RECENCY, _MOMENTUM = 2, 64, 3, 0.8
+_WARMING_STEPS, _STEADY_STEPS, _RECENCY, _MOMENTUM = 4, 64, 3, 0.8
 Predictions = list[mx.array]  # the likeliest tokens and their probabilities: (tokens, 128) each
 
 

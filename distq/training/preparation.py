@@ -32,7 +32,7 @@ from distq.training.trainer import Trainer
 
 # After GPTQ a layer's errors cancel finely, which long steps would undo. At 2 bits there is more to
 # gain beside that, and plain rounding has nothing to undo.
-_PACE_AT_TWO_BITS, _PACE_WITHOUT_GPTQ = 1.5, 4.5
+_PACE_AT_TWO_BITS, _PACE_WITHOUT_GPTQ = 1.5, 4
 T = TypeVar("T")
 
 

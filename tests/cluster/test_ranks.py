@@ -128,7 +128,8 @@ def test_distillation_is_a_pipeline_over_the_ranks_and_is_resumed(
     quantize, make_model, text_file, tmp_path
 ):
     source = make_model(num_hidden_layers=4)
-    flags = ["--distill-steps", 6, "--bits", 2, "--preset", "nearest"]
+    # Eight windows are then held out. On two, a gain cannot be told from its noise.
+    flags = ["--distill-steps", 6, "--bits", 2, "--preset", "nearest", "--num-samples", 64]
     job = [*tiny.job(source, tmp_path / "spread", text_file), *flags, "--parallel", "blocks"]
     assert ranks.run(2, "-m", "tests.cluster.far_job", "training-course", *job).returncode
     result = ranks.distq(2, *job, "--json")
