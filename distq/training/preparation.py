@@ -148,7 +148,7 @@ def prepare(
     plan = models.planned(settings, report, is_fetched=True)
     layout, source_dtypes = cluster.lead(lambda: (models.layout(), models.source.files.fetch()))
     trusted, output = settings.trust_remote_code, workspace.output
-    record = result.record_of(found, layout.may_round)
+    record = cluster.lead(lambda: result.record_of(found, layout.may_round))
     is_begun = found.folder.path.resolve() == output and bool(found.record)
     is_begun &= record.training == (found.record or record).training
     journal = TrainingJournal.of(output, found.origin, settings, cluster, report, is_begun)

@@ -15,11 +15,12 @@ from distq.cluster import transfers  # noqa: E402
 from distq.parallel import weights  # noqa: E402
 from distq.run.journal import Journal  # noqa: E402
 from distq.sources import reading  # noqa: E402
+from distq.training import result  # noqa: E402
 from tests import tiny  # noqa: E402
 
 transfers._CHUNK = 50_000
 if os.environ["OMPI_COMM_WORLD_RANK"] != "0":
-    weights._places, reading.released = lambda _: [], None
+    weights._places, reading.released, result.identity = lambda _: [], None, None
 
 
 def failing(journal, name, *rest, write=Journal.write):
