@@ -12,7 +12,6 @@ import mlx.core as mx
 import numpy as np
 
 from distq import job as quantization
-from distq.backend import kernels
 from distq.calibration.corpus import Corpus
 from distq.cluster import Cluster
 from distq.evaluate.scores import Scores
@@ -82,7 +81,6 @@ class Pass:
                 return None
         return Pass(job, replace(settings, time=None, **recipe), source, journal)
 
-    @kernels.own_traces()
     def run(self, judge: Judge) -> Rounded:
         cluster, source, report = self.source.cluster, self.source, self.job.report
         cluster.lead(self.journal.workspace.make_folders)
@@ -129,7 +127,7 @@ class Pass:
             plan.precisions,
             layers=layout.layers,
             precise=layout.dtypes.wide,
-            kept=frozenset(layout.exact),
+            kept=layout.exact,
         )
         plan = replace(plan, precisions=precisions)
         resume.save(self.journal, "layout", resume.choices_of(plan), cluster)

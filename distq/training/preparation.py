@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import mlx.core as mx
 
+from distq.backend import kernels
 from distq.calibration.corpus import Reader, window_length
 from distq.checkpoint.provenance import Provenance
 from distq.cluster import Cluster
@@ -140,6 +141,7 @@ class Training:
         return Trainer(source, self.source_dtypes, student, layout.dtypes, line, plan)
 
 
+@kernels.own_traces()
 def prepare(
     found: Subject, settings: JobSettings, workspace: Workspace, cluster: Cluster, report: Listener
 ) -> Training:
