@@ -28,6 +28,7 @@ from distq.plan.forecast import Forecast
 from distq.run import draft_head, ladder, log, migration, rescoring, start
 from distq.run.log import RunLog
 from distq.run.output import Finished
+from distq.run.pace import Pace
 from distq.run.preparation import Prepared, planned, prepare
 from distq.run.publish import publish
 from distq.run.report import QuantizeReport
@@ -225,14 +226,26 @@ def _make(jobs: list[Claimed], everyone: Cluster, report: Listener) -> dict[Path
     if len(passes) > 1:
         why = "sizes share one if they have the same basis, and ranks share them alike"
         report(Info(f"This takes {len(passes)} passes over the source: {why}."))
+    waiting = sum(map(len, passes.values()))
     for together in passes.values():
-        work = functools.partial(_one_pass, together, source, report)
+        pace = _pace(together, len(together) / waiting)
+        work = functools.partial(_one_pass, together, source, pace, report)
+        waiting -= len(together)
         made |= everyone.within(together[0].output.plan.sharing.layout.ranks, work)
     return made
 
 
+def _pace(jobs: list[Prepared], part: float) -> Pace:
+    """part: what these outputs get of the time that is left for passes."""
+    claim, settings = jobs[0].claim, min((one.settings for one in jobs), key=lambda one: one.bits)
+    if settings.seconds is None or not any(text.chooses_steps(one.claim.settings) for one in jobs):
+        return Pace()
+    now, end = time.monotonic(), claim.began + settings.share_of_the_pass * settings.seconds
+    return Pace(now + part * (end - now))
+
+
 def _one_pass(
-    jobs: list[Prepared], source: SharedModel, report: Listener, cluster: Cluster
+    jobs: list[Prepared], source: SharedModel, pace: Pace, report: Listener, cluster: Cluster
 ) -> dict[Path, QuantizeReport]:
     """Run the job for outputs that share a pass over the source, and write their checkpoints."""
     outputs, windows = [one.output for one in jobs], jobs[0].corpus.windows
@@ -243,9 +256,8 @@ def _one_pass(
         one.claim.log.start(one.settings, cluster, one.output.plan.forecast, source.network.depth)
     source = rotation.applied(source.on(cluster), windows[0], outputs, budgets[0], report)
     made = {}
-    for one, finished in zip(
-        jobs, quantization.quantize(source, outputs, jobs[0].corpus, *budgets, report), strict=True
-    ):
+    done = quantization.quantize(source, outputs, jobs[0].corpus, *budgets, pace, report)
+    for one, finished in zip(jobs, done, strict=True):
         written = cluster.lead(functools.partial(_published, one, finished, source))
         experts.report_coverage(written.blocks, len(finished.plan.train), one.claim.log)
         one.claim.log.end(asdict(written) | {"blocks": len(written.blocks)}, cluster)

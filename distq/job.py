@@ -5,6 +5,7 @@ for each output through the blocks that it has quantized so far.
 """
 
 import functools
+import math
 from collections import deque
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from distq.plan.precisions import Costs
 from distq.run import resume
 from distq.run.journal import Entry
 from distq.run.output import Finished, Output
+from distq.run.pace import Pace
 from distq.run.timing import timed
 from distq.stages import block, survey, tables, tuning
 from distq.stages.context import Context
@@ -39,6 +41,7 @@ def quantize(
     text: Corpus,
     for_streams: Budget,
     for_caches: Budget,
+    pace: Pace,
     report: Listener,
 ) -> list[Finished]:
     """Quantize every part for outputs that have the same text, basis and ranks."""
@@ -50,13 +53,16 @@ def quantize(
     )
 
     for index in run.blocks:
-        targets = run_source(run.read(index, for_streams), original, tracer, recipes, for_caches)
-        for number, output in enumerate(run.outputs):
-            quantized[number] = _quantize_block(
-                targets, quantized[number], output, run.source.cluster
+        with pace.block(run.stop - index, run.source.cluster) as share:
+            targets = run_source(
+                run.read(index, for_streams), original, tracer, recipes, for_caches
             )
-        with timed("baseline"):
-            plain = [one.advanced(targets.block) for one in plain]
+            for number, output in enumerate(run.outputs):
+                quantized[number] = _quantize_block(
+                    targets, quantized[number], output, share, run.source.cluster
+                )
+            with timed("baseline"):
+                plain = [one.advanced(targets.block) for one in plain]
         original, tracer = targets.after, targets.tracer
         del targets  # before the next block is read
 
@@ -121,15 +127,21 @@ def _allocated(output: Output, costs: Costs, source: SharedModel) -> Output:
     return replace(output, plan=plan.with_choices(choices, output.report))
 
 
-def _quantize_block(targets: Targets, stream: Stream, output: Output, cluster: Cluster) -> Stream:
-    """Quantize a block, or take it from the journal. Returns the output's stream after it."""
+def _quantize_block(
+    targets: Targets, stream: Stream, output: Output, share: float, cluster: Cluster
+) -> Stream:
+    """Quantize a block, or take it from the journal. Returns the output's stream after it.
+
+    share: of the planned gradient steps.
+    """
     plan, journal, index, cached = output.plan, output.journal, targets.before.index, None
     if index in plan.sharing.layout.cuts:  # a run of blocks starts from the source's stream
         stream = targets.before.with_outer(stream.outer)
     if entry := resume.recall(journal, f"block-{index}", cluster):
         output.report(Replayed(index))
     else:
-        context = Context.of(output, index, stream.network, cluster)
+        recipe = replace(plan.recipe, tesseraq_steps=math.ceil(share * plan.recipe.tesseraq_steps))
+        context = replace(Context.of(output, index, stream.network, cluster), recipe=recipe)
         entering = targets.before if plan.recipe.follows_source else stream
         result = block.calibrate(targets, entering, survey.fishers(output, index, cluster), context)
         result = tuning.with_tesseraq(result)

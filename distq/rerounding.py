@@ -5,6 +5,7 @@ in far less time. Every rank runs this.
 """
 
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 
@@ -24,6 +25,7 @@ from distq.plan.planning import Plan
 from distq.run import resume, start
 from distq.run.journal import Entry, Journal
 from distq.run.output import Finished, Output
+from distq.run.pace import Pace
 from distq.run.workspace import Workspace
 from distq.settings import QuantizeSettings
 from distq.settings.job import JobSettings
@@ -31,7 +33,7 @@ from distq.training.judge import Judge
 from distq.training.preparation import Training
 
 # Of the time that is left. The rest is for the text and the scores, which the pass's plan omits.
-_FOR_THE_PASS = 0.8
+_FOR_THE_PASS = 0.9
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Pass:
     settings: QuantizeSettings
     source: SharedModel
     journal: Journal
+    deadline: float
 
     @staticmethod
     def within(job: Training, seconds: float) -> "Pass | None":
@@ -69,6 +72,7 @@ class Pass:
         cluster, outer = job.journal.cluster, job.journal.journal
         workspace = Workspace(job.workspace.output, outer.workspace.folder / "pass")
         journal, settings = Journal(workspace, outer.root, job.report), _settings(job, seconds)
+        deadline = time.monotonic() + settings.share_of_the_pass * (settings.seconds or 0)
         given = settings.trust_remote_code, cluster, settings.spill_folder
         source = SharedModel(job.found.source, *given)
         source.fetch()
@@ -79,7 +83,7 @@ class Pass:
             if not recipe:
                 job.report(Notice(_too_little(needed)))
                 return None
-        return Pass(job, replace(settings, time=None, **recipe), source, journal)
+        return Pass(job, replace(settings, **recipe), source, journal, deadline)
 
     def run(self, judge: Judge) -> Rounded:
         cluster, source, report = self.source.cluster, self.source, self.job.report
@@ -89,13 +93,13 @@ class Pass:
         windows = np.concatenate([fitted.windows, judge.windows])
         corpus = Corpus(fitted.name, windows, turns=judge.held_out.turns)
         settings = replace(self.settings, num_samples=len(fitted.windows))
-        settings = text.with_steps(settings, len(fitted.windows))
+        settings, pace = text.with_steps(settings, by_the_clock=True), Pace(self.deadline)
         plan = self._planned(settings, corpus)
         report(
             Info(
                 f"Rounding the source again, with preset {settings.preset} and "
                 f"{fitted.windows.size:,} tokens. That takes about "
-                f"{duration(plan.forecast.seconds)}."
+                f"{duration(plan.forecast.pass_seconds)}."
             )
         )
         layout = plan.sharing.layout
@@ -103,8 +107,8 @@ class Pass:
 
         def work(ranks: Cluster) -> Finished:
             budgets = start.set_up(plan, settings, source.network, ranks)
-            outputs = [Output(plan, journal, report)]
-            return quantization.quantize(source.on(ranks), outputs, corpus, *budgets, report)[0]
+            given = source.on(ranks), [Output(plan, journal, report)], corpus
+            return quantization.quantize(*given, *budgets, pace, report)[0]
 
         finished = cluster.within(layout.ranks, work)
         return Rounded(self.job, journal, finished.parts, finished.scores, fitted)
@@ -149,7 +153,6 @@ def _settings(job: Training, seconds: float) -> QuantizeSettings:
         uniform=True,
         dtype=layout.dtypes.main,
         time=f"{max(round(_FOR_THE_PASS * seconds), 1)}s",
-        distill_steps=0,
     )
 
 

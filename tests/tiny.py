@@ -189,7 +189,7 @@ def steps_for_seconds():
         # A pass takes no time by that clock, and is short.
         patches.enter_context(mock.patch("distq.rerounding._FOR_THE_PASS", 1000))
         patches.enter_context(mock.patch("distq.plan.text._LEAST_TOKENS", 1024))
-        for module in ("training.clock", "improvement", "commands"):
+        for module in ("training.clock", "improvement", "commands", "rerounding", "run.pace"):
             clock = SimpleNamespace(monotonic=lambda: now[0])
             patches.enter_context(mock.patch(f"distq.{module}.time", clock))
         yield

@@ -15,7 +15,9 @@ from distq.plan.planning import Plan
 from distq.settings import QuantizeSettings, flag
 from distq.tracing.model import TracedModel
 
-_FOR_THE_PASS, _AT_MOST = 0.6, 0.9  # shares of the time
+# Of the pass's time. The rest goes to gradient steps, which make up for a plan that is wrong.
+_FOR_THE_TEXT = 2 / 3
+_AT_MOST = 0.9  # of all the time, for a pass that has no more than it needs
 _LEAST_WINDOWS, _MOST_TEXT, _LEAST_TEXT = 8, 8, 1 / 4  # the last two, times the default
 _LEAST_STEPS = 16  # fewer would not be worth the checks around them
 
@@ -49,9 +51,10 @@ def affordable(
     counts = [first.num_samples] if first.num_samples else range(1, most + 1)
 
     def seconds(preset: str, count: int) -> float:
-        settings = text.with_steps(replace(first, preset=preset, num_samples=count), usual)
-        work = planning.work_of(settings, source, guess, len(sizes))
-        if sharing.spare_on(measured[0], work) < 0:
+        asked = replace(first, preset=preset, num_samples=count)
+        settings, fullest = text.with_steps(asked), text.with_steps(asked, by_the_clock=True)
+        work, most = (planning.work_of(s, source, guess, len(sizes)) for s in (settings, fullest))
+        if sharing.spare_on(measured[0], most) < 0:
             return math.inf
         stages = layouts.seconds(work, measured, sharing.choose(work, measured, settings).layout)
         once = stages.get("source", 0) + stages.get("survey", 0)
@@ -61,7 +64,7 @@ def affordable(
     def chosen() -> tuple[dict[str, Any], float | None]:
         fallback = "fast" if first.preset == QuantizeSettings.preset else first.preset
         for preset, share, least in (
-            (first.preset, _FOR_THE_PASS, _LEAST_TEXT * usual),
+            (first.preset, _FOR_THE_TEXT * first.share_of_the_pass, _LEAST_TEXT * usual),
             (fallback, _AT_MOST, _LEAST_WINDOWS),
         ):
             fitting = bisect.bisect_right(
@@ -87,11 +90,9 @@ def followed(
     settled = replace(settings, **open_)
     if "distill_steps" in recipe:  # up to version 2 of the journal, a recipe used all of the time
         return replace(settled, time=None)
-    settled = text.with_steps(settled, text.windows_for(settings, source))
-    names = (*recipe, *["tesseraq_steps"] * bool(settled.tesseraq_steps))
-    flags = " ".join(f"{flag(name)} {getattr(settled, name)}" for name in names)
+    flags = " ".join(f"{flag(name)} {getattr(settled, name)}" for name in recipe)
     report(Info(f"Of --time {settings.time}, training gets what is left by a pass with: {flags}"))
-    return settled
+    return text.with_steps(settled, by_the_clock=True)
 
 
 def for_training(settings: QuantizeSettings, plan: Plan, spent: float) -> dict[str, Any] | None:

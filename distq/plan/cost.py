@@ -82,6 +82,7 @@ class Cost:
 _SECONDS_A_WEIGHT = 8e-9  # on the host: freeing buffers, checksums and the journal
 _PRICING = Cost(python=0.1, waits=35)  # of one layer
 Stages = dict[str, Cost]  # named as the run log times them
+STEPPING = ("fine-tuning", "tesseraq")  # the stages that --time shortens to keep to the clock
 
 
 def before_blocks(work: Work) -> Stages:

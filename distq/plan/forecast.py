@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from distq.errors import DistqError
 from distq.events import amount
 from distq.plan import layouts, memory, sharing
+from distq.plan.cost import STEPPING
 from distq.plan.layouts import Layout
 from distq.plan.machines import Machine, Volume
 from distq.plan.macs import CacheSize, Fit, fitting
@@ -62,6 +63,10 @@ class Forecast:
     assumed: list[str]
     training: TrainingPlan | None
 
+    @property
+    def pass_seconds(self) -> float:
+        return self.seconds - self.seconds_by_stage.get("distillation", 0)
+
     def require_disk_space(self) -> None:
         for disk in self.disks:
             if disk.free_bytes is not None and disk.needed_bytes > disk.free_bytes:
@@ -85,6 +90,11 @@ def forecast(
     """written: what rank 0 stores, besides what it spills."""
     seconds, context = layouts.seconds(work, machines, chosen.layout), settings.context
     alone = sum(layouts.seconds(work, machines, Layout((0,), (1,), (), 1)).values())
+    if settings.seconds and (stepping := sum(seconds.get(stage, 0) for stage in STEPPING)):
+        whole = sum(seconds.values())
+        late = min(max(whole - settings.share_of_the_pass * settings.seconds, 0), stepping)
+        seconds |= {one: seconds[one] * (1 - late / stepping) for one in STEPPING if one in seconds}
+        alone *= 1 - late / whole
     ranks = [_rank_plan(work, chosen, rank, machine) for rank, machine in enumerate(machines)]
     if training:
         steps = settings.distill_steps if settings.time else work.recipe.distill_steps

@@ -12,7 +12,7 @@ from distq.tracing.network import Network
 TOKENS_AN_INPUT = 8
 _LEAST_TOKENS, _MOST_TOKENS = 2**16, 2**19
 # Over the text, of a block's gradient steps. With 4/3, block fine-tuning gets all of it once.
-_PASSES = {"balanced": 1 / 8, "best": 4 / 3}
+_PASSES, _MOST_PASSES = {"balanced": 1 / 8, "best": 4 / 3}, 2
 
 
 def tokens_for(network: Network) -> int:
@@ -36,16 +36,20 @@ def resolved(settings: QuantizeSettings, source: TracedModel) -> QuantizeSetting
     """The settings with their windows and gradient steps, unless --time is to choose those."""
     if settings.time is not None:
         return settings
-    usual = windows_for(settings, source)
-    return with_steps(replace(settings, num_samples=settings.num_samples or usual), usual)
+    windows = settings.num_samples or windows_for(settings, source)
+    return with_steps(replace(settings, num_samples=windows))
 
 
-def with_steps(settings: QuantizeSettings, usual: int) -> QuantizeSettings:
-    """With the gradient steps that suit its windows. Time beyond the `usual` ones buys `best`'s."""
-    windows, steps = settings.num_samples or 0, settings.recipe.tesseraq_steps
-    if settings.tesseraq_steps is not None or not steps or settings.preset not in _PASSES:
+def with_steps(settings: QuantizeSettings, by_the_clock: bool = False) -> QuantizeSettings:
+    """With the gradient steps that suit its windows, or the most that the clock may allow."""
+    if not chooses_steps(settings):
         return settings
-    passes = _PASSES["best" if settings.time and windows > usual else settings.preset]
-    return replace(
-        settings, tesseraq_steps=max(steps, round(passes * windows / settings.batch_size))
-    )
+    passes = _MOST_PASSES if by_the_clock else _PASSES[settings.preset]
+    steps = round(passes * (settings.num_samples or 0) / settings.batch_size)
+    return replace(settings, tesseraq_steps=max(settings.recipe.tesseraq_steps, steps))
+
+
+def chooses_steps(settings: QuantizeSettings) -> bool:
+    """Whether neither a flag nor the preset fixes the number of a block's gradient steps."""
+    is_open = settings.tesseraq_steps is None and settings.preset in _PASSES
+    return is_open and settings.recipe.tesseraq_steps > 0

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _seconds: dict[str, float] = defaultdict(float)
 _stage, _since = "other", time.perf_counter()
@@ -16,6 +16,11 @@ def timed(stage: str) -> Iterator[None]:
         yield
     finally:
         _switch(outer)
+
+
+def spent(stages: Iterable[str]) -> float:
+    """In these, since the last `take`."""
+    return sum(_seconds.get(stage, 0) for stage in stages)
 
 
 def take() -> dict[str, float]:

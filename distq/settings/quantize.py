@@ -229,6 +229,13 @@ class QuantizeSettings(JobSettings, GateSettings):
         return self.recipe != Recipe(rotation=self.recipe.rotation) or self.allocates
 
     @property
+    def share_of_the_pass(self) -> float:
+        """Of --time. Training gets the rest, and gains far more at 2 bits than above."""
+        if not self.trains:
+            return 0.95
+        return 0.6 if self.bits == 2 else 0.85
+
+    @property
     def trains(self) -> bool:
         """Whether distillation follows the pass."""
         return bool(self.recipe.distill_steps or (self.time and self.distill_steps is None))

@@ -50,7 +50,7 @@ def test_a_run_with_more_time_makes_the_pass_that_an_earlier_one_had_no_time_for
     with monkeypatch.context() as patch:
         patch.setattr("distq.rerounding._FOR_THE_PASS", 1e-3)
         patch.setattr("distq.plan.budget._AT_MOST", 1e-6)
-        patch.setattr("distq.plan.budget._FOR_THE_PASS", 1e-6)
+        patch.setattr("distq.plan.budget._FOR_THE_TEXT", 1e-6)
         patch.setattr("distq.training.journal.TrainingJournal.drop_weights", lambda _: None)
         status, _, err = distq(*job(source, plain, text_file, 8))
     assert status == 0 and re.search(r"codes stay as they are.*of --time", err, re.S), err
