@@ -2,7 +2,7 @@
 
 Every rank runs this. Training goes in rounds of a few minutes, and each round is journaled. Now and
 then the weights are scored on held-out text, and replace the checkpoint if they are better. A
-checkpoint that was rounded without GPTQ is first rounded again.
+checkpoint that was rounded on far less text than there is time for is first rounded again.
 """
 
 import contextlib
@@ -38,7 +38,10 @@ def dry_run(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Tr
     limit = None if settings.plan_for else settings.memory_of(cluster.rank, cluster.size)
     with device.limited(limit):
         found = cluster.lead(lambda: subject.find(settings, report))
-        return Models.of(found, settings, cluster).planned(settings, report, is_fetched=False)
+        models = Models.of(found, settings, cluster)
+        plan = models.planned(settings, report, is_fetched=False)
+        rerounding.announce(found, settings, models.source, report)
+        return plan
 
 
 def improve(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Improved:
@@ -64,7 +67,7 @@ def improve(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Im
         found = cluster.lead(claim)
         log.start(settings, cluster)
         job = preparation.prepare(found, settings, workspace, cluster, log)
-        if job.record.training.get("pass") == "due" and _round_again(job, until, began):
+        if _round_again(job, until, began):
             began, found = time.monotonic(), cluster.lead(lambda: subject.find(settings, ignore))
             job = preparation.prepare(found, settings, workspace, cluster, log)
         made = train(job, until, began)
@@ -96,7 +99,7 @@ def _round_again(job: Training, until: Until, began: float) -> bool:
     device.give_back_memory()
     rounded = chosen.run(judge)
     kept = judge.is_better(rounded.scores, best)
-    outcome = {"pass": "kept" if kept else "no better"}
+    outcome = chosen.noted(kept)
     job = replace(job, record=replace(job.record, training=job.record.training | outcome))
     if kept:
         cluster.lead(job.journal.drop_weights)  # those go with the old codes

@@ -174,6 +174,11 @@ def on_the_cpu():
         yield
 
 
+def short_passes():
+    """However much --time there is, a pass takes at most 1,024 tokens, and few steps."""
+    return mock.patch.multiple("distq.plan.text", _MOST_TOKENS=1024 // 8, _MOST_PASSES=1 / 8)
+
+
 @contextlib.contextmanager
 def steps_for_seconds():
     """Training's clock moves only by a second a step, so that no test depends on a real time."""
@@ -188,7 +193,7 @@ def steps_for_seconds():
         patches.enter_context(mock.patch.object(TrainingPlan, "step_seconds", 1))
         # A pass takes no time by that clock, and is short.
         patches.enter_context(mock.patch("distq.rerounding._FOR_THE_PASS", 1000))
-        patches.enter_context(mock.patch("distq.plan.text._LEAST_TOKENS", 1024))
+        patches.enter_context(short_passes())
         for module in ("training.clock", "improvement", "commands", "rerounding", "run.pace"):
             clock = SimpleNamespace(monotonic=lambda: now[0])
             patches.enter_context(mock.patch(f"distq.{module}.time", clock))

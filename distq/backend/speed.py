@@ -38,9 +38,9 @@ TYPICAL_MAC = Speed(1e13, 5e10, 5e9, 1e5, 4e3, False)  # assumed, not measured
 
 
 @functools.cache
-def measure(seconds: float) -> Speed:
+def measure(seconds: float, cpu_width: int = 384) -> Speed:
     """The best of many short trials: a mean would follow whatever else runs in that moment."""
-    width = 384 if device.on_cpu() else 4096
+    width = cpu_width if device.on_cpu() else 4096
     square, plain = mx.ones((width, width)), np.ones(2**21, np.float32)
     long, short = mx.ones(2**21 if device.on_cpu() else 2**26), mx.ones(256)
     rate = functools.partial(_per_second, most_trials=_TRIALS_A_SECOND * seconds)

@@ -104,7 +104,8 @@ def write(folder: Path, source: ModelFolder, made: Provenance, about: About) -> 
         QUALITY,
         quality(made, about.verdict),
         COMMAND,
-        "Local files go by their names alone. On a CPU, the same text gives the same bytes.",
+        "Local files go by their names alone."
+        + " On a CPU, the same text gives the same bytes." * ("time" not in made.job),
         "    " + _printable(shlex.join(about.command)),
     ]
     (folder / FILE_NAME).write_text("\n\n".join(blocks) + "\n", "utf-8")

@@ -28,8 +28,8 @@ class Provenance:
     inputs: the SHA-256 of what was taken from each of the source's files, from version 4.
     has_draft: whether a draft head belongs beside it.
     training: `origin`, a digest of what it began with; `due`, the seconds and steps that a
-        `quantize` job has yet to train it for; the last gain's `tokens` and `kl_before`; and
-        `pass`, which says whether rounding it again is "due", was "kept", or was "no better".
+        `quantize` job has yet to train it for; the last gain's `tokens` and `kl_before`;
+        `pass`, which is "kept" if it was rounded again; and `pass_text`, a `PassText`.
 
     Nothing private is in the file. It names a folder `local:NAME`, and has no
     `calibration_marks` (see `distq.calibration.overlap`). `read_provenance` takes the paths and
@@ -51,11 +51,15 @@ class Provenance:
     calibration_marks: str = ""
     format_version: int = FORMAT_VERSION
 
+    def was_made_from(self, source: ModelFolder) -> bool:
+        """Whatever adapter it has. The hub's cache names a revision's folder by its commit."""
+        return source.path.name == self.revision or identity(source)["model"] == self.job["model"]
+
     def with_adapter(self, source: ModelFolder) -> ModelFolder:
         """What the job quantized, if `source` is the model that it read."""
         if self.adapter is None or source.adapter:
             return source
-        if identity(source)["model"] != self.job["model"]:
+        if not self.was_made_from(source):
             remark = (
                 f"The checkpoint has an adapter merged in, and {source.name} is not the very "
                 "model that it was merged into. It is compared as it is, without the adapter."

@@ -27,7 +27,8 @@ def baselines(
 ) -> list[Plain]:
     """Before block 0. stream: the source's, with its whole tables. A rotated one has none."""
     held_out = outputs[0].plan.held_out
-    widths = () if source.rotation else sorted({output.plan.baseline_bits for output in outputs})
+    wanted = {bits for output in outputs if (bits := output.plan.baseline_bits)}
+    widths = () if source.rotation else sorted(wanted)
     with timed("baseline"):
         return [Plain.begin(b, stream.only(held_out), windows[held_out.start :]) for b in widths]
 

@@ -17,27 +17,33 @@ from distq.tracing.model import TracedModel
 
 # Of the pass's time. The rest goes to gradient steps, which make up for a plan that is wrong.
 _FOR_THE_TEXT = 2 / 3
-_AT_MOST = 0.9  # of all the time, for a pass that has no more than it needs
+_AT_MOST = 0.9  # of all the time, for the least pass that there can be
 _LEAST_WINDOWS, _MOST_TEXT, _LEAST_TEXT = 8, 8, 1 / 4  # the last two, times the default
+MARGIN = 1.2  # on a time that is advised, since the next run measures the machine again
 _LEAST_STEPS = 16  # fewer would not be worth the checks around them
 
 
 def spend(sizes: list[QuantizeSettings], source: TracedModel) -> dict[str, Any]:
     """The settings to fill in, the same for all sizes."""
-    recipe, needed = affordable(sizes, source, _MOST_TEXT)
+    recipe, needed = affordable(sizes, source)
     if recipe or needed is None:  # the plan will say how much memory is lacking
         return recipe or {"num_samples": text.windows_for(sizes[0], source)}
     raise UsageError(
         f"--time {sizes[0].time} is too short: with these settings, calibration takes at least "
-        f"{duration(needed)}. Give --time {math.ceil(1.2 * needed / 60)}m, or --preset nearest "
+        f"{duration(needed)}. Give --time {math.ceil(MARGIN * needed / 60)}m, or --preset nearest "
         "without --time."
     )
 
 
+def most_windows(settings: QuantizeSettings, source: TracedModel, bits: int) -> int:
+    """From 6 bits up, more than the default gain next to nothing."""
+    return text.windows_for(settings, source) * (_MOST_TEXT if bits < 6 else 1)
+
+
 def affordable(
-    sizes: list[QuantizeSettings], source: TracedModel, most_text: int
+    sizes: list[QuantizeSettings], source: TracedModel, fewest: int | None = None
 ) -> tuple[dict[str, Any], float | None]:
-    """The preset and the windows that fit the time. most_text: times the default.
+    """The preset and the windows that fit the time. With `fewest` windows, no preset stands in.
 
     If none do, the least seconds that would, or None if memory is what lacks.
     """
@@ -45,9 +51,7 @@ def affordable(
     measured = machines.measure(first, source.cluster, source.is_local)
     target = first.target_bytes(source.network.weight_count)
     guess = planning.precisions_of(first, source).guessed(target, source.network)
-    usual = text.windows_for(first, source)
-    # From 6 bits up, more text gains next to nothing.
-    most = usual * (most_text if guess.commonest.bits < 6 else 1)
+    most = most_windows(first, source, guess.commonest.bits)
     counts = [first.num_samples] if first.num_samples else range(1, most + 1)
 
     def seconds(preset: str, count: int) -> float:
@@ -62,17 +66,18 @@ def affordable(
         return once + writing + len(sizes) * (sum(stages.values()) - once)
 
     def chosen() -> tuple[dict[str, Any], float | None]:
-        fallback = "fast" if first.preset == QuantizeSettings.preset else first.preset
-        for preset, share, least in (
-            (first.preset, _FOR_THE_TEXT * first.share_of_the_pass, _LEAST_TEXT * usual),
-            (fallback, _AT_MOST, _LEAST_WINDOWS),
-        ):
-            fitting = bisect.bisect_right(
-                counts, share * allowed, key=functools.partial(seconds, preset)
-            )
-            if fitting and counts[fitting - 1] >= min(least, counts[-1]):
-                return {"preset": preset, "num_samples": counts[fitting - 1]}, None
-        needed = seconds(fallback, counts[:_LEAST_WINDOWS][-1]) / _AT_MOST
+        least = fewest or math.ceil(_LEAST_TEXT * text.windows_for(first, source))
+        share = first.share_of_the_pass
+        # A preset, its least windows, and the shares of the time for those and for more.
+        tries = [(first.preset, least, share, _FOR_THE_TEXT * share)]
+        if fewest is None:
+            fallback = "fast" if first.preset == QuantizeSettings.preset else first.preset
+            tries.append((fallback, _LEAST_WINDOWS, _AT_MOST, _FOR_THE_TEXT * share))
+        for preset, least, for_least, for_more in tries:
+            cost_of, least = functools.partial(seconds, preset), counts[:least][-1]
+            if (needed := cost_of(least) / for_least) <= allowed:
+                fitting = counts[: bisect.bisect_right(counts, for_more * allowed, key=cost_of)]
+                return {"preset": preset, "num_samples": max([least, *fitting[-1:]])}, None
         return {}, needed if math.isfinite(needed) else None
 
     return source.cluster.lead(chosen)

@@ -65,14 +65,14 @@ def measure(settings: JobSettings, cluster: Cluster, has_source: bool = True) ->
                 f"{cluster.name_of(rank)} cannot write in {settings.work_dir or 'TMPDIR'}. "
                 "Give --work-dir a folder that exists on every host."
             )
-    rates = speed.measure(_SECONDS_ALONE if cluster.size == 1 else _SECONDS_TOGETHER)
+    rates = _sustained(settings, cluster)
     kind = device.chip(), os.cpu_count(), os.environ.get("OPENBLAS_NUM_THREADS")
     # Like machines are equally quick, whatever a brief trial finds.
     alike = [speed for theirs, speed in cluster.all_gather((kind, rates)) if theirs == kind]
     mine = Machine(
         memory=device.memory_per_rank(),
         resident=device.resident_bytes(),
-        speed=_sustained(max(alike, key=lambda speed: speed.matmul)),
+        speed=max(alike, key=lambda speed: speed.matmul),
         spills_to=Volume.of(folder),
         link=cluster.measure_link(),
         largest_array=device.largest_array(),
@@ -81,9 +81,15 @@ def measure(settings: JobSettings, cluster: Cluster, has_source: bool = True) ->
     return cluster.all_gather(mine)
 
 
-def _sustained(best: Speed) -> Speed:
+def _sustained(settings: JobSettings, cluster: Cluster) -> Speed:
     """The rates that a job keeps up: lower than a trial's, whose arrays stay in the cache."""
-    return replace(best, matmul=_SUSTAINED * best.matmul, elementwise=_SUSTAINED * best.elementwise)
+    if settings.time is None:
+        best = speed.measure(_SECONDS_ALONE if cluster.size == 1 else _SECONDS_TOGETHER)
+        matmul = _SUSTAINED * best.matmul
+    else:  # the text rests on it, so the trial is longer, and too large for a CPU's cache
+        best = speed.measure(2, cpu_width=1024)
+        matmul = (0.9 if best.on_cpu else _SUSTAINED) * best.matmul
+    return replace(best, matmul=matmul, elementwise=_SUSTAINED * best.elementwise)
 
 
 def _assumed(settings: JobSettings, fleet: Fleet) -> Iterator[Machine]:

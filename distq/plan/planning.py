@@ -52,7 +52,7 @@ class Plan:
     machines: list[Machine]
     sharing: Sharing
     forecast: Forecast
-    baseline_bits: int
+    baseline_bits: int | None
 
     def stream(
         self,

@@ -13,18 +13,19 @@ from distq.plan.cost import STEPPING
 from distq.run import timing
 
 _FIRST_SHARE, _LEAST_SHARE = 1 / 3, 1 / 16
+_MEMORY = 0.7  # of earlier blocks, as other programs come and go
 
 
 @dataclass
 class Pace:
     """deadline: of the last block, by `time.monotonic`. Without one, blocks take all their steps.
 
-    The rest are sums over the blocks that took steps: their number, their shares of the planned
-    steps, and their seconds in those and in all else.
+    The rest are fading sums over the blocks that took steps: their number, their shares of the
+    planned steps, and their seconds in those and in all else.
     """
 
     deadline: float | None = None
-    blocks: int = 0
+    blocks: float = 0
     shares: float = 0
     stepping: float = 0
     other: float = 0
@@ -36,10 +37,10 @@ class Pace:
         began, before = time.monotonic(), timing.spent(STEPPING)
         yield share
         if stepping := timing.spent(STEPPING) - before:  # a block from the journal says nothing
-            self.blocks += 1
-            self.shares += share
-            self.stepping += stepping
-            self.other += time.monotonic() - began - stepping
+            self.blocks = _MEMORY * self.blocks + 1
+            self.shares = _MEMORY * self.shares + share
+            self.stepping = _MEMORY * self.stepping + stepping
+            self.other = _MEMORY * self.other + time.monotonic() - began - stepping
 
     def _share(self, left: int) -> float:
         if self.deadline is None or not self.blocks:

@@ -1,6 +1,6 @@
 """The settings of `distq improve`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from distq.settings.checks import parse_duration, require_text
@@ -12,7 +12,7 @@ class ImproveSettings(JobSettings):
     """One `distq improve` job. time: in all, with that of earlier runs on the same output."""
 
     checkpoint: str
-    time: str
+    time: str = field()  # no default here
     mlx_path: str | None = None
     source: str | None = None
     report: str | None = None

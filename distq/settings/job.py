@@ -12,6 +12,7 @@ from distq.settings.memory import MemorySettings
 
 @dataclass(frozen=True, kw_only=True)
 class JobSettings(DataSettings, MemorySettings):
+    time: str | None = None
     sequence_length: int | None = None
     batch_size: int = 2
     seed: int = 123

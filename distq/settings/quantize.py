@@ -121,7 +121,6 @@ class QuantizeSettings(JobSettings, GateSettings):
     context: int = DEFAULT_CONTEXT
     sizes: str | None = None
     dtype: str | None = None
-    time: str | None = None
     num_samples: int | None = None
     rotation: bool | None = None
     awq: bool | None = None

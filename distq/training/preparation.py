@@ -27,7 +27,7 @@ from distq.tracing.spill import Budget
 from distq.training import result, subject
 from distq.training.journal import TrainingJournal
 from distq.training.student import Student
-from distq.training.subject import Layout, Subject
+from distq.training.subject import Contents, Subject
 from distq.training.text import Text
 from distq.training.trainer import Trainer
 
@@ -79,16 +79,22 @@ class Models:
             report(Info(f"Assumed, not measured: {assumption}."))
         return plan
 
-    def layout(self) -> Layout:
+    def contents(self) -> Contents:
         """On rank 0."""
         if self.found.record is None:
             subject.require_alike(self.checkpoint, self.source)
-        if not (found := subject.layout_of(self.checkpoint, self.source)).trained:
+        if not (found := subject.contents_of(self.checkpoint, self.source)).trained:
             raise DistqError(
                 f"{self.found.folder.name} has no scales or norms that can be trained. Give a "
                 "checkpoint in MLX's affine format."
             )
         return found
+
+    def record(self, contents: Contents) -> Provenance:
+        """On rank 0."""
+        may_round = self.found.record is None and contents.is_replaceable
+        may_round = may_round and subject.has_the_sources_basis(self.checkpoint, self.source)
+        return result.record_of(self.found, may_round)
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ class Training:
     """record: the output's, as this run began."""
 
     models: Models
-    layout: Layout
+    contents: Contents
     source_dtypes: Dtypes
     plan: TrainingPlan
     record: Provenance
@@ -129,7 +135,7 @@ class Training:
         return self.journal.cluster.within(ranks, on_those_that_fit)
 
     def _trainer(self, cluster: Cluster) -> Trainer:
-        models, plan, layout = self.models, self.plan, self.layout
+        models, plan, contents = self.models, self.plan, self.contents
         for model in (models.checkpoint, models.source):
             model.network.splits = plan.splits
             model.network.loads_float32 = plan.compute_dtype == "float32"
@@ -137,8 +143,8 @@ class Training:
         budget = Budget(plan.ranks[cluster.rank].room, self.settings.spill_folder)
         line = Pipeline.of(cluster, plan.runs, budget)
         checkpoint, source = (one.on(Cluster()) for one in (models.checkpoint, models.source))
-        student = Student.read(checkpoint, line.own, layout.trained, budget, plan.experts_tuned)
-        return Trainer(source, self.source_dtypes, student, layout.dtypes, line, plan)
+        student = Student.read(checkpoint, line.own, contents.trained, budget, plan.experts_tuned)
+        return Trainer(source, self.source_dtypes, student, contents.dtypes, line, plan)
 
 
 @kernels.own_traces()
@@ -148,9 +154,9 @@ def prepare(
     """The output holds a whole checkpoint from here on: at first a copy of the one given."""
     models = Models.of(found, settings, cluster)
     plan = models.planned(settings, report, is_fetched=True)
-    layout, source_dtypes = cluster.lead(lambda: (models.layout(), models.source.files.fetch()))
+    contents, source_dtypes = cluster.lead(lambda: (models.contents(), models.source.files.fetch()))
     trusted, output = settings.trust_remote_code, workspace.output
-    record = cluster.lead(lambda: result.record_of(found, layout.may_round))
+    record = cluster.lead(lambda: models.record(contents))
     is_begun = found.folder.path.resolve() == output and bool(found.record)
     is_begun &= record.training == (found.record or record).training
     journal = TrainingJournal.of(output, found.origin, settings, cluster, report, is_begun)
@@ -165,5 +171,5 @@ def prepare(
     if not is_begun:
         cluster.lead(lambda: result.write(found.folder, [], record, workspace, trusted))
     return Training(
-        models, layout, source_dtypes, plan, record, settings, workspace, text, journal, report
+        models, contents, source_dtypes, plan, record, settings, workspace, text, journal, report
     )

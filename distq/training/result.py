@@ -49,15 +49,34 @@ class Improved:
         return page.filled("training.html", made=self, picture=picture)
 
 
+@dataclass(frozen=True)
+class PassText:
+    """tokens: of the most text that any pass has had. data: identifies that of today's codes."""
+
+    tokens: int = 0
+    data: str | None = None
+
+    @staticmethod
+    def of(record: Provenance) -> "PassText | None":
+        """None if no pass may follow, as it would change the basis."""
+        if known := record.training.get("pass_text"):
+            return PassText(**known)
+        if record.basis or record.report.get("recipe", {}).get("awq", True):
+            return None
+        if not has_gptq(record):
+            return PassText()
+        return PassText(record.report["calibration"]["tokens"], record.job.get("data"))
+
+
 def record_of(subject: Subject, may_round: bool) -> Provenance:
-    """The checkpoint's record, or a first one for that of another tool. may_round: see `Layout`."""
+    """The checkpoint's record, or a first one for another tool's, which a pass `may_round`."""
     source = subject.source
     record = subject.record or Provenance(
         source.name, source.revision, identity(source) | {"derived": []}, {}, {"blocks": []}
     )
     training = record.training | {"origin": subject.origin}
-    if may_round and not record.training and not has_gptq(record):
-        training["pass"] = "due"  # training changes the norms, so a later run could not tell
+    if may_round:  # training changes the norms, so a later run could not tell
+        training["pass_text"] = asdict(PassText())
     return replace(record, training=training, calibration_marks=subject.marks)
 
 
@@ -100,13 +119,15 @@ def write(
         for name, content in copies.items():
             (staged / name).parent.mkdir(exist_ok=True)
             (staged / name).write_bytes(content)
-        held: dict[str, tuple[Path, int]] = {}
+        held: dict[str, tuple[Path, int, int]] = {}
         for shard in folder.stored_files():
             copy = shutil.copyfile(shard, staged / shard.name)
-            held |= {name: (copy, start) for name, start, _ in places_in(copy)}
+            held |= {name: (copy, start, size) for name, start, size in places_in(copy)}
         for name, array in (item for arrays in trained for item in arrays.items()):
-            with held[name][0].open("r+b") as opened:
-                opened.seek(held[name][1])
+            copy, start, size = held[name]
+            assert array.nbytes == size, name  # or it would spoil its neighbour
+            with copy.open("r+b") as opened:
+                opened.seek(start)
                 opened.write(octets(array).data)
         if "tokens" in record.training:
             verdict = verdict_to_publish(Quality.from_json(record.report["quality"]))

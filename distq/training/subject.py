@@ -17,7 +17,7 @@ from distq.settings import Precision, VerifySettings
 from distq.settings.improve import ImproveSettings
 from distq.sources import reading
 from distq.sources.folder import ModelFolder
-from distq.sources.identity import folder_digest, identity
+from distq.sources.identity import folder_digest
 from distq.sources.locating import locate
 from distq.sources.weights import Dtypes
 from distq.tracing.model import TracedModel
@@ -56,7 +56,7 @@ def find(settings: ImproveSettings, report: Listener) -> Subject:
     assert source is not None
     if source.path == given.path:
         raise UsageError("--source is the checkpoint itself. Give the model that it was made from.")
-    if record and identity(source)["model"] != record.job["model"]:
+    if record and not record.was_made_from(source):
         raise UsageError(
             f"{source.name} is not the model that {settings.checkpoint} was made from, "
             f"{record.source}, or has changed since. Give --source that model, as it was."
@@ -82,21 +82,21 @@ def _origin_of(output: Path) -> str | None:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Contents:
     """How the checkpoint is stored. layers: by path, those that are quantized.
 
     exact: those that have the precision of the source's own few-bit values. trained: by name.
-    may_round: whether it is affine and in the source's basis, and every array can be replaced.
+    is_replaceable: whether it is affine, and a pass over the source would give each of its arrays.
     """
 
     dtypes: Dtypes
     layers: dict[str, Precision]
     exact: frozenset[str]
     trained: frozenset[str]
-    may_round: bool
+    is_replaceable: bool
 
 
-def layout_of(checkpoint: TracedModel, source: TracedModel) -> Layout:
+def contents_of(checkpoint: TracedModel, source: TracedModel) -> Contents:
     """What is trained: the blocks' affine scales and biases, the norms, and float routers.
 
     A source's own few-bit values stay, as does an array that the files hold in another form.
@@ -124,15 +124,19 @@ def layout_of(checkpoint: TracedModel, source: TracedModel) -> Layout:
             return held is stored[name] or (held is not None and _equal(held, stored[name]))
 
         trained = frozenset(name for names in sets if all(map(is_as_held, names)) for name in names)
-        theirs = source.files.open()
-        may_round = (
+        is_replaceable = (
             checkpoint.folder.quantization.get("mode", "affine") == "affine"
             and network.shapes == source.network.shapes
-            # AWQ's scales and a rotation both change the norms.
-            and all(_equal(a, theirs[n].astype(a.dtype)) for n, a in stored.items() if a.ndim == 1)
             and all(map(is_as_held, stored))
         )
-    return Layout(checkpoint.files.fetch(), layers, exact, trained, may_round)
+    return Contents(checkpoint.files.fetch(), layers, exact, trained, is_replaceable)
+
+
+def has_the_sources_basis(checkpoint: TracedModel, source: TracedModel) -> bool:
+    """For a checkpoint without a record. AWQ's scales and a rotation both change the norms."""
+    with mx.stream(mx.cpu):
+        ours, theirs = checkpoint.files.open(), source.files.open()
+        return all(_equal(a, theirs[n].astype(a.dtype)) for n, a in ours.items() if a.ndim == 1)
 
 
 def _equal(one: mx.array, other: mx.array) -> bool:

@@ -64,7 +64,8 @@ def test_training_gets_the_rest_of_the_time_and_given_flags_hold(distq, llama, t
     made, record = json.loads(out), json.loads((tmp_path / "out/distq.json").read_text())
     assert made["calibration"]["windows"] == 13 and "due" not in record["training"]
     assert made["quality"]["kl"] < record["training"]["kl_before"]
-    assert "mean KL before training" in (tmp_path / "out/README.md").read_text()
+    card = (tmp_path / "out/README.md").read_text()
+    assert "mean KL before training" in card and "same bytes" not in card
 
 
 def test_a_journal_whose_recipe_used_all_of_the_time_still_finishes(

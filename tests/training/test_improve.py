@@ -14,8 +14,11 @@ import pytest
 
 import distq as api
 from distq.checkpoint import places
+from distq.checkpoint.provenance import Provenance
 from distq.methods import distillation
 from distq.sources.headers import read_header
+from distq.sources.identity import identity
+from distq.sources.locating import locate
 from distq.training import course
 from distq.training.course import Course
 from distq.training.student import Student
@@ -126,6 +129,13 @@ def test_a_wrong_pair_or_output_is_refused_and_nothing_is_written(
         assert not out.exists() and not places.training_folder(out).exists()
 
 
+def test_the_caches_folder_of_a_hub_model_is_that_model(real_model, llama):
+    source = locate(real_model)
+    record = Provenance(real_model, source.revision, identity(source), {}, {})
+    assert record.was_made_from(locate(str(source.path)))
+    assert not record.was_made_from(locate(str(llama)))
+
+
 def test_a_little_text_is_taken_again_beside_the_sources_own(distq, converted, tmp_path):
     (text := tmp_path / "little.txt").write_text(tiny.prose(400, seed=0))
     status, _, err = distq(*job(*converted(), text, 16))
@@ -173,7 +183,7 @@ def test_a_stop_at_any_moment_leaves_a_checkpoint_that_is_no_worse(
     start, log = fresh_kl(source, plain), places.log_file(plain)
     asked = [*job(source, plain, text_file, 600), "--mlx-path", plain]
     quick = "from distq.training import clock; clock._LOT_SECONDS, clock._ROUND_SECONDS = 3, 0.2"
-    quick += "; from distq.plan import text; text._LEAST_TOKENS = 1024"
+    quick += "; from tests import tiny; tiny.short_passes().start()"
     code = f"import sys, distq.cli; distq.backend.prepare(); {quick}; sys.exit(distq.cli.main())"
 
     def openings():

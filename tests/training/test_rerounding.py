@@ -1,4 +1,4 @@
-"""`distq improve` rounds a plainly rounded checkpoint again, with stock mlx-lm as the judge."""
+"""`distq improve` rounds a checkpoint again on more text, with stock mlx-lm as the judge."""
 
 import json
 import re
@@ -68,13 +68,34 @@ def test_a_pass_that_is_no_better_is_dropped(distq, quantize, llama, text_file, 
     given, _ = quantize(llama, "--bits", 2, "--preset", "fast")
     (given / "distq.json").unlink()
     weak = {"preset": "fast", "num_samples": 1}
-    monkeypatch.setattr("distq.plan.budget.affordable", lambda *_, **__: (weak, None))
+    monkeypatch.setattr("distq.plan.budget.affordable", lambda *_: (weak, None))
+    monkeypatch.setattr("distq.plan.budget.most_windows", lambda *_: 2)
     better = given.with_name(f"{given.name}-improved")
     status, out, err = distq(*job(llama, given, text_file, 1), "--json")
     assert [point["kept"] for point in json.loads(out)["curve"][:2]] == [True, False], err
     assert mx.array_equal(arrays(given)[CODES], arrays(better)[CODES])
     status, _, err = distq(*job(llama, given, text_file, 3))
     assert (status, "Rounding" in err) == (0, False), err
+
+
+def test_a_default_checkpoint_is_rounded_again_only_on_far_more_text_of_its_kind(
+    distq, quantize, llama, text_file, tmp_path
+):
+    given, _ = quantize(llama, "--bits", 3, "--preset", "balanced", "--num-samples", 3)
+    asked, better = job(llama, given, text_file, 1), given.with_name(f"{given.name}-improved")
+    (other := tmp_path / "other.txt").write_text(tiny.prose(5000, seed=1))
+    assert "other --data" in distq(*job(llama, given, other, 1), "--dry-run")[2]
+    assert "preset balanced and 1,024 tokens" in distq(*asked, "--dry-run")[2]
+
+    status, out, err = distq(*asked, "--json")
+    assert (status, json.loads(out)["rounded_again"]) == (0, True), err
+    assert fresh_kl(llama, better) < 0.9 * fresh_kl(llama, given)
+    assert read_header(better / "model.safetensors") == read_header(given / "model.safetensors")
+    assert "a pass" not in distq(*job(llama, better, text_file, 1), "--dry-run")[2]
+
+    scaled, _ = quantize(llama, "--awq", "--num-samples", 3, name="scaled")
+    status, _, err = distq(*job(llama, scaled, text_file, 1), "--dry-run")
+    assert (status, "a pass" in err) == (0, False), err
 
 
 def test_a_pass_that_one_rank_loses_is_finished_by_two(distq, plainly, text_file, monkeypatch):
