@@ -56,9 +56,10 @@ class Rounded:
 
     def arrays(self) -> Iterator[Weights]:
         """On rank 0: a part at a time, in the types that the checkpoint's files have."""
-        held = self.job.models.checkpoint.files.open()
+        held, replaced = self.job.models.checkpoint.files.open(), self.job.contents.replaced
         for part in self.parts:
-            yield {n: a.astype(held[n].dtype) for n, a in self.journal.load(part).arrays.items()}
+            made = self.journal.load(part).arrays
+            yield {name: made[name].astype(held[name].dtype) for name in made.keys() & replaced}
 
     def discard(self) -> None:
         shutil.rmtree(self.journal.workspace.folder, ignore_errors=True)
@@ -78,7 +79,7 @@ class Pass:
     def within(job: Training, seconds: float) -> "Pass | None":
         """The pass that was begun, or else the best one for so long, if one is worth making."""
         cluster, outer, contents = job.journal.cluster, job.journal.journal, job.contents
-        if not contents.is_replaceable or (last := PassText.of(job.record)) is None:
+        if not contents.replaced or (last := PassText.of(job.record)) is None:
             return None
         workspace = Workspace(job.workspace.output, outer.workspace.folder / "pass")
         journal = Journal(workspace, outer.root, job.report)

@@ -92,7 +92,7 @@ class Models:
 
     def record(self, contents: Contents) -> Provenance:
         """On rank 0."""
-        may_round = self.found.record is None and contents.is_replaceable
+        may_round = self.found.record is None and bool(contents.replaced)
         may_round = may_round and subject.has_the_sources_basis(self.checkpoint, self.source)
         return result.record_of(self.found, may_round)
 

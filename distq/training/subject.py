@@ -86,14 +86,14 @@ class Contents:
     """How the checkpoint is stored. layers: by path, those that are quantized.
 
     exact: those that have the precision of the source's own few-bit values. trained: by name.
-    is_replaceable: whether it is affine, and a pass over the source would give each of its arrays.
+    replaced: the arrays that a pass over the source would give anew. Empty if it cannot.
     """
 
     dtypes: Dtypes
     layers: dict[str, Precision]
     exact: frozenset[str]
     trained: frozenset[str]
-    is_replaceable: bool
+    replaced: frozenset[str]
 
 
 def contents_of(checkpoint: TracedModel, source: TracedModel) -> Contents:
@@ -119,17 +119,24 @@ def contents_of(checkpoint: TracedModel, source: TracedModel) -> Contents:
                 is_router = array.ndim == 2 and (network.part_of(name), len(array)) in experts
                 sets += [(name,)] if array.ndim == 1 or is_router else []
 
-        def is_as_held(name: str) -> bool:
-            held = release.arrays.get(name)
-            return held is stored[name] or (held is not None and _equal(held, stored[name]))
+        # A pass leaves these as the source has them, so their form in the files does not matter.
+        idle = {n for n, array in stored.items() if array.ndim > 1 and is_float(array)}
+        idle = {name for name in idle if name.rpartition(".")[0] not in layers}
+        needed = stored.keys() - idle
+        # Each pair is let go once it is compared, or the whole checkpoint would be in memory.
+        held = {n for n in list(stored) if _is_same(release.arrays.pop(n, None), stored.pop(n))}
+    trained = frozenset(name for names in sets if held.issuperset(names) for name in names)
+    is_affine = checkpoint.folder.quantization.get("mode", "affine") == "affine"
+    is_whole = is_affine and network.shapes == source.network.shapes and needed <= held
+    replaced = frozenset(held if is_whole else ())
+    return Contents(checkpoint.files.fetch(), layers, exact, trained, replaced)
 
-        trained = frozenset(name for names in sets if all(map(is_as_held, names)) for name in names)
-        is_replaceable = (
-            checkpoint.folder.quantization.get("mode", "affine") == "affine"
-            and network.shapes == source.network.shapes
-            and all(map(is_as_held, stored))
-        )
-    return Contents(checkpoint.files.fetch(), layers, exact, trained, is_replaceable)
+
+def _is_same(held: mx.array | None, stored: mx.array) -> bool:
+    """Codes are not read: a loader that moved them would move their scales too."""
+    if held is None or held.shape != stored.shape:
+        return False
+    return held is stored or stored.dtype == mx.uint32 or _equal(held, stored)
 
 
 def has_the_sources_basis(checkpoint: TracedModel, source: TracedModel) -> bool:

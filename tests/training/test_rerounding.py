@@ -4,12 +4,14 @@ import json
 import re
 
 import mlx.core as mx
+import pytest
 
+from benchmarks.sweep.sources import save_source
 from distq.checkpoint import places
 from distq.errors import DistqError
 from distq.run.journal import Journal
 from distq.sources.headers import read_header
-from tests import ranks, tiny
+from tests import ranks, tiny, vision
 from tests.training.conftest import arrays, fresh_kl, job
 
 CODES = "model.layers.1.self_attn.o_proj.weight"
@@ -96,6 +98,24 @@ def test_a_default_checkpoint_is_rounded_again_only_on_far_more_text_of_its_kind
     scaled, _ = quantize(llama, "--awq", "--num-samples", 3, name="scaled")
     status, _, err = distq(*job(llama, scaled, text_file, 1), "--dry-run")
     assert (status, "a pass" in err) == (0, False), err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model_type",
+    ["gpt2", "gemma3", "gemma4", "gpt_oss", "qwen3_next", "deepseek_v3", "llama4", "qwen2_5_vl"],
+)
+def test_the_default_checkpoint_of_any_family_is_rounded_again(
+    distq, quantize, text_file, tmp_path_factory, model_type
+):
+    sees, folder = model_type == "qwen2_5_vl", tmp_path_factory.mktemp("source")
+    source = vision.save_model(folder) if sees else save_source(folder / "model", model_type)
+    given, _ = quantize(source, "--bits", 3, "--preset", "balanced", "--num-samples", 2)
+    status, out, err = distq(*job(source, given, text_file, 2), "--json")
+    assert status == 0 and json.loads(out)["rounded_again"], err
+    better = given.with_name(f"{given.name}-improved")
+    assert read_header(better / "model.safetensors") == read_header(given / "model.safetensors")
+    assert sees or fresh_kl(source, better) < fresh_kl(source, given)
 
 
 def test_a_pass_that_one_rank_loses_is_finished_by_two(distq, plainly, text_file, monkeypatch):
