@@ -19,7 +19,7 @@ from distq.calibration.corpus import Corpus
 from distq.cluster import Cluster
 from distq.errors import DistqError
 from distq.evaluate import page
-from distq.events import Info, Listener, Progress, ignore
+from distq.events import BlockDone, Event, Info, Listener, Progress, ignore
 from distq.plan.training import TrainingPlan
 from distq.run.log import RunLog
 from distq.run.workspace import Workspace
@@ -97,7 +97,14 @@ def _round_again(job: Training, until: Until, began: float) -> bool:
         return False
     job.report(Info(judge.opening(course)))
     device.give_back_memory()
-    rounded = chosen.run(judge)
+
+    def counting(event: Event) -> None:
+        """Journal the time with each block, so that a later run has only what is left."""
+        if isinstance(event, BlockDone) and cluster.rank == 0:
+            replace(job.journal, cluster=Cluster()).note(replace(course, seconds=clock.seconds))
+        job.report(event)
+
+    rounded = chosen.run(judge, counting)
     kept = judge.is_better(rounded.scores, best)
     outcome = chosen.noted(kept)
     job = replace(job, record=replace(job.record, training=job.record.training | outcome))

@@ -105,8 +105,8 @@ class Pass:
         data = self.source.cluster.lead(lambda: data_identity(self.settings)) if kept else last.data
         return {"pass_text": asdict(PassText(tokens, data))} | ({"pass": "kept"} if kept else {})
 
-    def run(self, judge: Judge) -> Rounded:
-        cluster, source, report = self.source.cluster, self.source, self.job.report
+    def run(self, judge: Judge, report: Listener) -> Rounded:
+        cluster, source = self.source.cluster, self.source
         cluster.lead(self.journal.workspace.make_folders)
         drawn = resume.once(self.journal, "text", lambda: self._draw(judge), cluster)
         fitted = Corpus.from_facts(np.array(drawn.arrays["windows"]), drawn.facts)

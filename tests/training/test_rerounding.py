@@ -1,5 +1,6 @@
 """`distq improve` rounds a checkpoint again on more text, with stock mlx-lm as the judge."""
 
+import itertools
 import json
 import re
 
@@ -11,6 +12,7 @@ from distq.checkpoint import places
 from distq.errors import DistqError
 from distq.run.journal import Journal
 from distq.sources.headers import read_header
+from distq.training.clock import Clock
 from tests import ranks, tiny, vision
 from tests.training.conftest import arrays, fresh_kl, job
 
@@ -116,6 +118,20 @@ def test_the_default_checkpoint_of_any_family_is_rounded_again(
     better = given.with_name(f"{given.name}-improved")
     assert read_header(better / "model.safetensors") == read_header(given / "model.safetensors")
     assert sees or fresh_kl(source, better) < fresh_kl(source, given)
+
+
+def test_the_time_of_a_pass_that_was_stopped_counts(distq, plainly, text_file, monkeypatch):
+    source, plain = plainly()
+    with monkeypatch.context() as patch, tiny.interrupted_after("block-1"):
+        seconds = itertools.chain([0], itertools.repeat(5))
+        patch.setattr(Clock, "seconds", property(lambda _: next(seconds)))
+        assert distq(*job(source, plain, text_file, 7))[0] == 130
+    status, out, err = distq(*job(source, plain, text_file, 7), "--json")
+    assert (status, "from the journal" in err) == (0, True), err
+    assert [(one["seconds"], one["steps"]) for one in json.loads(out)["curve"][1:]] == [
+        (5, 0),
+        (7, 2),
+    ]
 
 
 def test_a_pass_that_one_rank_loses_is_finished_by_two(distq, plainly, text_file, monkeypatch):
