@@ -34,6 +34,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._started = False
         self._early: list[Event] = []
         self._logged_at: dict[str, float] = {}
+        self._began = time.monotonic()
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Info | Notice) and not self._started:
@@ -50,6 +51,12 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is not None:
             self._write("error", text=str(error) or type(error).__name__)
+
+    def carry_on(self) -> float:
+        """Count on from the last run, which left this job unfinished. Returns its seconds."""
+        counts = [event["elapsed"] for event in events_in(self.path) if "elapsed" in event]
+        self._began -= (earlier := float(counts[-1] if counts else 0))
+        return earlier
 
     def start(
         self, settings: JobSettings, cluster: Cluster, plan: Forecast | None = None, blocks: int = 0
@@ -74,7 +81,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
 
     def _write(self, event: str, **facts: Any) -> None:
         if self._started:
-            _append(self.path, event, facts)
+            _append(self.path, event, {"elapsed": round(time.monotonic() - self._began), **facts})
 
 
 def keep_private(output: Path, record: Provenance) -> None:

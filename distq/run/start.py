@@ -37,12 +37,16 @@ _MADE_WITH_AWQ = "It was made with AWQ's scales, so the source's adapters do not
 
 @dataclass(frozen=True)
 class Start:
-    """job, root: as the job began. finished: its report, if the output already holds its result."""
+    """job, root: as the job began. finished: its report, if the output already holds its result.
+
+    seconds: of its earlier runs.
+    """
 
     folder: ModelFolder
     job: Fingerprint
     root: str
     finished: QuantizeReport | None
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,12 @@ class Claimed:
     workspace: Workspace
     log: RunLog
     start: Start
-    began: float = field(default_factory=time.monotonic)
+    claimed: float = field(default_factory=time.monotonic)
+
+    @property
+    def began(self) -> float:
+        """By `time.monotonic`, as if all earlier runs had come just before this one."""
+        return self.claimed - self.start.seconds
 
 
 def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Start:
@@ -82,7 +91,7 @@ def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Star
     # A job that has begun is finished, whatever a later release has learnt about its source.
     allowed = settings.allow_misreading or bool(earlier or finished)
     folder.remarks.extend(misreadings.check(settings.model, folder.config, allowed))
-    return Start(folder, begun, root, finished)
+    return Start(folder, begun, root, finished, log.carry_on() if earlier else 0)
 
 
 def set_up(

@@ -129,7 +129,7 @@ def _ending(run: list[Event]) -> str | None:
     steps = [event for event in run if event["event"] == "progress"]
     given = run[0]["settings"].get("time")
     if plan and given:
-        end = began + timedelta(seconds=parse_duration(given, "--time"))
+        end = began + timedelta(seconds=parse_duration(given, "--time") - run[0].get("elapsed", 0))
     elif steps and steps[-1]["done"] > steps[0]["done"]:
         first, now = (datetime.fromisoformat(steps[place]["time"]) for place in (0, -1))
         each = (now - first) / (steps[-1]["done"] - steps[0]["done"])

@@ -76,3 +76,25 @@ def test_a_late_job_takes_fewer_steps_unless_a_flag_gives_them(
     timed = ["--preset", "balanced", "--time", "1h", "--distill-steps", 0, *flags]
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *timed)
     assert (status, taken) == (0, steps), err
+
+
+@pytest.mark.parametrize(("flags", "left"), [([], 3600 - 2 * 1000), (["--restart"], 3600)])
+def test_a_job_that_resumes_has_what_its_earlier_runs_left_of_the_time(
+    distq, llama, text_file, tmp_path, clock, monkeypatch, flags, left
+):
+    calibrate, due = block.calibrate, []
+
+    def slowly(*given):
+        clock.now += 1000
+        return calibrate(*given)
+
+    job = [*tiny.job(llama, tmp_path / "out", text_file), "--time", "1h"]
+    with monkeypatch.context() as patch:
+        patch.setattr(block, "calibrate", slowly)
+        patch.setattr("distq.run.log.time", clock)
+        for last in ("block-0", "block-1"):
+            with tiny.interrupted_after(last):
+                assert distq(*job)[0] == 130
+    monkeypatch.setattr("distq.improvement.train", lambda _, until, __: due.append(until.seconds))
+    status, _, err = distq(*job, *flags)
+    assert (status, due) == (0, [pytest.approx(left, abs=300)]), err
