@@ -1,6 +1,7 @@
 """Count the tokens that `distq improve` trains on a second, alone and on two ranks.
 
-Prints Markdown. Run it on an idle machine.
+Prints Markdown. Run it on an idle machine. A checkpoint whose codes were fitted to other --data is
+not rounded again, so all of the time goes to training.
 """
 
 import argparse
@@ -18,7 +19,7 @@ _ROUNDS = ("distillation", "source", "exchange", "files")
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="made with GPTQ, so that no pass comes first")
+    parser.add_argument("checkpoint", type=Path, help="of distq's, calibrated on other text")
     parser.add_argument("--source", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", nargs="+", required=True, help="text to train on")
     parser.add_argument("--time", default="15m", help="of each run")

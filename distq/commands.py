@@ -150,7 +150,8 @@ def _trained(job: Claimed, made: QuantizeReport, cluster: Cluster) -> QuantizeRe
     found = Subject(folder, job.start.folder, record, origin, record.calibration_marks)
     until, began = Until(**record.training["due"]), time.monotonic()
     job.log.start(job.settings, cluster)
-    prepared = preparation.prepare(found, job.settings, job.workspace, cluster, job.log)
+    models = preparation.Models.of(found, job.settings, cluster)
+    prepared = preparation.prepare(models, job.settings, job.workspace, job.log)
     improvement.train(prepared, until, began)
 
     def conclude() -> QuantizeReport:

@@ -39,7 +39,7 @@ def dry_run(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Tr
     with device.limited(limit):
         found = cluster.lead(lambda: subject.find(settings, report))
         models = Models.of(found, settings, cluster)
-        plan = models.planned(settings, report, is_fetched=False)
+        plan = models.planned(settings, settings.output, report, is_fetched=False)
         rerounding.announce(found, settings, models.source, report)
         return plan
 
@@ -66,10 +66,11 @@ def improve(settings: ImproveSettings, cluster: Cluster, report: Listener) -> Im
     ):
         found = cluster.lead(claim)
         log.start(settings, cluster)
-        job = preparation.prepare(found, settings, workspace, cluster, log)
+        job = preparation.prepare(Models.of(found, settings, cluster), settings, workspace, log)
         if _round_again(job, until, began):
             began, found = time.monotonic(), cluster.lead(lambda: subject.find(settings, ignore))
-            job = preparation.prepare(found, settings, workspace, cluster, log)
+            models = Models.of(found, settings, cluster, job.models.source)
+            job = preparation.prepare(models, settings, workspace, log)
         made = train(job, until, began)
         log.end(asdict(made), cluster)
         if name := settings.report:
@@ -110,6 +111,7 @@ def _round_again(job: Training, until: Until, began: float) -> bool:
     job = replace(job, record=replace(job.record, training=job.record.training | outcome))
     if kept:
         cluster.lead(job.journal.drop_weights)  # those go with the old codes
+        course = replace(course, lost=course.tokens)
     else:
         cluster.lead(lambda: result.amend(job.workspace.output, outcome))
     pace, course = job.pace if kept else course.pace, replace(course, seconds=clock.seconds)

@@ -71,9 +71,12 @@ class Pass:
 
     job: Training
     settings: QuantizeSettings
-    source: SharedModel
     journal: Journal
     deadline: float
+
+    @property
+    def source(self) -> SharedModel:
+        return self.job.models.source
 
     @staticmethod
     def within(job: Training, seconds: float) -> "Pass | None":
@@ -91,12 +94,9 @@ class Pass:
             dtype=contents.dtypes.main,
         )
         deadline = time.monotonic() + settings.share_of_the_pass * (settings.seconds or 0)
-        given = settings.trust_remote_code, cluster, settings.spill_folder
-        source = SharedModel(job.found.source, *given)
-        source.fetch()
-        drawn = resume.recall(journal, "text", cluster)
+        source, drawn = job.models.source, resume.recall(journal, "text", cluster)
         recipe = drawn.facts["recipe"] if drawn else _recipe(last, settings, source, job.report)
-        return Pass(job, replace(settings, **recipe), source, journal, deadline) if recipe else None
+        return Pass(job, replace(settings, **recipe), journal, deadline) if recipe else None
 
     def noted(self, kept: bool) -> dict[str, Any]:
         """For the record's `training`, so that a later pass needs more text than this one."""

@@ -44,7 +44,7 @@ class SharedModel(TracedModel):
         self, folder: ModelFolder, trusted: bool, cluster: Cluster, work_dir: str | None = None
     ) -> None:
         super().__init__(folder, trusted, cluster)
-        self.is_local = any(path.is_dir() for path in _places(folder))  # a guess, until `fetch`
+        self._has_files = any(path.is_dir() for path in _places(folder))  # a guess, until `fetch`
         self._copy, self._work_dir = folder, work_dir
         self._transfers: Transfers | None = None
         self._prefix, self._sender, self._receivers = "", 0, 0
@@ -54,25 +54,14 @@ class SharedModel(TracedModel):
         self._kept: dict[Part, Future[IO[bytes]]] = {}
         self._held: dict[Part, IO[bytes]] = {}
 
+    @property
+    def is_local(self) -> bool:
+        return self._has_files or len(self._held) > self.network.depth
+
     def fetch(self) -> Dtypes:
-        """Once rank 0 has the weights, the others look for a copy of their own."""
-        dtypes, cluster, folder = super().fetch(), self.cluster, self.folder
-        if cluster.size == 1 or self._transfers:
-            return dtypes
-        self._transfers = transfers = cluster.transfers
-        self._prefix, stamp = cluster.lead(lambda: (transfers.new_name(), _stamp(folder)))
-        copies = (replace(folder, path=path) for path in _places(folder))
-        own = (
-            next((one for one in copies if _stamp(one) == stamp), None) if cluster.rank else folder
-        )
-        self._copy, self.is_local = own or folder, own is not None
-        if folder.adapter and cluster.rank:
-            arrived = transfers.receive(f"{self._prefix}adapter", 0, self._work_dir).result()
-            self._copy = replace(self._copy, adapter=replace(folder.adapter, copy=arrived))
-        elif folder.adapter:
-            transfers.send(f"{self._prefix}adapter", [FileRange.of(folder.adapter.file)], None)
-        if not all(cluster.all_gather(self.is_local)):
-            self._kinds, self._tensors = cluster.lead(lambda: self._send_every_part(transfers))
+        dtypes = super().fetch()
+        if self.cluster.size > 1 and self._transfers is None:
+            self._find_copies()
         self._join_the_tree()
         return dtypes
 
@@ -120,12 +109,31 @@ class SharedModel(TracedModel):
 
         return opened
 
+    def _find_copies(self) -> None:
+        """Once rank 0 has the weights, the others look for a copy of their own."""
+        cluster, folder = self.cluster, self.folder
+        self._transfers = transfers = cluster.transfers
+        self._prefix, stamp = cluster.lead(lambda: (transfers.new_name(), _stamp(folder)))
+        copies = (replace(folder, path=path) for path in _places(folder))
+        own = (
+            next((one for one in copies if _stamp(one) == stamp), None) if cluster.rank else folder
+        )
+        self._copy, self._has_files = own or folder, own is not None
+        if folder.adapter and cluster.rank:
+            arrived = transfers.receive(f"{self._prefix}adapter", 0, self._work_dir).result()
+            self._copy = replace(self._copy, adapter=replace(folder.adapter, copy=arrived))
+        elif folder.adapter:
+            transfers.send(f"{self._prefix}adapter", [FileRange.of(folder.adapter.file)], None)
+        if not all(cluster.all_gather(self.is_local)):
+            self._kinds, self._tensors = cluster.lead(lambda: self._send_every_part(transfers))
+
     def _join_the_tree(self) -> None:
         cluster, self._sender, self._receivers = self.cluster, 0, 0
         if cluster.size > 1 and self._transfers:
             self._transfers = cluster.transfers
             lacking = [r for r, has in enumerate(cluster.all_gather(self.is_local)) if not has]
             if not self.is_local:
+                self._held.clear()  # a part that it held would not be passed on
                 place = lacking.index(cluster.rank)
                 self._sender = lacking[(place - 1) // 2] if place else 0
                 self._receivers = len(lacking[2 * place + 1 : 2 * place + 3])

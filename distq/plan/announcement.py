@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from distq.backend import device
 from distq.checkpoint import swift
 from distq.events import Info, Listener, Notice, amount
-from distq.plan import macs, training
+from distq.plan import disks, macs, training
 from distq.plan.forecast import Forecast
 from distq.plan.precisions import Precisions
 from distq.plan.sharing import Sharing
@@ -106,10 +106,7 @@ def in_words(plan: Forecast, chosen: Sharing, work: Work) -> Iterator[Info | Not
         yield Info(f"{who}: {amount(rank.peak_bytes)} of memory at most, of {limit}{part}.")
     if plan.training:
         yield from training.in_words(plan.training, len(plan.ranks))
-    for disk in plan.disks:
-        where, free = f" at {disk.path}", f", of {amount(disk.free_bytes or 0)} free"
-        where, free = ("", "") if disk.free_bytes is None else (where, free)
-        yield Info(f"Disk: {amount(disk.needed_bytes)}{where} on {disk.host}{free}.")
+    yield from disks.in_words(plan.disks)
     if chosen.reason and (len(layout.ranks) > 1 or layout.cuts):
         turn = "at once" if layout.by_blocks else "in turn"
         mode = f"blocks, {plan.blocks_at_once} runs {turn}" if layout.cuts else "data"

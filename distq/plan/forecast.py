@@ -1,15 +1,13 @@
 """The plan that every job starts with, and that `--dry-run` stops at."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from distq.errors import DistqError
-from distq.events import amount
-from distq.plan import layouts, memory, sharing
+from distq.plan import disks, layouts, memory, sharing
 from distq.plan.cost import STEPPING
+from distq.plan.disks import DiskPlan, Use
 from distq.plan.layouts import Layout
-from distq.plan.machines import Machine, Volume
+from distq.plan.machines import Machine
 from distq.plan.macs import CacheSize, Fit, fitting
 from distq.plan.sharing import Sharing
 from distq.plan.training import TrainingPlan
@@ -27,14 +25,6 @@ class RankPlan:
     peak_bytes: int
     spilled_bytes: int
     distills: bool = False
-
-
-@dataclass(frozen=True)
-class DiskPlan:
-    host: str
-    path: str
-    needed_bytes: int
-    free_bytes: int | None  # None on a machine that is not here
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +58,7 @@ class Forecast:
         return self.seconds - self.seconds_by_stage.get("distillation", 0)
 
     def require_disk_space(self) -> None:
-        for disk in self.disks:
-            if disk.free_bytes is not None and disk.needed_bytes > disk.free_bytes:
-                raise DistqError(
-                    f"This job needs {amount(disk.needed_bytes)} at {disk.path} on {disk.host}, "
-                    f"where {amount(disk.free_bytes)} is free. Free some space, or move "
-                    "--mlx-path, --work-dir or HF_HOME to another volume."
-                )
+        disks.require_space(self.disks)
 
 
 def forecast(
@@ -82,7 +66,7 @@ def forecast(
     chosen: Sharing,
     machines: list[Machine],
     layers: dict[str, Precision],
-    written: list[tuple[Volume, int]],
+    written: list[Use],
     cache: CacheSize,
     settings: QuantizeSettings,
     training: TrainingPlan | None,
@@ -103,15 +87,11 @@ def forecast(
         alone += seconds["distillation"] * len(training.ranks)
         for one in training.ranks:
             peak = max(ranks[one.rank].peak_bytes, one.peak_bytes)
-            spilled_bytes = max(ranks[one.rank].spilled_bytes, one.spilled_bytes)
+            spilled_bytes = max(ranks[one.rank].spilled_bytes, one.disk_bytes)
             ranks[one.rank] = replace(
                 ranks[one.rank], peak_bytes=peak, spilled_bytes=spilled_bytes, distills=True
             )
     spilled = [(m.spills_to, rank.spilled_bytes) for m, rank in zip(machines, ranks, strict=True)]
-    volumes: dict[tuple[str, int], list[tuple[Volume, int]]] = defaultdict(list)
-    for volume, size in written + spilled:
-        if size > 0:
-            volumes[volume.host, volume.device].append((volume, size))
     return Forecast(
         layers=layers,
         layers_estimated=work.allocates,
@@ -128,11 +108,7 @@ def forecast(
         cache_bytes=cache.bytes_at(cache.within(context)),
         assumed=list(dict.fromkeys(words for m in machines for words in m.assumed)),
         training=training,
-        disks=[
-            DiskPlan(first.host, first.path, sum(size for _, size in uses), first.free_bytes)
-            for uses in volumes.values()
-            for first, _ in uses[:1]
-        ],
+        disks=disks.by_volume(written + spilled),
     )
 
 

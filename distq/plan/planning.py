@@ -16,6 +16,7 @@ from distq.methods.affine import layer_bytes
 from distq.methods.weights import Weights
 from distq.plan import forecast, machines, refusal, sharing, training
 from distq.plan.announcement import announce, in_words, report_new_remarks
+from distq.plan.disks import Use, in_journal
 from distq.plan.forecast import Forecast
 from distq.plan.machines import Machine, Volume
 from distq.plan.macs import CacheSize
@@ -195,12 +196,13 @@ def _laid_out(
     work = replace(describing(settings), window=peaks)
     cluster.lead(lambda: refusal.require_room(work, measured[0], settings, describing))
     shared = cluster.lead(lambda: sharing.choose(work, measured, settings, begun))
-    written = cluster.lead(lambda: _written(settings, folder, work, measured[0]))
-    cache, trained = CacheSize.of(source, precisions), None
+    cache, trained, journal = CacheSize.of(source, precisions), None, forecast.journal_bytes(work)
     if settings.trains:
         made = training.Checkpoint(network, work.language_bytes, work.group_size, precisions.dtype)
-        given = made, measured, settings.batch_size, work.length
+        given = made, source, measured, settings.batch_size, work.length
         trained = cluster.lead(lambda: training.plan(*given))
+        journal = max(journal, work.stored_bytes + made.journal_bytes(settings.time is None))
+    written = cluster.lead(lambda: _written(settings, folder, work, journal, measured[0]))
     return Plan(
         recipe=recipe,
         train=range(work.train),
@@ -234,13 +236,12 @@ def _with_carried(precisions: Precisions, source: TracedModel, target: int | Non
 
 
 def _written(
-    settings: QuantizeSettings, folder: ModelFolder, work: Work, lead: Machine
-) -> list[tuple[Volume, int]]:
+    settings: QuantizeSettings, folder: ModelFolder, work: Work, journal: int, lead: Machine
+) -> list[Use]:
     if settings.plan_for:
-        return [(lead.spills_to, forecast.journal_bytes(work) + work.float_bytes * work.weights)]
+        return [(lead.spills_to, journal + work.float_bytes * work.weights)]
     output = Path(settings.mlx_path).expanduser().resolve()
-    done = sum(file.stat().st_size for file in places.work_folder(output).rglob("*.safetensors"))
     return [
-        (Volume.of(places.work_folder(output)), forecast.journal_bytes(work) - done),
+        in_journal(places.work_folder(output), journal),
         (Volume.of(hub_cache()), folder.bytes_to_download()),
     ]

@@ -1,5 +1,6 @@
 """Plan the training of a checkpoint: each rank's run of blocks, its memory, and tokens an hour."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from distq.methods.rounding import WEIGHTS_AT_ONCE
 from distq.plan import sharing
 from distq.plan.cost import Cost
 from distq.plan.machines import Machine, slowest_link
+from distq.tracing.model import TracedModel
 from distq.tracing.network import Network, Splits
 from distq.tracing.streams import LOGITS_AT_ONCE
 from distq.tracing.window import Peaks
@@ -27,6 +29,7 @@ class Trainee:
     """One rank. parts: from its first block to past its last. The head is part `depth`.
 
     room: for the checkpoint's arrays and for hidden states. spilled_bytes: what that cannot hold.
+    source_bytes: of the copy of the source that it is sent, if it has none.
     """
 
     rank: int
@@ -36,6 +39,11 @@ class Trainee:
     peak_bytes: int
     room: int
     spilled_bytes: int
+    source_bytes: int
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.spilled_bytes + self.source_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +79,15 @@ class Checkpoint:
     dtype: str
     window: Peaks | None = None
 
+    def journal_bytes(self, exact: bool) -> int:
+        """Two sets of trained arrays, and the checkpoint's next version. exact: with Adam's."""
+        variables = 2 * self.network.weight_count // self.group_size
+        return self.stored_bytes + 2 * variables * (2 + _BYTES_PER_VARIABLE * exact)
 
-def plan(checkpoint: Checkpoint, machines: list[Machine], batch: int, length: int) -> TrainingPlan:
+
+def plan(
+    checkpoint: Checkpoint, source: TracedModel, machines: list[Machine], batch: int, length: int
+) -> TrainingPlan:
     """Refuses a checkpoint of which rank 0 cannot train one block. Other such ranks sit out."""
     network, sizes = checkpoint.network, _Sizes.of(checkpoint, batch, length)
     spare = [machine.memory - sharing.overhead(machine) - sizes.least for machine in machines]
@@ -97,7 +112,8 @@ def plan(checkpoint: Checkpoint, machines: list[Machine], batch: int, length: in
         held += blocks * (2 * (len(able) - place) - 1) * sizes.states
         peak = sharing.overhead(machine) + sizes.least + more + taken + min(held, room)
         where = able[place], machine.spills_to.host, (run.start, run.stop)
-        ranks.append(Trainee(*where, machine.memory, peak, room, max(held - room, 0)))
+        sent = 0 if machine.has_source else _file_bytes(source)
+        ranks.append(Trainee(*where, machine.memory, peak, room, max(held - room, 0), sent))
         seconds.append(sum(costs[run.start : run.stop], Cost()).seconds([machine.speed]))
     link = slowest_link([machines[rank] for rank in able])
     sending = 2 * sizes.states / link.bytes_per_second if link else 0
@@ -122,6 +138,7 @@ def in_words(planned: TrainingPlan, launched: int) -> Iterator[Info | Notice]:
     for one in planned.ranks:
         blocks = f"blocks {one.parts[0]} to {min(one.parts[1], depth) - 1}"
         disk = f" Its disk holds {amount(one.spilled_bytes)} more." * bool(one.spilled_bytes)
+        disk += f" It is sent the source, of {amount(one.source_bytes)}." * bool(one.source_bytes)
         yield Info(
             f"Rank {one.rank} on {one.host} trains {blocks}, in {amount(one.peak_bytes)} of "
             f"memory, of {amount(one.max_memory_bytes)}.{disk}"
@@ -191,6 +208,13 @@ class _Sizes:
             at_head=2 * logits,
             source=sum(forward, logits),
         )
+
+
+def _file_bytes(source: TracedModel) -> int:
+    """Until the files are here, a guess that is not too high."""
+    with contextlib.suppress(DistqError):
+        return sum(file.stat().st_size for file in source.folder.stored_files())
+    return source.network.weight_count * 2 // (4 if source.folder.is_quantized else 1)
 
 
 def _runs(work: list[float], shares: tuple[int, ...]) -> list[range]:

@@ -56,7 +56,6 @@ class TracedModel:
     """A model that is read from this rank's disk. rotation: the basis that it is read in."""
 
     rotation: Rotation | None = None
-    is_local = True
 
     def __init__(self, folder: ModelFolder, trust_remote_code: bool, cluster: Cluster) -> None:
         self.folder, self.cluster = folder, cluster
@@ -73,6 +72,11 @@ class TracedModel:
                 f"distq cannot run {folder.name} (model type {folder.config['model_type']}) one "
                 f"block at a time: {first_line(error)}. Use mlx_lm.convert for this model."
             ) from error
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this rank has all of the weights."""
+        return True
 
     def turned(self, rotation: Rotation | None) -> Self:
         moved = copy.copy(self)

@@ -29,6 +29,7 @@ class Course:
     """pace: times the usual rates. saves: how often the weights were journaled.
 
     lots: of text drawn so far. taken: the windows of the last that are used up.
+    lost: the tokens trained on before a pass replaced the weights.
     """
 
     pace: float
@@ -38,6 +39,7 @@ class Course:
     saves: int = 0
     lots: int = 0
     taken: int = 0
+    lost: int = 0
     curve: list[Point] = field(default_factory=list)
 
     @property

@@ -83,7 +83,7 @@ class Judge:
             source=self.job.found.source.name,
             seconds=round(course.seconds, 1),
             rounded_again=self.job.record.training.get("pass") == "kept",
-            tokens=course.best.tokens,
+            tokens=course.best.tokens - course.lost,
             kl_before=course.curve[0].kl,
             held_out=self.held_out.identity(),
             quality=self.quality(best),

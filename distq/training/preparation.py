@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar
 
 import mlx.core as mx
 
 from distq.backend import kernels
 from distq.calibration.corpus import Reader, window_length
+from distq.checkpoint import places
 from distq.checkpoint.provenance import Provenance
 from distq.cluster import Cluster
 from distq.errors import DistqError
@@ -15,12 +17,14 @@ from distq.events import Info, Listener
 from distq.methods.affine import layer_bytes
 from distq.parallel.pipeline import Pipeline
 from distq.parallel.weights import SharedModel
-from distq.plan import machines, training
+from distq.plan import disks, machines, training
+from distq.plan.machines import Volume
 from distq.plan.training import TrainingPlan
 from distq.run.workspace import Workspace
 from distq.settings import Precision
 from distq.settings.job import JobSettings
 from distq.settings.quantize import DEFAULT_LENGTH
+from distq.sources.hub import hub_cache
 from distq.sources.weights import Dtypes
 from distq.tracing import window
 from distq.tracing.spill import Budget
@@ -44,24 +48,35 @@ class Models:
     source: SharedModel
 
     @staticmethod
-    def of(found: Subject, settings: JobSettings, cluster: Cluster) -> "Models":
+    @kernels.own_traces()
+    def of(
+        found: Subject, settings: JobSettings, cluster: Cluster, source: SharedModel | None = None
+    ) -> "Models":
+        """source: as an earlier stage has left it, so that no rank is sent it twice."""
         given = settings.trust_remote_code, cluster, settings.spill_folder
-        checkpoint, source = (SharedModel(one, *given) for one in (found.folder, found.source))
-        source.keeps_blocks = True
-        return Models(found, checkpoint, source)
+        checkpoint = SharedModel(found.folder, *given)
+        return Models(found, checkpoint, source or SharedModel(found.source, *given))
 
-    def planned(self, settings: JobSettings, report: Listener, is_fetched: bool) -> TrainingPlan:
+    def planned(
+        self, settings: JobSettings, output: Path, report: Listener, is_fetched: bool
+    ) -> TrainingPlan:
         """is_fetched: fetch the weights first, and go by them and a measured window."""
-        network, cluster, folder = (
-            self.checkpoint.network,
-            self.checkpoint.cluster,
-            self.found.folder,
-        )
+        network, cluster = self.checkpoint.network, self.checkpoint.cluster
+        folder, dtype = self.found.folder, self.found.folder.declared_dtype
         length = window_length(self.found.source, settings.sequence_length, DEFAULT_LENGTH)
         usual = Precision(folder.quantization["bits"], folder.quantization["group_size"])
-        stored = layer_bytes(network.weight_count, usual, folder.declared_dtype)
-        shape = training.Checkpoint(network, stored, usual.group_size, folder.declared_dtype)
+        stored = layer_bytes(network.weight_count, usual, dtype)
+        shape = training.Checkpoint(network, stored, usual.group_size, dtype)
+
+        def written() -> list[disks.Use]:
+            """By rank 0."""
+            size = shape.journal_bytes(exact=settings.time is None)
+            size += shape.stored_bytes * (folder.path.resolve() != output)
+            download = Volume.of(hub_cache()), self.found.source.bytes_to_download()
+            return [disks.in_journal(places.training_folder(output), size), download]
+
         if is_fetched:
+            cluster.lead(lambda: disks.require_space(disks.by_volume(written())))
             dtypes, _ = self.checkpoint.fetch(), self.source.fetch()
             stored, peaks = cluster.lead(
                 lambda: (
@@ -71,12 +86,16 @@ class Models:
             )
             shape = replace(shape, stored_bytes=stored, dtype=dtypes.main, window=peaks)
             mx.clear_cache()
-        measured = machines.measure(settings, cluster)
-        plan = cluster.lead(lambda: training.plan(shape, measured, settings.batch_size, length))
-        for event in training.in_words(plan, len(measured)):
+        measured = machines.measure(settings, cluster, self.source.is_local)
+        given = shape, self.source, measured, settings.batch_size, length
+        plan = cluster.lead(lambda: training.plan(*given))
+        spilled = [(measured[one.rank].spills_to, one.disk_bytes) for one in plan.ranks]
+        needs = [] if settings.plan_for else disks.by_volume(cluster.lead(written) + spilled)
+        for event in (*training.in_words(plan, len(measured)), *disks.in_words(needs)):
             report(event)
         for assumption in measured[0].assumed:
             report(Info(f"Assumed, not measured: {assumption}."))
+        cluster.lead(lambda: disks.require_space(needs))
         return plan
 
     def contents(self) -> Contents:
@@ -142,18 +161,20 @@ class Training:
         cluster.shares = plan.shares
         budget = Budget(plan.ranks[cluster.rank].room, self.settings.spill_folder)
         line = Pipeline.of(cluster, plan.runs, budget)
-        checkpoint, source = (one.on(Cluster()) for one in (models.checkpoint, models.source))
+        # Each rank reads its own parts of the checkpoint, and all of the source in every round.
+        checkpoint, source = models.checkpoint.on(Cluster()), models.source.on(cluster)
+        source.keeps_blocks = True
         student = Student.read(checkpoint, line.own, contents.trained, budget, plan.experts_tuned)
         return Trainer(source, self.source_dtypes, student, contents.dtypes, line, plan)
 
 
 @kernels.own_traces()
 def prepare(
-    found: Subject, settings: JobSettings, workspace: Workspace, cluster: Cluster, report: Listener
+    models: Models, settings: JobSettings, workspace: Workspace, report: Listener
 ) -> Training:
     """The output holds a whole checkpoint from here on: at first a copy of the one given."""
-    models = Models.of(found, settings, cluster)
-    plan = models.planned(settings, report, is_fetched=True)
+    found, cluster = models.found, models.checkpoint.cluster
+    plan = models.planned(settings, workspace.output, report, is_fetched=True)
     contents, source_dtypes = cluster.lead(lambda: (models.contents(), models.source.files.fetch()))
     trusted, output = settings.trust_remote_code, workspace.output
     record = cluster.lead(lambda: models.record(contents))

@@ -66,6 +66,7 @@ class Trainer:
             if rank:
                 line.send("gradients", number, pulls, rank - 1)
 
+    @timed("scoring")
     def reference(self, windows: np.ndarray) -> SpillMap:
         """On the last rank, the source's states at its head."""
         stream = self._through_source(windows, range(len(windows)))
@@ -104,7 +105,6 @@ class Trainer:
             found |= {w: [array[place] for array in joined] for place, w in enumerate(batch)}
         return found
 
-    @timed("source")
     def _through_source(self, windows: np.ndarray, exact: range) -> Stream:
         source, plan, budget = self.source, self.plan, self.student.budget
         outer = thinned(source.read(None), source.network, windows)

@@ -29,6 +29,13 @@ def failing(journal, name, *rest, write=Journal.write):
         raise ZeroDivisionError("injected")
 
 
-Journal.write = failing
+def telling(model, part, prefetch=weights.SharedModel.prefetch, **options):
+    awaited = model._arriving.get(part)
+    prefetch(model, part, **options)
+    if part == 0 and model._arriving.get(part) is not awaited:
+        print(f"Rank {model._sender} sends block 0 of {model.folder.name}.", file=sys.stderr)
+
+
+Journal.write, weights.SharedModel.prefetch = failing, telling
 with tiny.steps_for_seconds():
     sys.exit(main(sys.argv[2:]))

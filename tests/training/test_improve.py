@@ -155,11 +155,13 @@ def test_arrays_that_wait_on_disk_and_experts_that_take_turns_are_trained(
     assert moved.any((1, 2)).all()
 
 
-def test_two_ranks_train_a_far_checkpoint_and_one_carries_on(distq, converted, text_file):
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_ranks_train_a_far_checkpoint_and_one_carries_on(distq, converted, text_file, count):
     source, plain = converted(num_hidden_layers=4)
     asked = [*job(source, plain, text_file, 24), "--json"]
-    done = ranks.run(2, "-m", "tests.cluster.far_job", "-", *asked)
+    done = ranks.run(count, "-m", "tests.cluster.far_job", "-", *asked)
     assert done.returncode == 0 and "Rank 1 on" in done.stderr, done.stderr
+    assert done.stderr.count(f"Rank 0 sends block 0 of {source}") == 1
     made, better = json.loads(done.stdout), plain.with_name("q2-improved")
     assert fresh_kl(source, better) < 0.95 * fresh_kl(source, plain)
     one, other = arrays(plain), arrays(better)
@@ -216,6 +218,21 @@ def test_real_sizes_are_planned_in_memory(distq, tmp_path, name, macs, count):
     assert [(r["spilled_bytes"], r["peak_bytes"] < r["max_memory_bytes"]) for r in planned] == [
         (0, True)
     ] * count
+    assert [round(r["source_bytes"] / 1e9) for r in planned] == [0, 141, 141, 141][:count]
+
+
+def test_a_small_disk_is_refused_before_any_work(
+    distq, converted, text_file, tmp_path, monkeypatch
+):
+    source, plain = converted()
+    size = (plain / "model.safetensors").stat().st_size
+    usage = shutil.disk_usage(tmp_path)._replace(free=3 * size // 2)  # a copy fits, but not two
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    for flags in ([], ["--dry-run"]):
+        asked = *job(source, plain, text_file, 8), "--mlx-path", tmp_path / "out", *flags
+        status, _, err = distq(*asked)
+        assert (status, "is free. Free some" in err) == (1, True), err
+    assert list(tmp_path.iterdir()) == [places.log_file(tmp_path / "out")]
 
 
 def test_the_source_writes_no_text_beside_a_mix(distq, converted, text_file, tmp_path):

@@ -64,6 +64,8 @@ def test_a_run_with_more_time_makes_the_pass_that_an_earlier_one_had_no_time_for
     status, out, err = distq(*job(source, plain, text_file, 12), "--json")
     assert json.loads(out)["rounded_again"], err
     *_, rounded, last = json.loads(out)["curve"]
+    kept = last if last["kept"] else rounded
+    assert json.loads(out)["tokens"] == kept["tokens"] - rounded["tokens"] < kept["tokens"]
     assert fresh_kl(source, better) < 0.8 * trained, err
     assert last["kl"] < 1.1 * rounded["kl"]  # the journal's old scales were not put on new codes
 
@@ -152,5 +154,6 @@ def test_a_pass_that_one_rank_loses_is_finished_by_two(distq, plainly, text_file
     done = ranks.run(2, "-m", "tests.cluster.far_job", "-", *asked)
     said = done.stdout + done.stderr
     assert done.returncode == 0 and re.search("Training +rounding again", said), said
+    assert said.count(f"sends block 0 of {source}") == 1  # for the pass and the training around it
     assert mx.array_equal(arrays(better)[name], kept)
     assert fresh_kl(source, better) < 0.7 * fresh_kl(source, plain)
