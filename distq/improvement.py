@@ -155,7 +155,8 @@ def _loop(job: Training, trainer: Trainer, until: Until, began: float) -> Improv
 
 def _clock(job: Training, until: Until, began: float, earlier: Course | None) -> Clock:
     began -= earlier.seconds if earlier else 0
-    return Clock(until, began, job.plan.step_seconds, 4 * job.journal.cluster.size)
+    plan = job.plan
+    return Clock(until, began, plan.step_seconds, plan.round_seconds, 4 * len(plan.ranks))
 
 
 def _round(job: Training, trainer: Trainer, judge: Judge, course: Course, clock: Clock) -> Course:

@@ -22,6 +22,7 @@ from distq.tracing.window import Peaks
 _BYTES_PER_VARIABLE = 18
 _BYTES_PER_TUNED_WEIGHT = 14  # itself, its gradient, and its codes as they are expanded
 _TOKENS_IN_A_BATCH = 2048
+_ROUND_SECONDS, _MOST_IDLE = 180, 1 / 4  # the second, of a round
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,15 @@ class Trainee:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingPlan:
-    """batch: the windows of a step. together: those that run at once. shares: of the source's."""
+    """batch: the windows of a step. together: those that run at once. shares: of the source's.
+
+    round_seconds: between two saves.
+    """
 
     ranks: list[Trainee]
     shares: tuple[int, ...]
     tokens_an_hour: int
+    round_seconds: float
     batch: int
     length: int
     together: int
@@ -79,10 +84,13 @@ class Checkpoint:
     dtype: str
     window: Peaks | None = None
 
+    def saved_bytes(self, exact: bool) -> int:
+        """Of the trained arrays. exact: with Adam's state."""
+        return 2 * self.network.weight_count // self.group_size * (2 + _BYTES_PER_VARIABLE * exact)
+
     def journal_bytes(self, exact: bool) -> int:
-        """Two sets of trained arrays, and the checkpoint's next version. exact: with Adam's."""
-        variables = 2 * self.network.weight_count // self.group_size
-        return self.stored_bytes + 2 * variables * (2 + _BYTES_PER_VARIABLE * exact)
+        """Two saves, and the checkpoint's next version."""
+        return 2 * self.saved_bytes(exact) + self.stored_bytes
 
 
 def plan(
@@ -105,6 +113,7 @@ def plan(
     more, (rows, inputs) = max(runs - 1, 0) * sizes.tuned_run, sizes.head
     splits, taken = Splits.within(min(least - more, 2**34) // 3, 8 * rows * inputs, inputs)
     costs, ranks, seconds = [*sizes.blocks, sizes.at_head], [], []
+    source_bytes, saved = _file_bytes(source), checkpoint.saved_bytes(exact=False)
     for place, run in enumerate(_runs([cost.flop for cost in costs], shares)):
         machine, blocks = machines[able[place]], len(run) - (network.depth in run)
         room = int(0.8 * (spare[able[place]] - more - taken))
@@ -112,16 +121,22 @@ def plan(
         held += blocks * (2 * (len(able) - place) - 1) * sizes.states
         peak = sharing.overhead(machine) + sizes.least + more + taken + min(held, room)
         where = able[place], machine.spills_to.host, (run.start, run.stop)
-        sent = 0 if machine.has_source else _file_bytes(source)
+        sent = 0 if machine.has_source else source_bytes
         ranks.append(Trainee(*where, machine.memory, peak, room, max(held - room, 0), sent))
         seconds.append(sum(costs[run.start : run.stop], Cost()).seconds([machine.speed]))
     link = slowest_link([machines[rank] for rank in able])
     sending = 2 * sizes.states / link.bytes_per_second if link else 0
     step = max(*seconds, sending) + sizes.source.seconds([machines[r].speed for r in able])
+    # Once a round, each rank reads the source, the pipeline fills, and rank 0 saves the weights.
+    idle = (source_bytes + 4 * saved) / min(machines[rank].speed.host for rank in able)
+    if link:
+        idle += (len(able) - 1) * (max(seconds) + saved / len(able) / link.bytes_per_second)
+    round_seconds = max(_ROUND_SECONDS, idle / _MOST_IDLE)
     return TrainingPlan(
         ranks=ranks,
         shares=shares,
-        tokens_an_hour=max(1, int(3600 * batch * length / step)),
+        tokens_an_hour=max(1, int(3600 * (1 - idle / round_seconds) * batch * length / step)),
+        round_seconds=round(round_seconds, 1),
         batch=batch,
         length=length,
         together=sizes.together,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from distq.training.course import Course
 
-_ROUND_SECONDS, _LOT_SECONDS, _LONGEST_WAIT = 180, 3600, 1200
+_LOT_SECONDS, _LONGEST_WAIT = 3600, 1200
 _ROUND_STEPS, _FIRST_STEPS, _MOST_STEPS, _LOT_STEPS = 16, 4, 256, 1024
 _WORK_PER_CHECK = 8
 
@@ -31,6 +31,7 @@ class Clock:
     until: Until
     began: float
     step: float
+    round_seconds: float
     least_steps: int
     check: float = 0
     lot: float = 0
@@ -69,7 +70,7 @@ class Clock:
         """Its steps. The first rounds are short, until a step's time is known."""
         if self.until.seconds is None:
             return min(_ROUND_STEPS, self._next_check(course) - course.steps)
-        usual = min(max(int(_ROUND_SECONDS / self.step), self.least_steps), _MOST_STEPS)
+        usual = min(max(int(self.round_seconds / self.step), self.least_steps), _MOST_STEPS)
         left = self.steps_left(course)
         left = max(left // 2, min(left, self.least_steps))  # in case the machine gets slower
         return min(usual, max(_FIRST_STEPS, 3 * self.steps_timed), left)

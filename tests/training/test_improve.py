@@ -73,7 +73,7 @@ def test_steps_that_do_harm_are_never_kept_and_training_says_why_it_ends(
     before = (out / "model.safetensors").read_bytes()
     monkeypatch.setattr(distillation, "_RATES", dict.fromkeys(distillation._RATES, 50.0))
     monkeypatch.setattr(course, "_STEPS_TO_WAIT", 8)
-    monkeypatch.setattr("distq.training.clock._ROUND_SECONDS", 4)
+    monkeypatch.setattr("distq.plan.training._ROUND_SECONDS", 4)
     monkeypatch.setattr("distq.training.clock._LOT_SECONDS", 20)
     made = api.improve(checkpoint=out, mlx_path=out, time="1h", data=text_file, sequence_length=32)
     assert "stopped paying" in made.ended and made.tokens == 0
@@ -184,7 +184,8 @@ def test_a_stop_at_any_moment_leaves_a_checkpoint_that_is_no_worse(
     (source, plain), draws = request.getfixturevalue(given)(), random.Random(0)
     start, log = fresh_kl(source, plain), places.log_file(plain)
     asked = [*job(source, plain, text_file, 600), "--mlx-path", plain]
-    quick = "from distq.training import clock; clock._LOT_SECONDS, clock._ROUND_SECONDS = 3, 0.2"
+    quick = "from distq.training import clock; clock._LOT_SECONDS = 3"
+    quick += "; from distq.plan import training; training._ROUND_SECONDS = 0.2"
     quick += "; from tests import tiny; tiny.short_passes().start()"
     code = f"import sys, distq.cli; distq.backend.prepare(); {quick}; sys.exit(distq.cli.main())"
 
@@ -218,6 +219,7 @@ def test_real_sizes_are_planned_in_memory(distq, tmp_path, name, macs, count):
     assert [(r["spilled_bytes"], r["peak_bytes"] < r["max_memory_bytes"]) for r in planned] == [
         (0, True)
     ] * count
+    assert (json.loads(out)["round_seconds"] > 180) == (count > 1)
     assert [round(r["source_bytes"] / 1e9) for r in planned] == [0, 141, 141, 141][:count]
 
 
