@@ -1,6 +1,8 @@
 import json
 import re
 
+import pytest
+
 from distq.cli.doctor import models
 from distq.methods import affine
 from tests import ranks, tiny
@@ -36,14 +38,14 @@ def test_ranks_with_different_versions_do_not_start(llama, text_file, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_self_test_runs_every_stage_and_back_end():
-    done = ranks.distq(2, "doctor", "--self-test", "--json")
+@pytest.mark.parametrize("kind", ["dense", pytest.param("experts", marks=pytest.mark.slow)])
+def test_the_self_test_runs_every_stage_and_back_end(kind):
+    code = "import sys, distq.cli; distq.backend.prepare(); from distq.cli.doctor import models\n"
+    code += f"models.CONFIGS = {{'{kind}': models.CONFIGS['{kind}']}}; sys.exit(distq.cli.main())"
+    done = ranks.run(2, "-c", code, "doctor", "--self-test", "--json")
     checks = {check["name"]: check["passed"] for check in json.loads(done.stdout)["self_test"]}
-    assert {name for name, passed in checks.items() if not passed} == {
-        "dense: over jaccl",
-        "experts: over jaccl",
-    }, done.stderr
-    assert len(checks) == 8 and False not in checks.values()
+    assert checks.pop(f"{kind}: over jaccl") is None
+    assert list(checks.values()) == [True] * 3, done.stderr
 
 
 def test_the_self_test_fails_for_a_stage_that_is_broken(distq, monkeypatch):

@@ -12,14 +12,16 @@ from tests import ranks, tiny
 
 
 @pytest.mark.bytewise
-def test_every_sum_of_two_ranks_on_a_ring_and_of_three_unequal_ones_is_that_of_one(
-    llama, text_file, tmp_path
-):
+@pytest.mark.parametrize(
+    "several",
+    [(3, ["--shares", "1,3,2"]), pytest.param((2, ["--backend", "ring"]), marks=pytest.mark.slow)],
+)
+def test_every_sum_of_several_ranks_is_that_of_one(llama, text_file, tmp_path, several):
     """Neither count divides the windows, and a rank may have no window of a batch."""
     flags = ["--preset", "best", "--tesseraq-steps", 2, "--distill-steps", 1, "--batch-size", 3]
     flags += ["--awq", "--target-bits", 3.5, "--anneal-steps", 2, "--parallel", "data", "--json"]
     sums, shards = tmp_path / "sums.safetensors", set()
-    for count, others in ((1, []), (2, ["--backend", "ring"]), (3, ["--shares", "1,3,2"])):
+    for count, others in ((1, []), several):
         job = tiny.job(llama, tmp_path / str(count), text_file)
         result = ranks.run(count, "-m", "tests.cluster.observed_job", sums, *job, *flags, *others)
         assert result.returncode == 0, result.stderr

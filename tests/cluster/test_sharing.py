@@ -90,7 +90,7 @@ def wrong_in_block_0(model, tmp_path):
     return file.parent
 
 
-@pytest.mark.parametrize("mode", ["data", "blocks"])
+@pytest.mark.parametrize("mode", ["data", pytest.param("blocks", marks=pytest.mark.slow)])
 def test_a_copy_that_differs_where_no_sample_looks_is_refused(llama, text_file, tmp_path, mode):
     job = tiny.job(llama, tmp_path / "out", text_file)
     done = with_copy(2, wrong_in_block_0(llama, tmp_path), job, "--parallel", mode)
@@ -115,6 +115,7 @@ def test_workers_forward_during_the_survey_what_rank_0_would_and_are_checked(
     assert tiny.contents(tmp_path / "ahead") == tiny.contents(tmp_path / "one")
 
 
+@pytest.mark.slow
 @pytest.mark.bytewise
 def test_sizes_share_a_pass_by_blocks_and_each_has_the_bytes_that_it_has_alone(
     make_model, text_file, tmp_path

@@ -164,6 +164,7 @@ def test_chats_that_stand_alone_judge_verify_and_improve(distq, make_model, tmp_
     ]
     file.write_text("\n".join(json.dumps({"messages": chat}) for chat in turns))
     job = [*tiny.job(source, out, file), "--preset", "best", "--distill-steps", 4, "--bits", 2]
+    job += ["--anneal-steps", 1, "--tesseraq-steps", 1]
     done = ranks.distq(2, *job, "--sequence-length", 96, "--json")
     assert done.returncode == 0, done.stderr
     made = json.loads(done.stdout)

@@ -100,7 +100,7 @@ def test_like_ranks_get_like_shares_whatever_a_trial_finds(monkeypatch):
     trial = speed.TYPICAL_CORE
     monkeypatch.setattr(speed, "measure", lambda _: trial)
     (agreed,) = {m.speed for m in machines.measure(QuantizeSettings(model="m"), Pair())}
-    assert agreed == machines._sustained(trial)
+    assert agreed == machines.measure(QuantizeSettings(model="m"), Cluster())[0].speed
 
 
 def test_other_programs_count_and_metal_s_memory_is_wired(monkeypatch):

@@ -74,6 +74,7 @@ def test_a_late_job_takes_fewer_steps_unless_a_flag_gives_them(
     monkeypatch.setattr(tuning, "with_tesseraq", stepping)
     monkeypatch.setattr("distq.commands.time", clock)
     timed = ["--preset", "balanced", "--time", "1h", "--distill-steps", 0, *flags]
+    timed += ["--uniform", "--no-sensitivity", "--anneal-steps", 0]  # which take no steps
     status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *timed)
     assert (status, taken) == (0, steps), err
 

@@ -60,7 +60,9 @@ def test_an_overflow_that_only_longer_text_shows_ruins_both_verdicts(
     assert "| verdict | ruined |" in (out / "README.md").read_text()
 
 
-@pytest.mark.parametrize("model", ["llama", "mixtral", "loud"])
+@pytest.mark.parametrize(
+    "model", [pytest.param("llama", marks=pytest.mark.slow), "mixtral", "loud"]
+)
 def test_passes_in_16_bits_lose_no_more_even_beyond_float16s_range(
     quantize, make_model, loud, monkeypatch, model
 ):

@@ -113,7 +113,8 @@ def test_block_finetuning_needs_enough_text_and_is_dropped_if_it_harms(
 @pytest.mark.parametrize("preset", ["fast", "balanced", "best", "awq", "tesseraq"])
 def test_only_the_papers_presets_change_the_basis_and_their_cards_say_so(quantize, llama, preset):
     short = ["--tesseraq-steps", 2] * (preset not in ("fast", "awq"))
-    short += ["--anneal-steps", 1, "--distill-steps", 2] * (preset == "best")
+    short += ["--anneal-steps", 1] * (preset in ("balanced", "best"))
+    short += ["--distill-steps", 2] * (preset == "best")
     out, _ = quantize(llama, "--preset", preset, *short)
     ours, theirs = stock.weights(out), stock.weights(llama)
     moved = max(float(abs(ours[n] / theirs[n] - 1).max()) for n in theirs if "norm" in n)

@@ -36,7 +36,7 @@ KINDS = {
     "state in an object, and weights that a block derives and keeps": "kimi_k3",
     "state in a dictionary, choices that a gradient reaches": "deepseek_v41",
 }
-SLOW = ("dbrx", "gemma3n", "gear", "deepseek_v41")
+SLOW = ("dbrx", "gemma3n", "gear", "deepseek_v41", "gemma4_text", "kimi_k3")
 
 
 @pytest.mark.parametrize(

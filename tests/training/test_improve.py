@@ -40,7 +40,7 @@ def test_the_gradient_at_the_logits_is_that_of_the_kl_with_the_rest_as_one_token
     assert mx.allclose(found, mx.grad(kl)(ours), atol=1e-5)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_another_tools_checkpoint_gains_and_keeps_its_codes_and_layout(
     distq, converted, text_file, tmp_path, model_type
 ):
@@ -155,7 +155,8 @@ def test_arrays_that_wait_on_disk_and_experts_that_take_turns_are_trained(
     assert moved.any((1, 2)).all()
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 3])
 def test_ranks_train_a_far_checkpoint_and_one_carries_on(distq, converted, text_file, count):
     source, plain = converted(num_hidden_layers=4)
     asked = [*job(source, plain, text_file, 24), "--json"]

@@ -33,8 +33,9 @@ def private_job(hosts, make_model, text_file):
     return [*tiny.job(model, hosts.private / "out", data)[1:], "--hostfile", hosts.hostfile]
 
 
-def test_three_hosts_of_which_only_the_first_has_the_files(hosts, private_job):
-    home = hosts.make_bare(3)
+@pytest.mark.parametrize("is_bare", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_three_hosts_of_which_only_the_first_has_the_files(hosts, private_job, is_bare):
+    home = hosts.make_bare(3) if is_bare else None
     line = hosts.on_first(*LAUNCH, *private_job, "--sensitivity", "--tesseraq-steps", 2)
     result = subprocess.run(line, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
@@ -42,9 +43,10 @@ def test_three_hosts_of_which_only_the_first_has_the_files(hosts, private_job):
     assert result.stdout.count("Verdict") == 2
     start = json.loads(places.log_file(hosts.private / "out").read_text().splitlines()[0])
     assert [rank["host"] for rank in start["ranks"]][1:] == ["host2", "host3"]
-    assert result.stderr.count("Installing distq on") == 1
-    assert list(home.glob(".cache/distq/env-*/lib/*/site-packages/distq/job.py"))
-    assert not list(home.parent.glob("distq-*"))
+    assert result.stderr.count("Installing distq on") == is_bare
+    if is_bare:
+        assert list(home.glob(".cache/distq/env-*/lib/*/site-packages/distq/job.py"))
+        assert not list(home.parent.glob("distq-*"))
 
 
 @pytest.mark.slow
