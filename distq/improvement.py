@@ -119,7 +119,6 @@ def _round_again(job: Training, until: Until, began: float) -> bool:
     course = replace(judge, job=job).checked(*given)
     job.journal.note(replace(course, pace=pace, seconds=clock.seconds))
     cluster.lead(rounded.discard)
-    device.give_back_memory()
     return True
 
 

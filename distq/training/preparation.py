@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-from distq.backend import kernels
+from distq.backend import device, kernels
 from distq.calibration.corpus import Reader, window_length
 from distq.checkpoint import places
 from distq.checkpoint.provenance import Provenance
@@ -173,6 +173,7 @@ def prepare(
     models: Models, settings: JobSettings, workspace: Workspace, report: Listener
 ) -> Training:
     """The output holds a whole checkpoint from here on: at first a copy of the one given."""
+    device.give_back_memory()  # or the plan would count what a pass has left behind
     found, cluster = models.found, models.checkpoint.cluster
     plan = models.planned(settings, workspace.output, report, is_fetched=True)
     contents, source_dtypes = cluster.lead(lambda: (models.contents(), models.source.files.fetch()))

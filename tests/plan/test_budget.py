@@ -1,9 +1,12 @@
+import gc
 import json
 import re
 
+import numpy as np
 import pytest
 
-from distq.settings.checks import parse_duration
+from distq import job as quantization
+from distq.settings.checks import parse_duration, parse_size
 from tests import tiny
 from tests.shapes import SHAPES
 
@@ -66,6 +69,25 @@ def test_training_gets_the_rest_of_the_time_and_given_flags_hold(distq, llama, t
     assert made["quality"]["kl"] < record["training"]["kl_before"]
     card = (tmp_path / "out/README.md").read_text()
     assert "mean KL before training" in card and "same bytes" not in card
+
+
+def test_training_has_the_memory_that_the_pass_took(distq, llama, text_file, tmp_path, monkeypatch):
+    run = quantization.quantize
+
+    def littering(*given):
+        made, litter = run(*given), [np.ones(400 * 10**6, np.uint8)]
+        litter.append(litter)  # as a model's modules refer to themselves
+        gc.disable()
+        return made
+
+    monkeypatch.setattr(quantization, "quantize", littering)
+    try:
+        status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), "--distill-steps", 1)
+    finally:
+        gc.enable()
+    found = re.findall(r"trains blocks 0 to 1, in (\S+ \w+) of", err)
+    before, after = (parse_size(one, "") for one in found)
+    assert status == 0 and after < before + 200e6, err
 
 
 def test_a_journal_whose_recipe_used_all_of_the_time_still_finishes(
