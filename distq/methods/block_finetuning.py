@@ -5,6 +5,7 @@ inputs, while gradients also pass through the activation between two layers. Sin
 follows, they never undo GPTQ's work, as they do once every code is fixed.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ from distq.methods.weights import Weights
 from distq.settings import Recipe
 
 _TOKENS_OF_A_CHANNEL = 16  # with fewer, SmolLM2 gains too little on fresh text for the time
+TRIED_SHARES = (0, 0.5, 1)
 
 
 def steps_of(recipe: Recipe, inputs: Sequence[int], tokens_in_a_step: int, tokens: int) -> int:
@@ -37,6 +39,24 @@ def tune(weights: Weights, gradients: descent.Gradients, steps: int) -> Iterator
         rates = {name: rate * unit for name, unit in units.items()}
         weights = adam.stepped(weights, gradients(dict, weights), rates)
         yield weights
+
+
+def part_way(start: Weights, tuned: Weights, share: float) -> Weights:
+    found = {name: w + share * (tuned[name] - w) if share else w for name, w in start.items()}
+    mx.eval(found)
+    return found
+
+
+def best_share(at_start: float, halfway: float, at_end: float) -> float:
+    """Of the tuning's change, from 0 to 1, by the held-out losses at `TRIED_SHARES`.
+
+    The loss is near a parabola in it: the gain grows with the share, and the steps' noise with
+    its square. So a tuning that does harm as a whole still helps in part.
+    """
+    if not (math.isfinite(halfway + at_end) and min(halfway, at_end) < at_start):
+        return 0
+    curvature = 2 * (at_start + at_end) - 4 * halfway
+    return min((at_start - at_end + curvature) / (2 * curvature), 1) if curvature > 0 else 1
 
 
 def _rate(step: int, steps: int) -> float:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from distq.backend.speed import Speed
 from distq.cluster.collectives import Link
 from distq.methods import admm
+from distq.methods.block_finetuning import TRIED_SHARES
 from distq.methods.cholesky import widest_panel
 from distq.methods.gptq import COLUMNS_IN_A_WAIT, columns_in_a_step
 from distq.methods.rounding import (
@@ -191,7 +192,7 @@ def _block(work: Work, block: BlockShape) -> Stages:
         cost["rounding"] += (
             _factorising(block[-1]) + _factorising(block[-2]) + Cost(summed=2 * tail)
         )
-        cost["scoring"] += 2 * work.held_out * forward
+        cost["scoring"] += len(TRIED_SHARES) * work.held_out * forward
     if steps := recipe.tesseraq_steps - finetuned:
         soft = sum(SOFT_SHARES) / len(SOFT_SHARES) * weights * (not recipe.compensation)
         backward = 3.3 * _forward(work, block, 1) + Cost(passes=12 * weights)

@@ -36,7 +36,7 @@ def finetuning_steps(sets: list[InputSet], context: Context) -> int:
 def finetune(
     calibration: Calibration, sets: list[InputSet], frozen: Loaded, objective: Objective, steps: int
 ) -> Calibration:
-    """Correct the sets, and then tune them, if that helps on held-out windows. They stay float."""
+    """Correct the sets, and tune them as far as helps on held-out windows. They stay float."""
     for one in sets:
         calibration = calibration.with_corrected(one, frozen, is_final=one is sets[0])
     context, entering, start = calibration.context, objective.entering, calibration.aims
@@ -49,9 +49,12 @@ def finetune(
     with timed("scoring"):
         loss = objective.loss({**frozen, **rest}, calibration.observer.cached)
         batches = entering.only(context.plan.held_out).batches
-        before, after = (mean_loss(loss, one, batches, context.cluster) for one in (start, tuned))
-    if after < before:  # never true of NaN
-        return replace(calibration, aims=tuned)
+        losses = [
+            mean_loss(loss, block_finetuning.part_way(start, tuned, s), batches, context.cluster)
+            for s in block_finetuning.TRIED_SHARES
+        ]
+    if share := block_finetuning.best_share(*losses):
+        return replace(calibration, aims=block_finetuning.part_way(start, tuned, share))
     context.report(Notice(f"Block {entering.index}: fine-tuning did not help; dropped."))
     return calibration
 

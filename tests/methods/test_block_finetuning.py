@@ -1,5 +1,8 @@
+import math
+
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from distq.cluster import Cluster
 from distq.methods import block_finetuning, descent
@@ -23,3 +26,19 @@ def test_gradients_repair_what_no_correction_of_the_last_layer_can():
     gradients = mean_gradients(loss, minibatches, Cluster())
     *_, tuned = block_finetuning.tune(start, gradients, 64)
     assert loss(tuned, (16,))[0] < 0.5 * loss(start, (16,))[0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "share"),
+    [
+        (lambda s: 1 + (s - 0.4) ** 2, 0.4),  # the whole change does harm
+        (lambda s: 1 + (s - 0.8) ** 2, 0.8),
+        (lambda s: 1 + (s - 3) ** 2, 1),
+        (lambda s: 1 - s**2 / 2, 1),
+        (lambda s: 1 + s, 0),
+        (lambda s: math.nan if s == 1 else 1 - s, 0),
+    ],
+)
+def test_as_much_of_a_tuning_is_kept_as_helps(loss, share):
+    losses = map(loss, block_finetuning.TRIED_SHARES)
+    assert block_finetuning.best_share(*losses) == pytest.approx(share)
