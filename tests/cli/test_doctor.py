@@ -38,14 +38,19 @@ def test_ranks_with_different_versions_do_not_start(llama, text_file, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("kind", ["dense", pytest.param("experts", marks=pytest.mark.slow)])
-def test_the_self_test_runs_every_stage_and_back_end(kind):
+@pytest.mark.parametrize(
+    "kinds", [["dense"], pytest.param(["dense", "experts"], marks=pytest.mark.slow)]
+)
+def test_the_self_test_runs_every_stage_and_back_end(kinds):
     code = "import sys, distq.cli; distq.backend.prepare(); from distq.cli.doctor import models\n"
-    code += f"models.CONFIGS = {{'{kind}': models.CONFIGS['{kind}']}}; sys.exit(distq.cli.main())"
-    done = ranks.run(2, "-c", code, "doctor", "--self-test", "--json")
+    code += "del models.CONFIGS['experts']\n" * ("experts" not in kinds)
+    done = ranks.run(
+        2, "-c", f"{code}sys.exit(distq.cli.main())", "doctor", "--self-test", "--json"
+    )
     checks = {check["name"]: check["passed"] for check in json.loads(done.stdout)["self_test"]}
-    assert checks.pop(f"{kind}: over jaccl") is None
-    assert list(checks.values()) == [True] * 3, done.stderr
+    not_run = {f"{kind}: over jaccl" for kind in kinds}
+    assert {name for name, passed in checks.items() if not passed} == not_run, done.stderr
+    assert len(checks) == 4 * len(kinds) and False not in checks.values()
 
 
 def test_the_self_test_fails_for_a_stage_that_is_broken(distq, monkeypatch):
