@@ -8,6 +8,8 @@ from pathlib import Path
 from distq.errors import DistqError
 from distq.events import Info, amount
 from distq.plan.machines import Volume
+from distq.sources.folder import ModelFolder
+from distq.sources.hub import hub_cache
 
 Use = tuple[Volume, int]  # bytes
 
@@ -24,6 +26,10 @@ def in_journal(folder: Path, size: int) -> Use:
     """What a journal of this size has yet to write."""
     done = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
     return Volume.of(folder), size - done
+
+
+def to_download(model: ModelFolder) -> Use:
+    return Volume.of(hub_cache()), model.bytes_to_download()
 
 
 def by_volume(uses: Iterable[Use]) -> list[DiskPlan]:

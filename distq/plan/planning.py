@@ -16,9 +16,9 @@ from distq.methods.affine import layer_bytes
 from distq.methods.weights import Weights
 from distq.plan import forecast, machines, refusal, sharing, training
 from distq.plan.announcement import announce, in_words, report_new_remarks
-from distq.plan.disks import Use, in_journal
+from distq.plan.disks import Use, in_journal, to_download
 from distq.plan.forecast import Forecast
-from distq.plan.machines import Machine, Volume
+from distq.plan.machines import Machine
 from distq.plan.macs import CacheSize
 from distq.plan.precisions import Precisions, choose_precisions
 from distq.plan.sharing import Begun, Sharing
@@ -26,7 +26,6 @@ from distq.plan.work import Work, describe
 from distq.settings import BITS, Precision, QuantizeSettings, Recipe
 from distq.settings.quantize import DEFAULT_LENGTH
 from distq.sources.folder import ModelFolder
-from distq.sources.hub import hub_cache
 from distq.tracing import window
 from distq.tracing.model import TracedModel
 from distq.tracing.network import Network
@@ -241,7 +240,4 @@ def _written(
     if settings.plan_for:
         return [(lead.spills_to, journal + work.float_bytes * work.weights)]
     output = Path(settings.mlx_path).expanduser().resolve()
-    return [
-        in_journal(places.work_folder(output), journal),
-        (Volume.of(hub_cache()), folder.bytes_to_download()),
-    ]
+    return [in_journal(places.work_folder(output), journal), to_download(folder)]

@@ -18,13 +18,11 @@ from distq.methods.affine import layer_bytes
 from distq.parallel.pipeline import Pipeline
 from distq.parallel.weights import SharedModel
 from distq.plan import disks, machines, training
-from distq.plan.machines import Volume
 from distq.plan.training import TrainingPlan
 from distq.run.workspace import Workspace
 from distq.settings import Precision
 from distq.settings.job import JobSettings
 from distq.settings.quantize import DEFAULT_LENGTH
-from distq.sources.hub import hub_cache
 from distq.sources.weights import Dtypes
 from distq.tracing import window
 from distq.tracing.spill import Budget
@@ -72,8 +70,8 @@ class Models:
             """By rank 0."""
             size = shape.journal_bytes(exact=settings.time is None)
             size += shape.stored_bytes * (folder.path.resolve() != output)
-            download = Volume.of(hub_cache()), self.found.source.bytes_to_download()
-            return [disks.in_journal(places.training_folder(output), size), download]
+            journal = disks.in_journal(places.training_folder(output), size)
+            return [journal, disks.to_download(self.found.source)]
 
         if is_fetched:
             cluster.lead(lambda: disks.require_space(disks.by_volume(written())))
