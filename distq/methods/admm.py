@@ -20,7 +20,7 @@ import mlx.core as mx
 import numpy as np
 
 from distq.methods.cholesky import diagonal, factorise, flipped
-from distq.methods.grid import Grid, Rounded, group_sums, round_positions
+from distq.methods.grid import Grid, Rounded, group_sums, nearest_codes, round_positions
 from distq.methods.weights import in_groups
 
 WIDEST_BAND, WEIGHTS_IN_A_STEP, STEPS_IN_A_WAIT = 2048, 2**24, 8
@@ -126,17 +126,18 @@ def _revise_band(
     def weighed(matrix: mx.array) -> mx.array:
         return matrix if rows is None else by_tile(rows.matrix, matrix)
 
-    def error(rounded: Rounded) -> mx.array:
-        miss = rounded.expand() - weight
-        return (weighed(miss) * (miss @ columns.matrix + 2 * pull)).sum((-2, -1), keepdims=True)
+    def gains_from(found: Rounded) -> mx.array:
+        """The two errors' difference takes one product, where they would take two."""
+        new, old = found.expand() - weight, start.expand() - weight
+        slope = mx.addmm(pull, new + old, columns.matrix, beta=2)
+        return (weighed(new - old) * slope).sum((-2, -1), keepdims=True) < 0
 
-    def towards(free: mx.array, wanted: mx.array, rho: float) -> mx.array:
-        """One iteration on G Y H + ρ Y = wanted."""
+    def solve(free: mx.array, excess: mx.array) -> mx.array:
+        """One iteration on G Y H + ρ Y = R. G's tiles are the narrower, so G is used twice."""
         if rows is None:
-            return (wanted + (_SHIFT - rho) * free) @ columns.inverse
-        inner = _SHIFT * free - ((_SHIFT**2 + rho) * free - wanted) @ columns.inverse
-        solved = mx.addmm(by_tile(rows.inverse, inner), free, columns.inverse, alpha=_SHIFT)
-        return free + min(_STRIDE, _STABLE * _SHIFT**2 / rho) * (solved - free)
+            return -(excess @ columns.inverse)
+        inner = _shifted(free, by_tile(rows.inverse, excess))
+        return mx.addmm(by_tile(rows.inverse, free), inner, columns.inverse, beta=_SHIFT)
 
     spread = columns.spread[..., None, :] * (1 if rows is None else rows.spread.reshape(-1, 1))
     shares = mx.unflatten(mx.square(columns.spread), -1, (start.grid.scales.shape[-2], -1))
@@ -145,21 +146,24 @@ def _revise_band(
         [*np.geomspace(_FIRST_RHO, _LAST_RHO, steps).tolist(), _FINAL_RHO],
         weighed(pull) / spread,
     )
-    grid, snapped, dual = start.grid, start.expand(), mx.zeros(weight.shape)
+    grid, spread = start.grid, mx.contiguous(mx.broadcast_to(spread, weight.shape))
+    weight, snapped, dual = mx.contiguous(weight), start.expand(), mx.zeros(weight.shape)
     free = before = 0.4 * (snapped - weight) * spread
     for step, (rho, next_rho) in enumerate(zip(rhos, [*rhos[1:], rhos[-1]], strict=True)):
-        wanted = _wanted(snapped, weight, dual, spread, pushed, mx.array(rho))
-        free, before = towards(_braked(free, before), wanted, rho), free
-        aim = _aim(snapped, weight, dual, spread, free)
+        own = rho - _SHIFT if rows is None else rho + _SHIFT**2
+        stride = 1.0 if rows is None else min(_STRIDE, _STABLE * _SHIFT**2 / rho)
+        given = snapped, weight, dual, spread
+        braked, excess = _posed(free, before, *given, pushed, mx.array(rho), mx.array(own))
+        before, (free, aim) = free, _moved(braked, solve(braked, excess), *given, mx.array(stride))
         positions = grid.positions(aim)
-        codes = grid.nearest(positions)
+        codes = _nearest(positions, mx.array(grid.top, mx.float32))
         grid = _fitted(grid, grid.grouped(codes), grid.grouped(aim), shares).settled(dtype)
         snapped = grid.expand(codes)
-        dual = (aim - snapped) * (rho / next_rho)
+        dual = _scaled_miss(aim, snapped, mx.array(rho / next_rho))
         if step % STEPS_IN_A_WAIT == STEPS_IN_A_WAIT - 1:
             mx.eval(snapped, dual, free, before, grid.scales, grid.biases)
     found = round_positions(grid, positions)
-    gains, new = error(found) < error(start), found.arrays()
+    gains, new = gains_from(found), found.arrays()
     chosen = {
         key: mx.where(gains[..., None] if key in ("scales", "biases") else gains, new[key], old)
         for key, old in start.arrays().items()
@@ -168,30 +172,49 @@ def _revise_band(
 
 
 _fused = functools.partial(mx.compile, shapeless=True)
+_nearest = _fused(nearest_codes)
 
 
 @_fused
-def _wanted(
+def _posed(
+    free: mx.array,
+    before: mx.array,
     snapped: mx.array,
     weight: mx.array,
     dual: mx.array,
     spread: mx.array,
     pushed: mx.array,
     rho: mx.array,
-) -> mx.array:
-    return rho * (snapped - weight - dual) * spread - pushed
+    own: mx.array,
+) -> tuple[mx.array, mx.array]:
+    """Y, with its last move braked, and own · Y − R."""
+    braked = free - _BRAKE * (free - before)
+    return braked, own * braked + pushed - rho * (snapped - weight - dual) * spread
 
 
 @_fused
-def _braked(free: mx.array, before: mx.array) -> mx.array:
-    return free - _BRAKE * (free - before)
+def _shifted(free: mx.array, less: mx.array) -> mx.array:
+    return _SHIFT * free - less
 
 
 @_fused
-def _aim(
-    snapped: mx.array, weight: mx.array, dual: mx.array, spread: mx.array, free: mx.array
-) -> mx.array:
-    return snapped + _OVERSHOOT * (weight + free / spread - snapped) + dual
+def _moved(
+    free: mx.array,
+    solved: mx.array,
+    snapped: mx.array,
+    weight: mx.array,
+    dual: mx.array,
+    spread: mx.array,
+    stride: mx.array,
+) -> tuple[mx.array, mx.array]:
+    """The next Y, and the weight that is to be rounded."""
+    free = free + stride * (solved - free)
+    return free, snapped + _OVERSHOOT * (weight + free / spread - snapped) + dual
+
+
+@_fused
+def _scaled_miss(aim: mx.array, snapped: mx.array, factor: mx.array) -> mx.array:
+    return (aim - snapped) * factor
 
 
 def _fitted(grid: Grid, codes: mx.array, aims: mx.array, shares: mx.array) -> Grid:

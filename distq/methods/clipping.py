@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from distq.methods import floats
-from distq.methods.grid import LEAST_SCALE, Grid, group_sums, held_as
+from distq.methods.grid import LEAST_SCALE, Grid, group_sums, held_as, nearest_codes
 from distq.settings import Precision
 
 _SHRINK_STEPS = 8
@@ -122,9 +122,7 @@ def group_errors(weight: mx.array, importance: mx.array, grid: Grid) -> mx.array
 
 @functools.partial(mx.compile, shapeless=True)
 def _squared_misses(positions: mx.array, top: mx.array) -> mx.array:
-    """One pass. `round` and `clip` are spelled in ways that a CPU's compiler vectorises."""
-    clipped = 0.5 * (mx.abs(positions) - mx.abs(positions - top) + top)
-    return mx.square(positions - (clipped + 0.5).astype(mx.int32).astype(mx.float32))
+    return mx.square(positions - nearest_codes(positions, top))
 
 
 def _extremes(weight: mx.array, precision: Precision) -> tuple[mx.array, mx.array]:

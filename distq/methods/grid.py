@@ -130,6 +130,12 @@ def held_as(values: mx.array, dtype: mx.Dtype) -> mx.array:
     return values.astype(dtype).astype(mx.float32)
 
 
+def nearest_codes(positions: mx.array, top: mx.array) -> mx.array:
+    """For fused functions: `round` and `clip`, in ways that a CPU's compiler vectorises."""
+    clipped = 0.5 * (mx.abs(positions) - mx.abs(positions - top) + top)
+    return (clipped + 0.5).astype(mx.int32).astype(mx.float32)
+
+
 def no_offsets(shape: tuple[int, ...]) -> mx.array:
     """Zeros that take no memory."""
     return mx.broadcast_to(mx.array(0, mx.float16), shape)

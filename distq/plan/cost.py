@@ -273,9 +273,9 @@ def _rounding(work: Work, one: SetShape, two_sided: bool) -> Cost:
         cost += Cost(passes=5 * 48 * 200 * inputs * one.layers, waits=3 * one.layers)
     if recipe.anneal_steps:
         band = min(inputs, admm.WIDEST_BAND)
-        width = band + two_sided * (band + _OUTPUT_TILE)
+        width = band + two_sided * 2 * _OUTPUT_TILE
         waits = weights / admm.WEIGHTS_IN_A_STEP / admm.STEPS_IN_A_WAIT
-        cost += (recipe.anneal_steps + 3) * Cost(2 * weights * width, 36 * weights, waits=waits)
+        cost += (recipe.anneal_steps + 2) * Cost(2 * weights * width, 32 * weights, waits=waits)
         inverting = _factorising(replace(one, inputs=band)) + Cost(
             2 * band**3 * max(one.experts, 1)
         )
