@@ -95,7 +95,7 @@ def before_blocks(work: Work) -> Stages:
         fishers = rows * min(rows, _OUTPUT_TILE)
         products = Cost(2 * work.length * fishers, 3 * fishers / work.together)
         each = work.surveyed * (
-            3.4 * _forward(work, block, work.together) + products
+            2.7 * _forward(work, block, work.together) + products
         ) + 2 * _reading(work, block)
         pricing = work.allocates * sum(one.layers for one in block) * _PRICING
         survey += count * (each + pricing + Cost(passes=40 * fishers, summed=12 * fishers))

@@ -28,7 +28,7 @@ from distq.settings import Precision
 from distq.stages.context import Context
 from distq.stages.targets import by_token
 from distq.tracing.backward import pull_through
-from distq.tracing.call import Steer, Trace
+from distq.tracing.call import Steer
 from distq.tracing.experts import Experts, Loaded
 from distq.tracing.model import TracedModel
 from distq.tracing.spill import SpillMap
@@ -133,7 +133,7 @@ def _backwards(
                 terms |= {f"rows {path}": squares.sum(1), f"columns {path}": squares.sum(0)}
             for path, gradient in (back.outputs | {BLOCK_OUTPUT: at_output[0]}).items():
                 if path in choices:
-                    terms |= _price_terms(trace, path, gradient)
+                    terms |= _price_terms(path, back.inputs[path], gradient)
                 if context.recipe.sensitivity and leaving is not None and path not in trace.routes:
                     terms |= _fisher_terms(path, gradient, batch)
             del trace, back, at_output
@@ -185,9 +185,8 @@ def _fisher_terms(path: str, gradient: mx.array, batch: Batch) -> Weights:
     return terms
 
 
-def _price_terms(trace: Trace, path: str, gradient: mx.array) -> Weights:
+def _price_terms(path: str, inputs: mx.array, gradient: mx.array) -> Weights:
     """Each row's importance, and a Hessian that weighs tokens by theirs. Experts are pooled."""
-    inputs = trace.inputs[path]
     inputs = by_token(mx.broadcast_to(inputs, (*gradient.shape[:-1], inputs.shape[-1])))
     squares = mx.square(by_token(gradient))
     hessian = allocation.tile_hessians(inputs, squares.sum(1, keepdims=True))

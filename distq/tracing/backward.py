@@ -14,12 +14,16 @@ from distq.tracing.trees import arrays_of, map_arrays
 
 @dataclass(frozen=True)
 class Gradients:
-    """Gradients for one batch. state: of each float array that entered the part."""
+    """Gradients for one batch. state: of each float array that entered the part.
+
+    inputs: what the layers in `outputs` were given, which spares a forward pass to find them.
+    """
 
     state: list[mx.array]
     weights: Weights
     outputs: Weights
     lookups: Weights
+    inputs: Weights
 
 
 def pull_through(
@@ -42,14 +46,17 @@ def pull_through(
     state = stream.state(batch)
     seen = seen or Trace()
 
-    def pulled(primals: tuple[list[mx.array], Weights, Weights, Weights]) -> mx.array:
+    def pulled(
+        primals: tuple[list[mx.array], Weights, Weights, Weights],
+    ) -> tuple[mx.array, Weights]:
         entering, tuned = iter(primals[0]), primals[1]
         nudges = primals[2] | {lookup_of(path): nudge for path, nudge in primals[3].items()}
         traced_state = map_arrays(lambda a: next(entering) if is_float(a) else a, state)
         steer = Steer(nudges=nudges, positions=positions)
         trace = stream.trace({**weights, **tuned}, batch, steer, traced_state)
         products = zip(floats_of(trace.result), pulls, strict=True)
-        return mx.stack([(result * pull).sum() for result, pull in products]).sum()
+        total = mx.stack([(result * pull).sum() for result, pull in products]).sum()
+        return total, {path: trace.inputs[path] for path in of_outputs}
 
     primals = (
         floats_of(state),
@@ -58,11 +65,12 @@ def pull_through(
         {path: mx.zeros_like(seen.lookups[path]) for path in of_lookups},
     )
     if not any(primals):
-        return Gradients([], {}, {}, {})
+        return Gradients([], {}, {}, {}, {})
     with stream.network.differentiable():
-        gradients = mx.grad(pulled)(primals)
-    mx.eval(gradients)
-    return Gradients(*gradients)
+        (total, inputs), gradients = mx.value_and_grad(pulled)(primals)
+    del total  # its graph would keep every activation
+    mx.eval(gradients, inputs)
+    return Gradients(*gradients, inputs=inputs)
 
 
 def floats_of(state: object) -> list[mx.array]:

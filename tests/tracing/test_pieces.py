@@ -6,7 +6,7 @@ from mlx_lm.models import gated_delta
 from distq.cluster import Cluster
 from distq.sources.locating import locate
 from distq.tracing import pieces
-from distq.tracing.backward import pull_through
+from distq.tracing.backward import floats_of, pull_through
 from distq.tracing.model import TracedModel
 from distq.tracing.network import Splits
 from distq.tracing.streams import Stream
@@ -64,3 +64,15 @@ def test_the_head_by_runs_of_rows(make_model, tied):
     )
     for found, expected in zip(results(), whole, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5 * float(np.abs(expected).max()))
+
+
+def test_a_backward_pass_gives_the_inputs_that_a_forward_pass_does(llama):
+    model = TracedModel(locate(str(llama)), False, Cluster())
+    stream = Stream.begin(model.network, model.read(None), np.arange(12)[None], Cluster())
+    weights = model.network.load(model.read(0))
+    seen = stream.trace(weights, 0)
+    pulls, paths = floats_of(seen.result), list(seen.outputs)
+    back = pull_through(stream, weights, (0,), pulls, of_outputs=paths, seen=seen)
+    assert len(back.inputs) == 7
+    for path, found in back.inputs.items():
+        np.testing.assert_allclose(found, seen.inputs[path], atol=1e-5)
