@@ -1,5 +1,6 @@
 """From a checkpoint and its source to what training needs: a plan, a student, text, a journal."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,42 +60,49 @@ class Models:
         self, settings: JobSettings, output: Path, report: Listener, is_fetched: bool
     ) -> TrainingPlan:
         """is_fetched: fetch the weights first, and go by them and a measured window."""
-        network, cluster = self.checkpoint.network, self.checkpoint.cluster
-        folder, dtype = self.found.folder, self.found.folder.declared_dtype
+        cluster, shape = self.checkpoint.cluster, self._estimated()
         length = window_length(self.found.source, settings.sequence_length, DEFAULT_LENGTH)
-        usual = Precision(folder.quantization["bits"], folder.quantization["group_size"])
-        stored = layer_bytes(network.weight_count, usual, dtype)
-        shape = training.Checkpoint(network, stored, usual.group_size, dtype)
-
-        def written() -> list[disks.Use]:
-            """By rank 0."""
-            size = shape.journal_bytes(exact=settings.time is None)
-            size += shape.stored_bytes * (folder.path.resolve() != output)
-            journal = disks.in_journal(places.training_folder(output), size)
-            return [journal, disks.to_download(self.found.source)]
-
+        written = functools.partial(self._written, output, exact=settings.time is None)
         if is_fetched:
-            cluster.lead(lambda: disks.require_space(disks.by_volume(written())))
-            dtypes, _ = self.checkpoint.fetch(), self.source.fetch()
-            stored, peaks = cluster.lead(
-                lambda: (
-                    sum(array.nbytes for array in self.checkpoint.files.open().values()),
-                    window.measure(network, length, True),
-                )
-            )
-            shape = replace(shape, stored_bytes=stored, dtype=dtypes.main, window=peaks)
-            mx.clear_cache()
+            cluster.lead(lambda: disks.require_space(disks.by_volume(written(shape))))
+            shape = self._measured(shape, length)
         measured = machines.measure(settings, cluster, self.source.is_local)
         given = shape, self.source, measured, settings.batch_size, length
         plan = cluster.lead(lambda: training.plan(*given))
-        spilled = [(measured[one.rank].spills_to, one.disk_bytes) for one in plan.ranks]
-        needs = [] if settings.plan_for else disks.by_volume(cluster.lead(written) + spilled)
+        uses = [] if settings.plan_for else cluster.lead(lambda: written(shape))
+        uses += [(measured[one.rank].spills_to, one.disk_bytes) for one in plan.ranks]
+        needs = [] if settings.plan_for else disks.by_volume(uses)
         for event in (*training.in_words(plan, len(measured)), *disks.in_words(needs)):
             report(event)
         for assumption in measured[0].assumed:
             report(Info(f"Assumed, not measured: {assumption}."))
         cluster.lead(lambda: disks.require_space(needs))
         return plan
+
+    def _estimated(self) -> training.Checkpoint:
+        """From the config alone."""
+        network, folder = self.checkpoint.network, self.found.folder
+        usual = Precision(folder.quantization["bits"], folder.quantization["group_size"])
+        stored = layer_bytes(network.weight_count, usual, folder.declared_dtype)
+        return training.Checkpoint(network, stored, usual.group_size, folder.declared_dtype)
+
+    def _measured(self, shape: training.Checkpoint, length: int) -> training.Checkpoint:
+        dtypes, _ = self.checkpoint.fetch(), self.source.fetch()
+        stored, peaks = self.checkpoint.cluster.lead(
+            lambda: (
+                sum(array.nbytes for array in self.checkpoint.files.open().values()),
+                window.measure(shape.network, length, True),
+            )
+        )
+        mx.clear_cache()
+        return replace(shape, stored_bytes=stored, dtype=dtypes.main, window=peaks)
+
+    def _written(self, output: Path, shape: training.Checkpoint, exact: bool) -> list[disks.Use]:
+        """By rank 0: the journal, the output, and what it has yet to download."""
+        size = shape.journal_bytes(exact)
+        size += shape.stored_bytes * (self.found.folder.path.resolve() != output)
+        journal = disks.in_journal(places.training_folder(output), size)
+        return [journal, disks.to_download(self.found.source)]
 
     def contents(self) -> Contents:
         """On rank 0."""
