@@ -13,7 +13,7 @@ from distq.errors import DistqError
 from distq.events import finite
 from distq.sources.adapter import read_adapter
 from distq.sources.folder import LOCAL, ModelFolder
-from distq.sources.identity import identity, sha256_of
+from distq.sources.identity import folder_digest, identity, sha256_of
 
 FILE_NAME = "distq.json"
 FORMAT_VERSION = 4
@@ -26,6 +26,7 @@ class Provenance:
     adapter: its folder, if one was merged. checksums: each shard's SHA-256, from version 2.
     basis: the rotation of the residual stream, if any. files: all that the job wrote.
     inputs: the SHA-256 of what was taken from each of the source's files, from version 4.
+    source_digest: of a hub source's files, by which a copy in a folder is known.
     has_draft: whether a draft head belongs beside it.
     training: `origin`, a digest of what it began with; `due`, the seconds and steps that a
         `quantize` job has yet to train it for; the last gain's `tokens` and `kl_before`;
@@ -46,6 +47,7 @@ class Provenance:
     basis: dict[str, Any] | None = None
     files: list[str] | None = None
     inputs: dict[str, str] | None = None
+    source_digest: str | None = None
     has_draft: bool = False
     training: dict[str, Any] = dataclasses.field(default_factory=dict)
     calibration_marks: str = ""
@@ -53,7 +55,11 @@ class Provenance:
 
     def was_made_from(self, source: ModelFolder) -> bool:
         """Whatever adapter it has. The hub's cache names a revision's folder by its commit."""
-        return source.path.name == self.revision or identity(source)["model"] == self.job["model"]
+        if source.path.name == self.revision:
+            return True
+        if self.source_digest and not source.revision:
+            return folder_digest(source) == self.source_digest
+        return identity(source)["model"] == str(self.job["model"])
 
     def with_adapter(self, source: ModelFolder) -> ModelFolder:
         """What the job quantized, if `source` is the model that it read."""

@@ -25,6 +25,7 @@ from distq.run.timing import timed
 from distq.settings import Precision, QuantizeSettings
 from distq.sources import companions, misreadings
 from distq.sources.config import Config
+from distq.sources.identity import folder_digest
 from distq.tracing.model import TracedModel
 
 
@@ -76,6 +77,7 @@ def publish(
             else None,
             basis=source.rotation.as_json() if source.rotation else None,
             inputs=inputs.digests(folder, copies),
+            source_digest=folder_digest(folder) if folder.revision else None,
             has_draft=bool(source.files.draft_names()),
             training=training,
         ).describing(staged)

@@ -136,6 +136,20 @@ def test_the_caches_folder_of_a_hub_model_is_that_model(real_model, llama):
     assert not record.was_made_from(locate(str(llama)))
 
 
+def test_a_copy_of_a_hub_source_is_that_source_and_a_light_fine_tune_is_not(
+    distq, stand_in, llama, text_file, tmp_path
+):
+    stand_in.repositories["some/model"] = {"private": False, "files": tiny.contents(llama)}
+    made = tmp_path / "made"
+    assert distq(*tiny.job("some/model", made, text_file), "--preset", "nearest")[0] == 0
+    tuned = shutil.copytree(llama, tmp_path / "tuned")
+    weights = {name: array * 1.01 for name, array in arrays(llama).items()}
+    mx.save_safetensors(str(tuned / "model.safetensors"), weights)
+    asked = "improve", made, "--time", "1m", "--dry-run", "--source"
+    assert distq(*asked, llama)[0] == 0
+    assert "is not the model that" in " ".join(distq(*asked, tuned)[2].split())
+
+
 def test_a_little_text_is_taken_again_beside_the_sources_own(distq, converted, tmp_path):
     (text := tmp_path / "little.txt").write_text(tiny.prose(400, seed=0))
     status, _, err = distq(*job(*converted(), text, 16))
