@@ -34,7 +34,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._started = False
         self._early: list[Event] = []
         self._logged_at: dict[str, float] = {}
-        self._began = time.monotonic()
+        self.opened, self._earlier = time.monotonic(), 0.0
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Info | Notice) and not self._started:
@@ -55,8 +55,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
     def carry_on(self) -> float:
         """Count on from the last run, which left this job unfinished. Returns its seconds."""
         counts = [event["elapsed"] for event in events_in(self.path) if "elapsed" in event]
-        self._began -= (earlier := float(counts[-1] if counts else 0))
-        return earlier
+        self._earlier = float(counts[-1] if counts else 0)
+        return self._earlier
 
     def start(
         self, settings: JobSettings, cluster: Cluster, plan: Forecast | None = None, blocks: int = 0
@@ -81,7 +81,8 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
 
     def _write(self, event: str, **facts: Any) -> None:
         if self._started:
-            _append(self.path, event, {"elapsed": round(time.monotonic() - self._began), **facts})
+            elapsed = round(self._earlier + time.monotonic() - self.opened)
+            _append(self.path, event, {"elapsed": elapsed, **facts})
 
 
 def keep_private(output: Path, record: Provenance) -> None:

@@ -1,7 +1,6 @@
 """The start of a job: check the paths, take the output, and see how far an earlier run came."""
 
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from distq.calibration.locating import find_files
@@ -57,12 +56,11 @@ class Claimed:
     workspace: Workspace
     log: RunLog
     start: Start
-    claimed: float = field(default_factory=time.monotonic)
 
     @property
     def began(self) -> float:
         """By `time.monotonic`, as if all earlier runs had come just before this one."""
-        return self.claimed - self.start.seconds
+        return self.log.opened - self.start.seconds
 
 
 def check(settings: QuantizeSettings, workspace: Workspace, log: RunLog) -> Start:
