@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -69,8 +70,9 @@ def pull_through(
     with stream.network.differentiable():
         (total, inputs), gradients = mx.value_and_grad(pulled)(primals)
     del total  # its graph would keep every activation
-    mx.eval(gradients, inputs)
-    return Gradients(*gradients, inputs=inputs)
+    found: list[Any] = [*gradients, inputs]
+    mx.eval(found)
+    return Gradients(*found)
 
 
 def floats_of(state: object) -> list[mx.array]:
