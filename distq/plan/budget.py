@@ -15,8 +15,8 @@ from distq.plan.planning import Plan
 from distq.settings import QuantizeSettings, flag
 from distq.tracing.model import TracedModel
 
-# Of the pass's time. The rest goes to gradient steps, which make up for a plan that is wrong.
-_FOR_THE_TEXT = 2 / 3
+# Of the pass's time. The rest buys about a sweep of gradient steps, or makes up for a wrong plan.
+_FOR_THE_TEXT = 1 / 2
 _AT_MOST = 0.9  # of all the time, for the least pass that there can be
 _LEAST_WINDOWS, _MOST_TEXT, _LEAST_TEXT = 8, 8, 1 / 4  # the last two, times the default
 MARGIN = 1.2  # on a time that is advised, since the next run measures the machine again
@@ -55,7 +55,7 @@ def affordable(
     counts = [first.num_samples] if first.num_samples else range(1, most + 1)
 
     def seconds(preset: str, count: int) -> float:
-        asked = replace(first, preset=preset, num_samples=count)
+        asked = text.with_annealing(replace(first, preset=preset, num_samples=count), source)
         settings, fullest = text.with_steps(asked), text.with_steps(asked, by_the_clock=True)
         work, most = (planning.work_of(s, source, guess, len(sizes)) for s in (settings, fullest))
         if sharing.spare_on(measured[0], most) < 0:
@@ -95,7 +95,9 @@ def followed(
     settled = replace(settings, **open_)
     if "distill_steps" in recipe:  # up to version 2 of the journal, a recipe used all of the time
         return replace(settled, time=None)
-    flags = " ".join(f"{flag(name)} {getattr(settled, name)}" for name in recipe)
+    settled = text.with_annealing(settled, source)
+    chosen = [*recipe, *["anneal_steps"] * (settled.anneal_steps != settings.anneal_steps)]
+    flags = " ".join(f"{flag(name)} {getattr(settled, name)}" for name in chosen)
     report(Info(f"Of --time {settings.time}, training gets what is left by a pass with: {flags}"))
     return text.with_steps(settled, by_the_clock=True)
 

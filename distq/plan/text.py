@@ -13,6 +13,7 @@ TOKENS_AN_INPUT = 8
 _LEAST_TOKENS, _MOST_TOKENS = 2**16, 2**19
 # Over the text, of a block's gradient steps. With 4/3, block fine-tuning gets all of it once.
 _PASSES, _MOST_PASSES = {"balanced": 1 / 8, "best": 4 / 3}, 2
+_MOST_ANNEAL_STEPS = 96  # which leave 3% less error than 24
 
 
 def tokens_for(network: Network) -> int:
@@ -47,6 +48,15 @@ def with_steps(settings: QuantizeSettings, by_the_clock: bool = False) -> Quanti
     passes = _MOST_PASSES if by_the_clock else _PASSES[settings.preset]
     steps = round(passes * (settings.num_samples or 0) / settings.batch_size)
     return replace(settings, tesseraq_steps=max(settings.recipe.tesseraq_steps, steps))
+
+
+def with_annealing(settings: QuantizeSettings, source: TracedModel) -> QuantizeSettings:
+    """For --time: ADMM's steps grow with the text, so that it keeps its share of the pass."""
+    usual = settings.recipe.anneal_steps
+    grown = usual * (settings.num_samples or 0) // windows_for(settings, source)
+    if settings.anneal_steps is not None or grown <= usual:
+        return settings
+    return replace(settings, anneal_steps=min(grown, _MOST_ANNEAL_STEPS))
 
 
 def chooses_steps(settings: QuantizeSettings) -> bool:

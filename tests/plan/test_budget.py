@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import re
 
@@ -37,6 +38,23 @@ def test_more_time_or_more_macs_buy_more_and_the_plan_fills_the_time(distq, tmp_
         ]
         == 0
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        (["--num-samples", 224], None),  # the default text
+        (["--num-samples", 448], "48"),
+        ([], "96"),
+        (["--anneal-steps", 5], None),
+        (["--bits", 8, "--num-samples", 448], None),  # which has no ADMM
+    ],
+)
+def test_admm_takes_more_steps_where_the_time_buys_more_text(distq, tmp_path, flags, steps):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["Llama-3-8B"][1]))
+    job = ["--dry-run", "--plan-for", "m4-max:128GB", "--time", "24h", *flags]
+    status, _, err = distq("quantize", "-m", tmp_path, *job)
+    assert (status, dict(itertools.pairwise(recipe_in(err))).get("--anneal-steps")) == (0, steps)
 
 
 def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
