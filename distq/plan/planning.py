@@ -124,8 +124,8 @@ def fitted(
 
     others: the work of other outputs, whose window need not be measured again.
     """
-    gradients, (count, length) = plan.work.takes_gradients, corpus.windows.shape
-    cluster = source.cluster
+    cluster, (count, length) = source.cluster, corpus.windows.shape
+    gradients = plan.work.takes_gradients or settings.trains
     mx.clear_cache()
     residents = zip(plan.machines, cluster.all_gather(device.resident_bytes()), strict=True)
     known = (w.window for w in others if (w.takes_gradients, w.length) == (gradients, length))
@@ -197,7 +197,8 @@ def _laid_out(
     shared = cluster.lead(lambda: sharing.choose(work, measured, settings, begun))
     cache, trained, journal = CacheSize.of(source, precisions), None, forecast.journal_bytes(work)
     if settings.trains:
-        made = training.Checkpoint(network, work.language_bytes, work.group_size, precisions.dtype)
+        stored = work.language_bytes, work.group_size, precisions.dtype
+        made = training.Checkpoint(network, *stored, peaks)
         given = made, source, measured, settings.batch_size, work.length
         trained = cluster.lead(lambda: training.plan(*given))
         journal = max(journal, work.stored_bytes + made.journal_bytes(settings.time is None))

@@ -8,6 +8,7 @@ import pytest
 
 from distq import job as quantization
 from distq.settings.checks import parse_duration, parse_size
+from distq.tracing import window
 from tests import tiny
 from tests.shapes import SHAPES
 
@@ -106,6 +107,15 @@ def test_training_has_the_memory_that_the_pass_took(distq, llama, text_file, tmp
     found = re.findall(r"trains blocks 0 to 1, in (\S+ \w+) of", err)
     before, after = (parse_size(one, "") for one in found)
     assert status == 0 and after < before + 200e6, err
+
+
+def test_training_that_a_measured_window_rules_out_is_refused_before_the_pass(
+    distq, llama, text_file, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(window, "measure", lambda _, __, back: window.Peaks(1, 10**13 * back))
+    flags = ["--preset", "fast", "--distill-steps", 1]
+    status, _, err = distq(*tiny.job(llama, tmp_path / "out", text_file), *flags)
+    assert (status, "Training needs" in err, "held-out loss" in err) == (1, True, False), err
 
 
 def test_a_journal_whose_recipe_used_all_of_the_time_still_finishes(
