@@ -69,9 +69,10 @@ class Models:
         measured = machines.measure(settings, cluster, self.source.is_local)
         given = shape, self.source, measured, settings.batch_size, length
         plan = cluster.lead(lambda: training.plan(*given))
-        uses = [] if settings.plan_for else cluster.lead(lambda: written(shape))
-        uses += [(measured[one.rank].spills_to, one.disk_bytes) for one in plan.ranks]
-        needs = [] if settings.plan_for else disks.by_volume(uses)
+        spilled = [(measured[one.rank].spills_to, one.disk_bytes) for one in plan.ranks]
+        needs = []
+        if not settings.plan_for:
+            needs = disks.by_volume(cluster.lead(lambda: written(shape)) + spilled)
         for event in (*training.in_words(plan, len(measured)), *disks.in_words(needs)):
             report(event)
         for assumption in measured[0].assumed:
