@@ -125,7 +125,8 @@ def _attend(q: mx.array, k: mx.array, v: mx.array) -> list[mx.array]:
     q, k, v, outputs, kept = _constant(q), _constant(k), _constant(v), [], []
     for start, stop in _bands(q.shape[2]):
         scores = q[:, :, start:stop].flatten(2, 3) @ k[:, :, :stop].swapaxes(-1, -2)
-        scores += mx.array(_future(start, stop, q.shape[3]))
+        future = (np.arange(start, stop)[:, None, None] < np.arange(stop)) * np.float32(_MASKED)
+        scores = (mx.unflatten(scores, 2, (stop - start, -1)) + mx.array(future)).flatten(2, 3)
         powers = _powers(scores, scores.max(-1, keepdims=True))
         inverse = 1 / powers.sum(-1, keepdims=True)
         outputs.append(powers @ v[:, :, :stop] * inverse)  # dividing here is the smaller job
@@ -150,12 +151,6 @@ def _attend_gradient(
         of_k = mx.pad(of_k, grown) + scores.swapaxes(-1, -2) @ q[:, :, start:stop].flatten(2, 3)
         of_v = mx.pad(of_v, grown) + powers.swapaxes(-1, -2) @ pull
     return mx.concatenate(of_q, axis=2).reshape(q.shape), of_k, of_v
-
-
-@functools.lru_cache(32)
-def _future(start: int, stop: int, sharing: int) -> np.ndarray:
-    hidden = (np.arange(start, stop)[:, None] < np.arange(stop)) * np.float32(_MASKED)
-    return np.repeat(hidden, sharing, axis=0)
 
 
 def _fast_attention(

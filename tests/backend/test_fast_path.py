@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tracemalloc
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -88,3 +89,13 @@ def test_stand_ins_match_mlx(name, fused):
     assert mx.sigmoid is stock
     for ours, theirs in zip(found, 2 * values_and_gradients(function, *arguments), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5 * float(mx.abs(theirs).max()))
+
+
+def test_attention_leaves_no_memory_behind_that_a_plan_would_not_count():
+    q, k = mx.ones((1, 16, 1024, 8)), mx.ones((1, 1, 1024, 8))
+    tracemalloc.start()
+    with fast_kernels():
+        mx.eval(mx.fast.scaled_dot_product_attention(q, k, k, scale=1, mask="causal"))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < q.nbytes
