@@ -109,7 +109,7 @@ def cache_bytes(memory: int, of_cpu: bool | None = None) -> int:
 
 
 def give_back_memory() -> None:
-    """After a whole model is dropped. Its modules refer to themselves, and glibc keeps its heap."""
+    """After much is dropped. A model's modules refer to themselves, and glibc keeps its heap."""
     gc.collect()
     mx.clear_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

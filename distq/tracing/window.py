@@ -35,6 +35,12 @@ class Peaks:
 
 
 def measure(network: Network, length: int, gradients: bool) -> Peaks:
+    peaks = _by_doubling(network, length, gradients)
+    device.give_back_memory()  # or the next plan would count what the trials have left behind
+    return peaks
+
+
+def _by_doubling(network: Network, length: int, gradients: bool) -> Peaks:
     lengths = [n for n in (length >> halved for halved in range(32)) if n >= min(_SHORTEST, length)]
     found: list[np.ndarray] = []
     kinds = dict(_kinds(network, length)).values()

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-import mlx.core as mx
-
 from distq.backend import device, kernels
 from distq.calibration.corpus import Reader, window_length
 from distq.checkpoint import places
@@ -95,7 +93,6 @@ class Models:
                 window.measure(shape.network, length, True),
             )
         )
-        mx.clear_cache()
         return replace(shape, stored_bytes=stored, dtype=dtypes.main, window=peaks)
 
     def _written(self, output: Path, shape: training.Checkpoint, exact: bool) -> list[disks.Use]:

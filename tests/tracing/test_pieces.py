@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 from mlx_lm.models import gated_delta
 
+from distq.backend import device
 from distq.cluster import Cluster
 from distq.sources.locating import locate
-from distq.tracing import pieces
+from distq.tracing import pieces, window
 from distq.tracing.backward import floats_of, pull_through
 from distq.tracing.model import TracedModel
 from distq.tracing.network import Splits
@@ -76,3 +77,11 @@ def test_a_backward_pass_gives_the_inputs_that_a_forward_pass_does(llama):
     assert len(back.inputs) == 7
     for path, found in back.inputs.items():
         np.testing.assert_allclose(found, seen.inputs[path], atol=1e-5)
+
+
+def test_measuring_a_window_leaves_nothing_resident_for_the_next_plan_to_count(make_model):
+    network = TracedModel(locate(str(make_model())), False, Cluster()).network
+    window.measure(network, 512, True)
+    resident = device.resident_bytes()
+    device.give_back_memory()
+    assert resident - device.resident_bytes() < 2**20
