@@ -5,9 +5,10 @@ al., 2011) alternates between a free weight, which minimises that error plus ρ 
 from the rounded one, and a rounded weight, which is the nearest on a refitted grid. While ρ is low
 the codes move freely; it rises until they freeze.
 
-The free weight solves G Y H + ρ Y = R, with G and H scaled to unit diagonals. An exact solution
-needs their eigenvectors, which only a CPU can find. So each step takes one iteration towards it,
-preconditioned by (G + s)⁻¹ and (H + s)⁻¹: three matmuls, which gain as much.
+The free weight solves G Y H + ρ Y = R, with G and H scaled so that most of their eigenvalues are
+near 1. An exact solution needs their eigenvectors, which only a CPU can find. So each step takes
+one iteration towards it, preconditioned by (G + s)⁻¹ and (H + s)⁻¹: three matmuls, which gain as
+much. Its stride is exact for an eigenvalue of 1. With a shorter one, many codes never freeze.
 
 The grid is always one that the checkpoint's dtype holds: at 8 bits, rounding it afterwards to
 bfloat16 would cost several times the codes' own error.
@@ -19,20 +20,23 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from distq.methods.cholesky import diagonal, factorise, flipped
+from distq.methods.cholesky import bulk_diagonal, factorise, flipped
 from distq.methods.grid import Grid, Rounded, group_sums, nearest_codes, round_positions
 from distq.methods.weights import in_groups
 
 WIDEST_BAND, WEIGHTS_IN_A_STEP, STEPS_IN_A_WAIT = 2048, 2**24, 8
-# Tuned on layers of SmolLM2-135M at 3 bits. Codes freeze between the first two values of ρ.
-_FIRST_RHO, _LAST_RHO, _FINAL_RHO = 0.47, 0.86, 1.2
-_SHIFT, _STRIDE, _BRAKE, _OVERSHOOT = 0.82, 1.8, 0.13, 1.14
-_STABLE = 2.0  # a longer stride would diverge where the curvature is least
+# Tuned on layers of SmolLM2-135M and 1.7B. The last codes freeze a little above ρ = 1.
+_FIRST_RHO, _LAST_RHO = 0.45, 1.15
+_SHIFT, _OVERSHOOT = 0.8, 1.25
+_BRAKE = 0.4  # so the iteration converges while no stride goes 3.5 times too far; 2.7 is the most
 
 
 @dataclass(frozen=True)
 class Curvature:
-    """H or G, or a stack of them. spread²: its diagonal. inverse: (it ÷ spread ÷ spreadᵀ + s)⁻¹."""
+    """H or G, or a stack of them. inverse: (it ÷ spread ÷ spreadᵀ + s)⁻¹.
+
+    spread²: its diagonal without its greatest directions, so that one range of ρ suits any layer.
+    """
 
     matrix: mx.array
     spread: mx.array
@@ -40,7 +44,7 @@ class Curvature:
 
     @staticmethod
     def of(matrix: mx.array) -> "Curvature":
-        spread, identity = mx.sqrt(diagonal(matrix)), mx.eye(matrix.shape[-1])
+        spread, identity = mx.sqrt(bulk_diagonal(matrix)), mx.eye(matrix.shape[-1])
         shifted = matrix / spread[..., None] / spread[..., None, :] + _SHIFT * identity
         inverse = factorise(shifted).solve(mx.broadcast_to(identity, matrix.shape))
         mx.eval(inverse)
@@ -142,16 +146,13 @@ def _revise_band(
     spread = columns.spread[..., None, :] * (1 if rows is None else rows.spread.reshape(-1, 1))
     shares = mx.unflatten(mx.square(columns.spread), -1, (start.grid.scales.shape[-2], -1))
     shares = (shares / shares.sum(-1, keepdims=True))[..., None, :, :]
-    rhos, pushed = (
-        [*np.geomspace(_FIRST_RHO, _LAST_RHO, steps).tolist(), _FINAL_RHO],
-        weighed(pull) / spread,
-    )
+    rhos, pushed = np.linspace(_FIRST_RHO, _LAST_RHO, steps + 1).tolist(), weighed(pull) / spread
     grid, spread = start.grid, mx.contiguous(mx.broadcast_to(spread, weight.shape))
     weight, snapped, dual = mx.contiguous(weight), start.expand(), mx.zeros(weight.shape)
-    free = before = 0.4 * (snapped - weight) * spread
+    free = before = dual
     for step, (rho, next_rho) in enumerate(zip(rhos, [*rhos[1:], rhos[-1]], strict=True)):
         own = rho - _SHIFT if rows is None else rho + _SHIFT**2
-        stride = 1.0 if rows is None else min(_STRIDE, _STABLE * _SHIFT**2 / rho)
+        stride = (1 + _SHIFT) ** (1 if rows is None else 2) / (1 + rho)
         given = snapped, weight, dual, spread
         braked, excess = _posed(free, before, *given, pushed, mx.array(rho), mx.array(own))
         before, (free, aim) = free, _moved(braked, solve(braked, excess), *given, mx.array(stride))

@@ -104,8 +104,9 @@ def bulk_diagonal(hessian: mx.array) -> mx.array:
     """
     own = diagonal(hessian)
     size = own.shape[-1]
+    if not (count := min(size // 16, MOST_GREAT_DIRECTIONS)):
+        return own
     scales = mx.rsqrt(own + 1e-30)[..., None]
-    count = max(1, min(size // 16, MOST_GREAT_DIRECTIONS))
     probes = scales * mx.random.normal((size, count), key=mx.random.key(0))
     seen = hessian @ probes
     try:

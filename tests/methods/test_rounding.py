@@ -7,7 +7,7 @@ import pytest
 from distq.cluster import Cluster
 from distq.methods import admm, asymmetric, awq, cholesky, clipping, expert_hessians, gptq, grid
 from distq.methods.cholesky import factorise
-from distq.methods.hessians import Observation, products
+from distq.methods.hessians import Observation, Statistics, products
 from distq.methods.rounding import Linear, Rounder
 from distq.methods.weights import Unpacked
 from distq.settings import BITS, PRESETS, Precision
@@ -233,6 +233,30 @@ def test_admm_beats_gptq(monkeypatch, widest_band):
         return ((output_fisher @ miss) * (miss @ collect(x).hessian)).sum()
 
     assert error(24) < error(12) < 0.95 * error(0)
+
+
+@pytest.mark.parametrize("steps", [24, 96])
+@pytest.mark.parametrize("two_sided", [False, True])
+@pytest.mark.parametrize("correlation", [0.02, 0.3, 3])
+def test_admm_beats_the_revisions_that_it_replaces_whatever_the_curvature(
+    correlation, two_sided, steps
+):
+    """A wide layer's G and H are nearly diagonal, and in others a few directions are most of them."""
+    random = np.random.default_rng(0)
+
+    def curvature(size):
+        directions = random.normal(size=(size, size // 32)) * np.sqrt(32 / size)
+        return mx.array(np.eye(size) + correlation * directions @ directions.T, mx.float32)
+
+    weight, hessian = mx.array(random.normal(size=(64, 256)), mx.float32), curvature(256)
+    output_fisher = curvature(64) if two_sided else mx.eye(64)
+    linear = Linear(weight, Precision(4, 64), output_fisher[None] if two_sided else None)
+
+    def error(steps):
+        miss = rounded_by(linear, Statistics(hessian, 0, 0), steps).expand() - weight
+        return float(((output_fisher @ miss) * (miss @ hessian)).sum())
+
+    assert error(steps) < error(0)
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
