@@ -12,7 +12,7 @@ import numpy as np
 
 from distq.backend import device
 from distq.calibration import hub, locating, overlap, wikitext, windows
-from distq.calibration.default import MIX
+from distq.calibration.default import MIX, OF_CHATS
 from distq.calibration.drawing import Drawer, Drawn, Order, TooLittleText
 from distq.calibration.turns import Turns
 from distq.errors import DistqError, UsageError
@@ -280,7 +280,7 @@ class Reader:
 
     def _default(self, order: Order) -> list[Drawn]:
         """Scoring keeps to WikiText, so that figures of different checkpoints compare."""
-        if self.tokenizer.has_chat_template and not order.is_scoring:
+        if not order.is_scoring:
             return self._default_mix(order)
         try:
             return [self._draw(Source("wikitext"), order)]
@@ -296,8 +296,9 @@ class Reader:
                 Notice("The hub's datasets cannot be reached, so the model writes its own text.")
             )
             return [self._draw(Source("self"), order)]
-        weights = [source.weight for source in MIX.values()]
-        parts, left = {}, dict(zip(MIX, windows.shares(weights, order.count), strict=True))
+        wanted = [kind for kind in MIX if self.tokenizer.has_chat_template or kind not in OF_CHATS]
+        weights = [MIX[kind].weight for kind in wanted]
+        parts, left = {}, dict(zip(wanted, windows.shares(weights, order.count), strict=True))
 
         def drawn(kind: str, count: int) -> Drawn:
             part = self._drawer.draw(MIX[kind], dataclasses.replace(order, count=count))
@@ -342,7 +343,7 @@ class Reader:
         found = self_text.sample(model, openings, endings, randoms, order.length, self._report)
         del model
         device.give_back_memory()
-        return Drawn("self", found, kinds=tuple(kinds) if any(kinds) else ())
+        return Drawn("self", found, kinds=tuple(kinds))
 
     def _known(self, opening: list[int]) -> list[int]:
         self._checked(Corpus("The chat template", np.array([opening])))

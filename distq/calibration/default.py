@@ -1,4 +1,4 @@
-"""The public datasets that a chat model is calibrated on when no `--data` is given."""
+"""The public datasets that a model is calibrated on when no `--data` is given."""
 
 from distq.settings.data import Source
 
@@ -14,3 +14,4 @@ MIX = {
     "languages": Source("hf:CohereLabs/aya_dataset", 2, config="default"),  # Apache-2.0
     "tools": Source("self", 1),
 }
+OF_CHATS = ("chat", "tools")  # which a model without a template never meets

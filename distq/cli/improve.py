@@ -30,7 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     job.trust_remote_code()
 
     data = Flags(parser, ImproveSettings, "text")
-    add_data_flags(data, "a mix for a chat model, or else wikitext")
+    add_data_flags(data, "a mix of prose, code and other kinds")
     data.value("sequence_length", int, "N", "tokens a window (default: 512)")
     data.value("batch_size", int, "N", "windows a step")
     data.value("seed", int, "N", "decides the text")

@@ -70,7 +70,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     stored.value("sizes", str, "LIST", "several of any kind, as in 4bit,3.5bpw,14GB,fit24GB,mxfp4")
     stored.value("dtype", str, "TYPE", "bfloat16, float16 or float32 (default: the source's)")
 
-    about = _SOURCES.format("a mix for a chat model, or else wikitext")
+    about = _SOURCES.format("a mix of prose, code and other kinds")
     data = Flags(parser, QuantizeSettings, "calibration", f"--data takes {about}")
     _add_text_field(data)
     data.value(

@@ -12,10 +12,11 @@ from distq.sources.tokenizer import Tokenizer
 
 _REMEDY = "Repair it, or give --data a file."
 _SHARE_OF_FILES = 0.4  # of the code
+_WITHOUT_A_TEMPLATE = {"prose": 3, "code": 1}
 
 
 class Openings:
-    """A chat model is given tasks of several kinds. Any other starts from a random word."""
+    """A chat model is given tasks of several kinds. Any other continues a word, or a file."""
 
     def __init__(self, tokenizer: Tokenizer, bos: int | None) -> None:
         self._tokenizer, self._bos = tokenizer, [] if bos is None else [bos]
@@ -23,26 +24,27 @@ class Openings:
             resources.files(__package__).joinpath("topics.toml").read_text("utf-8")
         )
         self.shares: dict[str, int] = (
-            self._topics["shares"] if tokenizer.has_chat_template else {"": 1}
+            self._topics["shares"] if tokenizer.has_chat_template else _WITHOUT_A_TEMPLATE
         )
 
     def of(self, kind: str, longest: int, random: np.random.Generator) -> Iterator[list[int]]:
         """Endless, for one window. Only its first has a BOS."""
         first = self._one(kind, longest, random)
         yield first if first[: len(self._bos)] == self._bos else self._bos + first
-        while kind:
+        while True:
             tokens = self._one(kind, longest, random)
             yield tokens[len(self._bos) :] if tokens[: len(self._bos)] == self._bos else tokens
 
     def _one(self, kind: str, longest: int, random: np.random.Generator) -> list[int]:
-        tokenizer = self._tokenizer
-        if not kind:
+        tokenizer, chats = self._tokenizer, self._tokenizer.has_chat_template
+        if kind == "code" and not (chats and random.random() >= _SHARE_OF_FILES):
+            kind = "files"
+        elif not chats:
             # Early ids are the commoner tokens in most vocabularies.
             ordinary = sorted(
                 set(range(tokenizer.vocab_size // 4)) - set(tokenizer.all_special_ids)
             )
             return [*self._bos, int(random.choice(ordinary))]
-        kind = "files" if kind == "code" and random.random() < _SHARE_OF_FILES else kind
         text = self._filled(str(random.choice(self._topics["asks"][kind])), random)
         if kind in ("prose", "files"):
             return list(tokenizer.encode(text, add_special_tokens=False))[:longest]

@@ -87,7 +87,7 @@ def sample(
     length: int,
     report: Listener,
 ) -> np.ndarray:
-    """(windows, length). In each, a new opening follows an ending, for as long as it has any."""
+    """(windows, length). In each, a new opening follows an ending."""
     needed = batches.bytes_of_a_row(model, length)
     if not (rows := batches.rows_at_once(needed)):
         raise _no_room("Beside the model, sampling one window", needed)
@@ -126,5 +126,5 @@ def _columns(
             mass = np.exp(logits[i, likely] - peaks[i]).cumsum(dtype=np.float64)
             column[i] = int(likely[np.searchsorted(mass, randoms[i].random() * mass[-1])])
             if column[i] in endings:
-                row.extend(next(openings[i], ()))
+                row.extend(next(openings[i]))
         yield column

@@ -1,5 +1,6 @@
 import gc
 import json
+from collections import Counter
 
 import mlx.core as mx
 import pytest
@@ -8,6 +9,7 @@ from distq.backend import device
 from distq.calibration import corpus, hub, wikitext
 from distq.calibration.corpus import Reader
 from distq.events import Notice
+from distq.generate.openings import Openings
 from distq.settings.data import DataSettings, Source
 from distq.sources.locating import locate
 from tests import tiny
@@ -38,7 +40,19 @@ def test_offline_a_chat_model_writes_every_kind_through_its_template(chat, monke
         )
 
 
-def test_online_the_sets_are_streamed_and_one_that_fails_is_written(chat, monkeypatch, tmp_path):
+def test_offline_a_base_model_writes_code_too(llama, monkeypatch):
+    monkeypatch.setattr(hub, "obstacle", lambda *_: "offline")
+    found, tokenizer, _ = drawn(llama)
+    assert Counter(found.kinds) == {"prose": 12, "code": 4}
+    files = Openings(tokenizer, 0)._topics["asks"]["files"]
+    for kind, window in zip(found.kinds, found.windows, strict=True):
+        text = tokenizer.decode(window[1:].tolist())
+        assert any(text.startswith(file[:8]) for file in files) == (kind == "code")
+
+
+@pytest.fixture
+def online(monkeypatch, tmp_path):
+    """All of the mix's sets can be read, but for that of languages."""
     turns = [
         {"role": "user", "content": "ask"},
         {"role": "assistant", "content": tiny.prose(60, 1)},
@@ -54,6 +68,16 @@ def test_online_the_sets_are_streamed_and_one_that_fails_is_written(chat, monkey
         hub, "obstacle", lambda name, *_: "no such set" if name == "lab/gone" else None
     )
     monkeypatch.setattr(wikitext, "read_split", lambda _: tiny.prose(2000, 2))
+
+
+def test_online_a_base_model_gets_the_kinds_that_need_no_template(llama, online):
+    found, tokenizer, notices = drawn(llama, count=13)
+    assert Counter(found.kinds) == {"prose": 5, "code": 3, "reasoning": 3, "languages": 2}
+    assert "user: ask" in tokenizer.decode(found.windows[found.kinds.index("code")].tolist())
+    assert "writes the languages text itself" in notices
+
+
+def test_online_the_sets_are_streamed_and_one_that_fails_is_written(chat, online, monkeypatch):
     found, tokenizer, notices = drawn(chat)
     assert set(found.kinds) == KINDS and "writes the languages text itself" in notices
     assert "[user]ask" in tokenizer.decode(found.windows[found.kinds.index("chat")].tolist())

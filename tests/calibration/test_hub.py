@@ -87,7 +87,7 @@ def test_a_hub_that_never_answers_is_not_waited_for(reader, monkeypatch):
 def test_the_default_data_falls_back_and_says_so(distq, llama, tmp_path):
     job = (a for a in tiny.job(llama, tmp_path / "out", "x") if a not in ("--data", "x"))
     status, out, err = distq(*job, "--json")
-    assert (status, "WikiText cannot be reached" in err) == (0, True)
+    assert (status, "datasets cannot be reached" in err) == (0, True)
     assert json.loads(out)["calibration"]["name"] == "self"
 
 

@@ -241,7 +241,7 @@ def test_admm_beats_gptq(monkeypatch, widest_band):
 def test_admm_beats_the_revisions_that_it_replaces_whatever_the_curvature(
     correlation, two_sided, steps
 ):
-    """A wide layer's G and H are nearly diagonal, and in others a few directions are most of them."""
+    """A wide layer's G and H are nearly diagonal. In others, a few directions dominate."""
     random = np.random.default_rng(0)
 
     def curvature(size):
