@@ -113,8 +113,7 @@ class Pass:
         windows = np.concatenate([fitted.windows, judge.windows])
         corpus = Corpus(fitted.name, windows, turns=judge.held_out.turns)
         settings = replace(self.settings, num_samples=len(fitted.windows))
-        settings = text.with_annealing(settings, source)
-        settings, pace = text.with_steps(settings, by_the_clock=True), Pace(self.deadline)
+        settings, pace = text.with_steps(settings, source, by_the_clock=True), Pace(self.deadline)
         plan = self._planned(settings, corpus)
         report(
             Info(

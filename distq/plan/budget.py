@@ -55,8 +55,9 @@ def affordable(
     counts = [first.num_samples] if first.num_samples else range(1, most + 1)
 
     def seconds(preset: str, count: int) -> float:
-        asked = text.with_annealing(replace(first, preset=preset, num_samples=count), source)
-        settings, fullest = text.with_steps(asked), text.with_steps(asked, by_the_clock=True)
+        asked = replace(first, preset=preset, num_samples=count)
+        settings = text.with_steps(asked, source)
+        fullest = text.with_steps(asked, source, by_the_clock=True)
         work, most = (planning.work_of(s, source, guess, len(sizes)) for s in (settings, fullest))
         if sharing.spare_on(measured[0], most) < 0:
             return math.inf
@@ -95,11 +96,11 @@ def followed(
     settled = replace(settings, **open_)
     if "distill_steps" in recipe:  # up to version 2 of the journal, a recipe used all of the time
         return replace(settled, time=None)
-    settled = text.with_annealing(settled, source)
+    settled = text.with_steps(settled, source, by_the_clock=True)
     chosen = [*recipe, *["anneal_steps"] * (settled.anneal_steps != settings.anneal_steps)]
     flags = " ".join(f"{flag(name)} {getattr(settled, name)}" for name in chosen)
     report(Info(f"Of --time {settings.time}, training gets what is left by a pass with: {flags}"))
-    return text.with_steps(settled, by_the_clock=True)
+    return settled
 
 
 def for_training(settings: QuantizeSettings, plan: Plan, spent: float) -> dict[str, Any] | None:

@@ -38,11 +38,15 @@ def resolved(settings: QuantizeSettings, source: TracedModel) -> QuantizeSetting
     if settings.time is not None:
         return settings
     windows = settings.num_samples or windows_for(settings, source)
-    return with_steps(replace(settings, num_samples=windows))
+    return with_steps(replace(settings, num_samples=windows), source)
 
 
-def with_steps(settings: QuantizeSettings, by_the_clock: bool = False) -> QuantizeSettings:
-    """With the gradient steps that suit its windows, or the most that the clock may allow."""
+def with_steps(
+    settings: QuantizeSettings, source: TracedModel, by_the_clock: bool = False
+) -> QuantizeSettings:
+    """With the steps that suit its windows, or the most gradient steps that the clock may allow."""
+    if settings.time is not None:
+        settings = _with_annealing(settings, source)
     if not chooses_steps(settings):
         return settings
     passes = _MOST_PASSES if by_the_clock else _PASSES[settings.preset]
@@ -50,8 +54,8 @@ def with_steps(settings: QuantizeSettings, by_the_clock: bool = False) -> Quanti
     return replace(settings, tesseraq_steps=max(settings.recipe.tesseraq_steps, steps))
 
 
-def with_annealing(settings: QuantizeSettings, source: TracedModel) -> QuantizeSettings:
-    """For --time: ADMM's steps grow with the text, so that it keeps its share of the pass."""
+def _with_annealing(settings: QuantizeSettings, source: TracedModel) -> QuantizeSettings:
+    """ADMM's steps grow with the text, so that it keeps its share of the pass."""
     usual = settings.recipe.anneal_steps
     grown = usual * (settings.num_samples or 0) // windows_for(settings, source)
     if settings.anneal_steps is not None or grown <= usual:
