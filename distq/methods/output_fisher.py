@@ -16,7 +16,7 @@ from distq.methods.cholesky import diagonal, flipped, reorder
 from distq.methods.grid import Rounded
 
 _GREATEST_TILE = 1024
-_GREATEST_TRUST = 0.85
+_GREATEST_TRUST, _TEMPERING = 0.85, 0.7
 
 
 def tile_size(rows: int) -> int:
@@ -25,9 +25,10 @@ def tile_size(rows: int) -> int:
 
 def tile_products(gradients: mx.array) -> mx.array:
     """One window's share of G. gradients: (tokens, rows)."""
-    # A few tokens have huge gradients. Tempering them keeps the estimate from resting on those.
+    # A few tokens have huge gradients: at `v_proj`, the first has more than all others together.
+    # Tempering them keeps the estimate from resting on those.
     sizes = mx.square(gradients).sum(-1, keepdims=True) + 1e-30
-    tempered = gradients * mx.rsqrt(mx.sqrt(mx.sqrt(sizes)))
+    tempered = gradients * sizes ** (-_TEMPERING / 2)
     tiles = _tiled(tempered, tile_size(gradients.shape[1]))
     return tiles.swapaxes(1, 2) @ tiles
 

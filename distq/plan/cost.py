@@ -100,7 +100,7 @@ def before_blocks(work: Work) -> Stages:
         pricing = work.allocates * sum(one.layers for one in block) * _PRICING
         survey += count * (each + pricing + Cost(passes=40 * fishers, summed=12 * fishers))
     if work.calibrates_head and work.is_tied and not work.surveyed:
-        survey = min(work.train, surveyed_windows(work.length)) * _whole(work, work.together)
+        survey = surveyed_windows(work.train, work.length) * _whole(work, work.together)
     return {"embeddings": tables, "survey": survey, "basis": _basis(work)}
 
 

@@ -10,13 +10,16 @@ from distq.settings import QuantizeSettings, Recipe
 from distq.tracing.network import Network
 from distq.tracing.window import Peaks
 
-_SURVEYED_TOKENS, _LEAST_SURVEYED_WINDOWS = 8192, 8
+_LEAST_SURVEYED_WINDOWS, _LEAST_SURVEYED_TOKENS = 8, 2**13
+_MOST_SURVEYED_TOKENS = 2**14  # they wait on disk at every block
 _TOKENS_IN_A_BATCH = 2048
 _COARSE_BITS = 5.2  # 4-bit codes, with their scales and biases
 
 
-def surveyed_windows(length: int) -> int:
-    return max(_LEAST_SURVEYED_WINDOWS, _SURVEYED_TOKENS // length)
+def surveyed_windows(train: int, length: int) -> int:
+    """An eighth of the calibration windows, within bounds."""
+    least = max(_LEAST_SURVEYED_WINDOWS, _LEAST_SURVEYED_TOKENS // length)
+    return min(train, max(least, min(train // 8, _MOST_SURVEYED_TOKENS // length)))
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Work:
     def surveyed(self) -> int:
         """Windows that go through the source and back."""
         wanted = self.recipe.sensitivity or self.allocates
-        return min(self.train, surveyed_windows(self.length)) * wanted
+        return surveyed_windows(self.train, self.length) * wanted
 
     @property
     def takes_gradients(self) -> bool:

@@ -54,7 +54,8 @@ def fishers(output: Output, index: int, cluster: Cluster) -> Weights:
 
 def forwards(source: TracedModel, start: Stream, plan: Plan, report: Listener) -> Iterator[Stream]:
     """The surveyed windows' stream before each block, and last of all before the head."""
-    stream = start.only(plan.train[: surveyed_windows(start.length)]).with_outer(start.outer)
+    windows = plan.train[: surveyed_windows(len(plan.train), start.length)]
+    stream = start.only(windows).with_outer(start.outer)
     for index in range(source.network.depth):
         yield stream
         with timed("survey"):
@@ -198,7 +199,7 @@ def _prices(
 ) -> dict[Precision, float]:
     """The expected KL at each precision. Empty for a layer that did not run."""
     plan, copies = context.plan, 1
-    tokens = len(plan.train[: surveyed_windows(plan.work.length)]) * plan.work.length
+    tokens = surveyed_windows(len(plan.train), plan.work.length) * plan.work.length
     if isinstance(weight, Experts):
         sampled = range(0, weight.shape[0], max(1, weight.shape[0] // _SAMPLED_EXPERTS))
         matrices = [weight.matrices(range(e, e + 1))[0] for e in sampled]

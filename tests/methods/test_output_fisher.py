@@ -37,6 +37,13 @@ def test_correlations_that_are_noise_are_dropped():
     assert mx.abs(fisher - mx.diag(mx.diag(fisher))).max() < 0.03
 
 
+def test_the_first_tokens_huge_gradient_does_not_decide_the_fisher():
+    pulls = mx.random.normal((8, 256, 64), key=mx.random.key(0))
+    pulls[:, 0] = 100
+    fisher = fisher_of(pulls.swapaxes(0, 1).flatten(0, 1))[0]
+    assert mx.abs(fisher - mx.diag(mx.diag(fisher))).mean() < 0.1
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_allocation_stays_within_the_budget_and_near_the_optimum(seed):
     random = np.random.default_rng(seed)
