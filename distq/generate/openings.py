@@ -37,7 +37,7 @@ class Openings:
 
     def _one(self, kind: str, longest: int, random: np.random.Generator) -> list[int]:
         tokenizer, chats = self._tokenizer, self._tokenizer.has_chat_template
-        if kind == "code" and not (chats and random.random() >= _SHARE_OF_FILES):
+        if kind == "code" and (not chats or random.random() < _SHARE_OF_FILES):
             kind = "files"
         elif not chats:
             # Early ids are the commoner tokens in most vocabularies.
