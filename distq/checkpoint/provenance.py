@@ -13,7 +13,7 @@ from distq.errors import DistqError
 from distq.events import finite
 from distq.sources.adapter import read_adapter
 from distq.sources.folder import LOCAL, ModelFolder
-from distq.sources.identity import folder_digest, identity, sha256_of
+from distq.sources.identity import folder_digest, sha256_of
 
 FILE_NAME = "distq.json"
 FORMAT_VERSION = 4
@@ -54,12 +54,17 @@ class Provenance:
     format_version: int = FORMAT_VERSION
 
     def was_made_from(self, source: ModelFolder) -> bool:
-        """Whatever adapter it has. The hub's cache names a revision's folder by its commit."""
+        """Whatever adapter it has. The hub's cache names a revision's folder by its commit.
+
+        A folder and a model on the hub are compared by their contents, which fetches the weights.
+        """
         if source.path.name == self.revision:
             return True
-        if self.source_digest and not source.revision:
-            return folder_digest(source) == self.source_digest
-        return identity(source)["model"] == str(self.job["model"])
+        if source.revision and self.revision:
+            return False
+        source.fetch_weights()
+        digest = self.source_digest or str(self.job["model"]).removeprefix("revision ")
+        return folder_digest(source) == digest
 
     def with_adapter(self, source: ModelFolder) -> ModelFolder:
         """What the job quantized, if `source` is the model that it read."""

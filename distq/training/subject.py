@@ -56,7 +56,8 @@ def find(settings: ImproveSettings, report: Listener) -> Subject:
     assert source is not None
     if source.path == given.path:
         raise UsageError("--source is the checkpoint itself. Give the model that it was made from.")
-    if record and not record.was_made_from(source):
+    would_download = record and source.revision and not record.revision
+    if record and not (settings.dry_run and would_download) and not record.was_made_from(source):
         raise UsageError(
             f"{source.name} is not the model that {settings.checkpoint} was made from, "
             f"{record.source}, or has changed since. Give --source that model, as it was."
