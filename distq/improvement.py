@@ -93,7 +93,7 @@ def _round_again(job: Training, until: Until, began: float) -> bool:
     if left <= 0 or (chosen := rerounding.Pass.within(job, left)) is None:
         return False
     best = job.with_trainer(lambda _, one: one.scores(judge.windows, one.reference(judge.windows)))
-    course = earlier or Course(job.pace).checked(judge.quality(best).kl, kept=True)
+    course = earlier or Course(job.pace).checked(judge.quality(best), kept=True)
     if course.has_nothing_to_gain:
         return False
     job.report(Info(judge.opening(course)))
@@ -106,8 +106,8 @@ def _round_again(job: Training, until: Until, began: float) -> bool:
         job.report(event)
 
     rounded = chosen.run(judge, counting)
-    kept = judge.is_better(rounded.scores, best)
-    outcome = chosen.noted(kept)
+    against = judge.objection(rounded.scores, best, course)
+    outcome = chosen.noted(kept := not against)
     job = replace(job, record=replace(job.record, training=job.record.training | outcome))
     if kept:
         cluster.lead(job.journal.drop_weights)  # those go with the old codes
@@ -115,7 +115,7 @@ def _round_again(job: Training, until: Until, began: float) -> bool:
     else:
         cluster.lead(lambda: result.amend(job.workspace.output, outcome))
     pace, course = job.pace if kept else course.pace, replace(course, seconds=clock.seconds)
-    given = rounded.scores, kept, course, rounded.arrays(), rounded.text.marks()
+    given = rounded.scores, against, course, rounded.arrays(), rounded.text.marks()
     course = replace(judge, job=job).checked(*given)
     job.journal.note(replace(course, pace=pace, seconds=clock.seconds))
     cluster.lead(rounded.discard)
@@ -128,7 +128,7 @@ def _loop(job: Training, trainer: Trainer, until: Until, began: float) -> Improv
     reference, clock = trainer.reference(judge.windows), _clock(job, until, began, earlier)
     with clock.timing("check"):
         best = trainer.scores(judge.windows, reference)
-    course = earlier or Course(job.pace).checked(judge.quality(best).kl, kept=True)
+    course = earlier or Course(job.pace).checked(judge.quality(best), kept=True)
     journal.restore(trainer.student, trainer.line.runs, course)
     job.report(Info(judge.opening(course)))
 
@@ -136,10 +136,11 @@ def _loop(job: Training, trainer: Trainer, until: Until, began: float) -> Improv
         if cluster.lead(lambda: clock.check_is_due(course)):  # noqa: B023
             with clock.timing("check"):
                 scores = trainer.scores(judge.windows, reference)
-                kept, lot = judge.is_better(scores, best), journal.text(f"lot-{course.lots % 2}")
+                against = judge.objection(scores, best, course)
+                lot = journal.text(f"lot-{course.lots % 2}")
                 arrays = journal.stored(trainer.line.runs[-1].stop, course)
-                course = judge.checked(scores, kept, course, arrays, lot[1] if lot else "")
-                best = scores if kept else best
+                course = judge.checked(scores, against, course, arrays, lot[1] if lot else "")
+                best = best if against else scores
             journal.note(course := replace(course, seconds=clock.seconds))
         else:
             course = _round(job, trainer, judge, course, clock)

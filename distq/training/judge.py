@@ -14,7 +14,7 @@ from distq.events import Info
 from distq.methods.weights import Weights
 from distq.sources.locating import locate
 from distq.training import result
-from distq.training.course import Course, is_better
+from distq.training.course import Course, objection
 from distq.training.preparation import Training
 from distq.training.result import Improved
 
@@ -57,22 +57,33 @@ class Judge:
             f"tokens, which took {start} to {course.best.kl:.4f}."
         )
 
-    def is_better(self, scores: Scores, best: Scores) -> bool:
-        return is_better(scores, best, len(self.held_out.windows), self.kinds, self.held_out.turns)
+    def objection(self, scores: Scores, best: Scores, course: Course) -> str | None:
+        """Why these scores are not to replace the best, if there is a reason."""
+        given = len(self.held_out.windows), self.kinds, course.untrained.kl_by_text
+        return objection(scores, best, *given, self.held_out.turns)
 
     def checked(
-        self, scores: Scores, kept: bool, course: Course, arrays: Iterable[Weights], marks: str
+        self,
+        scores: Scores,
+        against: str | None,
+        course: Course,
+        arrays: Iterable[Weights],
+        marks: str,
     ) -> Course:
-        """arrays: those that were scored, for rank 0 to read. marks: of the text they have seen."""
-        job, course = self.job, course.checked(kl := self.quality(scores).kl, kept)
-        if kept:
+        """against: the `objection`. arrays: those that were scored, for rank 0 to read.
+
+        marks: of the text that they have seen.
+        """
+        job, course = self.job, course.checked(self.quality(scores), kept=not against)
+        if not against:
             job.journal.cluster.lead(lambda: self._keep(scores, course, arrays, marks))
+        kl = course.curve[-1].kl
         share = np.nan_to_num(kl / max(course.curve[0].kl, 1e-12), nan=2, posinf=2)
         job.report(
             Info(
                 f"{wording.duration(course.seconds):>8} {course.tokens:>11,} tokens  held-out KL "
                 f"{kl:.4f} {'#' * round(_BAR * min(share, 1.25)):<{_BAR}} "
-                f"{'kept' if kept else 'not kept'}"
+                f"{f'not kept: {against}' if against else 'kept'}"
             )
         )
         return course

@@ -17,7 +17,7 @@ from distq.generate.self_text import NoRoom
 from distq.settings.data import DataSettings
 
 _OWN = DataSettings(data="self")
-_HELD_OUT, _SECOND_KIND, _OWN_SHARE = 12, 4, 1 / 8  # windows, and a share of them
+_HELD_OUT, _SECOND_KIND, _OWN_SHARE = 12, 1 / 3, 1 / 8  # windows, and two shares
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Text:
         assert self.reader is not None
         if len(set(held_out.kinds)) > 1:
             return Corpus("", held_out.windows[:0])
-        own = None if held_out.name == "self" else self._drawn(_OWN, _SECOND_KIND, 1, "")
+        count = round(_SECOND_KIND * max(held_out.identity().tokens / self.length, _HELD_OUT))
+        own = None if held_out.name == "self" else self._drawn(_OWN, count, 1, "")
         return replace(own, kinds=()) if own else self.reader.built_in(self.length, in_full=True)
 
     def lot(self, number: int, count: int, held_out: str, trained: str) -> Corpus:

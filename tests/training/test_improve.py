@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 import distq as api
 from distq.checkpoint import places
 from distq.checkpoint.provenance import Provenance
+from distq.evaluate.quality import Quality
 from distq.methods import distillation
 from distq.sources.headers import read_header
 from distq.sources.identity import identity
@@ -80,26 +82,49 @@ def test_steps_that_do_harm_are_never_kept_and_training_says_why_it_ends(
     assert (out / "model.safetensors").read_bytes() == before
 
 
-def test_a_gain_must_exceed_its_noise_and_cost_no_kind_of_text():
+def objection_to(change, ceilings):
+    """To weights that change the KL of six windows of prose and two of code, with noise."""
+
     def scores(kl):
         return course.Scores([np.rec.fromarrays([row], names="kl") for row in kl], True)
 
-    draws, kinds = np.random.default_rng(0), ["prose"] * 6 + ["code"] * 2
-    old, noise = np.ones((8, 256)), draws.normal(0, 0.3, (8, 256))
-    noise -= noise.mean(1, keepdims=True)
-    costly = np.array([-0.2] * 6 + [0.01] * 2)[:, None]
-    found = [
-        course.is_better(scores(old + noise + change), scores(old), 6, kinds)
-        for change in (-0.1, -0.002, costly, np.nan)
-    ]
-    assert found == [True, False, False, False]
+    old, noise = np.ones((8, 256)), np.random.default_rng(0).normal(0, 0.3, (8, 256))
+    new = old + noise - noise.mean(1, keepdims=True) + np.reshape(change, (-1, 1))
+    return course.objection(scores(new), scores(old), 6, ["prose"] * 6 + ["code"] * 2, ceilings)
+
+
+def test_a_gain_must_exceed_its_noise_and_cost_no_kind_of_text():
+    costly = [-0.2] * 6 + [0.01] * 2
+    found = [objection_to(one, {"prose": 1, "code": 1}) for one in (-0.1, -0.002, costly, np.nan)]
+    noisy, worse = "the gain is within its noise", "KL on code has risen by 1.0%"
+    assert found == [None, noisy, worse, "no gain"]
+
+
+def test_a_kinds_lucky_score_does_not_bar_later_gains():
+    before_training = {"prose": 1.5, "code": 1.5}
+    assert objection_to([-0.2] * 6 + [0.01] * 2, before_training) is None
+    assert "on code" in objection_to([-0.2] * 6 + [0.1] * 2, before_training)
+    assert "on code" in objection_to([-0.2] * 6 + [0.01] * 2, {})  # as an older journal has it
+
+
+def checked(made, kl, kept):
+    return made.checked(Quality(1, 1, kl, 1, 1, "good"), kept)
+
+
+def test_no_kind_may_end_above_where_the_last_pass_left_it():
+    def trained(made, kl):
+        return checked(made.after(100, np.zeros((1, 8)), 0), kl, True)
+
+    made = trained(checked(Course(1), 0.9, True), 0.8)
+    assert made.untrained.kl == 0.9
+    assert trained(checked(replace(made, lost=made.tokens), 0.3, True), 0.2).untrained.kl == 0.3
 
 
 def test_training_goes_on_while_it_gains_and_not_where_nothing_was_lost():
     def after(*kls):
-        made = Course(1).checked(kls[0], True)
+        made = checked(Course(1), kls[0], True)
         for kl in kls[1:]:
-            made = made.after(100, np.zeros((1, 1)), 0).checked(kl, kl < made.best.kl)
+            made = checked(made.after(100, np.zeros((1, 1)), 0), kl, kl < made.best.kl)
         return made.stall()
 
     assert after(0.5, 0.45, 0.44, 0.43, 0.42, 0.41) is None
@@ -148,6 +173,23 @@ def test_a_copy_of_a_hub_source_is_that_source_and_a_light_fine_tune_is_not(
     asked = "improve", made, "--time", "1m", "--dry-run", "--source"
     assert distq(*asked, llama)[0] == 0
     assert "is not the model that" in " ".join(distq(*asked, tuned)[2].split())
+
+
+def test_a_folders_copy_on_the_hub_is_that_source_and_a_light_fine_tune_is_not(
+    distq, stand_in, llama, text_file, tmp_path
+):
+    tuned = shutil.copytree(llama, tmp_path / "tuned")
+    weights = {name: array * 1.01 for name, array in arrays(llama).items()}
+    mx.save_safetensors(str(tuned / "model.safetensors"), weights)
+    for name, folder in (("some/model", llama), ("some/tuned", tuned)):
+        stand_in.repositories[name] = {"private": False, "files": tiny.contents(folder)}
+    made = tmp_path / "made"
+    assert distq(*tiny.job(llama, made, text_file), "--preset", "nearest")[0] == 0
+    assert "is not the model that" in " ".join(
+        distq(*job("some/tuned", made, text_file, 4))[2].split()
+    )
+    status, _, err = distq(*job("some/model", made, text_file, 4))
+    assert status == 0, err
 
 
 def test_a_little_text_is_taken_again_beside_the_sources_own(distq, converted, tmp_path):
