@@ -19,9 +19,11 @@ from distq.sources.locating import locate
 from tests import ranks, tiny
 
 RANKS_SCRIPT = """
-import os, sys
+import os, signal, sys
 import distq
 
+# As for a background job, whose modules Python then tears down in another order.
+signal.signal(signal.SIGINT, signal.SIG_IGN)
 model, out, data = sys.argv[1:]
 loaded = distq.load(model)
 
