@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-import weakref
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -35,9 +35,8 @@ class Generation:
 
     def __init__(self, chunks: Chunks, watch: Watch, seed: int | None = None) -> None:
         self._draw = functools.partial(worker.draw, chunks)
+        self._close = functools.partial(worker.close, chunks)
         self._watch, self.seed = watch, seed
-        # Unlike __del__, this never runs while Python tears its modules down.
-        weakref.finalize(self, worker.submit, functools.partial(worker.close, chunks))
 
     def cancel(self) -> None:
         """From any thread. The next chunk is the last, unless one was already being made."""
@@ -68,6 +67,12 @@ class Generation:
         if chunk is None:
             raise StopAsyncIteration
         return chunk
+
+    _is_finalizing = staticmethod(sys.is_finalizing)  # by then a module's names may be gone
+
+    def __del__(self) -> None:
+        if not self._is_finalizing():
+            worker.submit(self._close)
 
 
 @dataclass(frozen=True, kw_only=True)
