@@ -53,24 +53,25 @@ class Provenance:
     calibration_marks: str = ""
     format_version: int = FORMAT_VERSION
 
-    def was_made_from(self, source: ModelFolder) -> bool:
+    def was_made_from(self, source: ModelFolder, downloads: bool = True) -> bool:
         """Whatever adapter it has. The hub's cache names a revision's folder by its commit.
 
-        A folder and a model on the hub are compared by their contents, which fetches the weights.
+        A folder and a model on the hub are compared by their contents. Without `downloads`, the
+        hub's is then taken on trust.
         """
         if source.path.name == self.revision:
             return True
-        if source.revision and self.revision:
-            return False
+        if source.revision and (self.revision or not downloads):
+            return not self.revision
         source.fetch_weights()
         digest = self.source_digest or str(self.job["model"]).removeprefix("revision ")
         return folder_digest(source) == digest
 
-    def with_adapter(self, source: ModelFolder) -> ModelFolder:
+    def with_adapter(self, source: ModelFolder, downloads: bool = True) -> ModelFolder:
         """What the job quantized, if `source` is the model that it read."""
         if self.adapter is None or source.adapter:
             return source
-        if not self.was_made_from(source):
+        if not self.was_made_from(source, downloads):
             remark = (
                 f"The checkpoint has an adapter merged in, and {source.name} is not the very "
                 "model that it was merged into. It is compared as it is, without the adapter."

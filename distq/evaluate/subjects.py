@@ -38,7 +38,8 @@ class Subjects:
         return self.source or self.checkpoints[0].folder
 
 
-def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
+def find_subjects(settings: VerifySettings, report: Listener, downloads: bool = True) -> Subjects:
+    """downloads: the source's weights, if only they can show that it is the right one."""
     checkpoints, records = [], {}
     for name in (name for name in settings.names if name not in settings.ggufs):
         folder = locate(name)
@@ -49,7 +50,7 @@ def find_subjects(settings: VerifySettings, report: Listener) -> Subjects:
         checkpoints.append(Subject(name, folder, blocks, basis))
     source = None if settings.no_source else _source(settings, records, report)
     if source is not None and records:
-        source = _as_quantized(source, records, report)
+        source = _as_quantized(source, records, report, downloads)
     subjects, trusted = Subjects(checkpoints, source, ""), settings.trust_remote_code
     _check_comparable(subjects, trusted)
     for name in settings.ggufs:
@@ -107,7 +108,7 @@ def _source(
 
 
 def _as_quantized(
-    source: ModelFolder, records: dict[str, Provenance], report: Listener
+    source: ModelFolder, records: dict[str, Provenance], report: Listener, downloads: bool
 ) -> ModelFolder:
     """The source, with any adapter that the checkpoints were merged with."""
     by_adapter = {record.job.get("adapter_path"): name for name, record in records.items()}
@@ -117,7 +118,7 @@ def _as_quantized(
             f"{one} and {others[0]} do not have the same adapter merged in, so no source fits "
             "both. Verify them one at a time, or pass --no-source."
         )
-    source = records[one].with_adapter(source)
+    source = records[one].with_adapter(source, downloads)
     for remark in source.remarks:
         report(Notice(remark))
     return source

@@ -51,13 +51,12 @@ def find(settings: ImproveSettings, report: Listener) -> Subject:
         raise UsageError(f"{settings.checkpoint} does not record its source. Pass --source MODEL.")
     shared = ("checkpoint", "source", "revision", "data", "text_field", "trust_remote_code")
     asked = VerifySettings(**{name: getattr(settings, name) for name in shared})
-    found = find_subjects(asked, report)
+    found = find_subjects(asked, report, downloads := not settings.dry_run)
     source = found.source
     assert source is not None
     if source.path == given.path:
         raise UsageError("--source is the checkpoint itself. Give the model that it was made from.")
-    would_download = record and source.revision and not record.revision
-    if record and not (settings.dry_run and would_download) and not record.was_made_from(source):
+    if record and not record.was_made_from(source, downloads):
         raise UsageError(
             f"{source.name} is not the model that {settings.checkpoint} was made from, "
             f"{record.source}, or has changed since. Give --source that model, as it was."
