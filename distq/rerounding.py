@@ -135,7 +135,8 @@ class Pass:
 
     def _draw(self, judge: Judge) -> Entry:
         count, cluster = self.settings.num_samples or 0, self.source.cluster
-        lot = cluster.lead(lambda: self.job.text.lot(0, count, judge.marks, ""))
+        all_text = replace(self.job.text, calibrated="")  # new codes owe nothing to the last pass
+        lot = cluster.lead(lambda: all_text.lot(0, count, judge.marks, ""))
         recipe = {"preset": self.settings.preset, "num_samples": count}
         return Entry({"windows": mx.array(lot.windows[:count])}, lot.facts() | {"recipe": recipe})
 

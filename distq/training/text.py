@@ -47,9 +47,13 @@ class Text:
         return replace(own, kinds=()) if own else self.reader.built_in(self.length, in_full=True)
 
     def lot(self, number: int, count: int, held_out: str, trained: str) -> Corpus:
-        """About `count` windows, new ones as far as there are any. The strings are marks."""
-        seen = overlap.joined(self.calibrated, held_out, trained)
-        if main := self._drawn(self.data, count, 2 * number, seen):
+        """About `count` windows: new ones, or else those that only a pass has seen.
+
+        The strings are marks.
+        """
+        seen = overlap.joined(held_out, trained)
+        main = self._drawn(self.data, count, 2 * number, overlap.joined(self.calibrated, seen))
+        if main := main or self._drawn(self.data, count, 2 * number, seen):
             own = round(len(main.windows) * _OWN_SHARE) * (len(set(main.kinds)) < 2)
         else:
             self.report(Notice("The text is used up. It comes again, with more of the source's."))

@@ -14,18 +14,24 @@ import numpy as np
 import pytest
 
 import distq as api
+from distq.calibration import overlap
+from distq.calibration.corpus import Reader
 from distq.checkpoint import places
 from distq.checkpoint.provenance import Provenance
 from distq.evaluate.quality import Quality
+from distq.events import ignore
 from distq.methods import distillation
+from distq.settings.data import DataSettings
 from distq.sources.headers import read_header
 from distq.sources.identity import identity
 from distq.sources.locating import locate
 from distq.training import course
 from distq.training.course import Course
 from distq.training.student import Student
+from distq.training.text import Text
 from tests import ranks, tiny
 from tests.shapes import SHAPES
+from tests.sources.test_adapter import peft
 from tests.training.conftest import arrays, fresh_kl, job
 
 
@@ -190,6 +196,34 @@ def test_a_folders_copy_on_the_hub_is_that_source_and_a_light_fine_tune_is_not(
     )
     status, _, err = distq(*job("some/model", made, text_file, 4))
     assert status == 0, err
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_dry_run_downloads_no_weights_to_check_the_source(
+    distq, stand_in, llama, text_file, tmp_path, has_adapter
+):
+    stand_in.repositories["some/model"] = {"private": False, "files": tiny.contents(llama)}
+    flags = ["--preset", "nearest", *["--adapter-path", peft(tmp_path / "lora")] * has_adapter]
+    assert distq(*tiny.job(llama, tmp_path / "made", text_file), *flags)[0] == 0
+    status, _, err = distq(*job("some/model", tmp_path / "made", text_file, 4), "--dry-run")
+    assert (status, "without the adapter" in err) == (0, False), err
+    assert not list(locate("some/model").path.glob("*.safetensors"))
+
+
+def test_text_that_only_a_pass_has_seen_comes_after_new_text_and_before_any_repeat(llama, tmp_path):
+    (file := tmp_path / "text.txt").write_text(tiny.prose(3000, seed=0))
+    data, reader, events = (
+        DataSettings(data=str(file)),
+        Reader(locate(str(llama)), False, ignore),
+        [],
+    )
+    calibrated = reader.fresh(data, 8, 128, 0, "", False).marks()
+    text, trained, shares = Text(reader, data, 128, 0, calibrated, events.append), "", []
+    while not events:
+        lot = text.lot(len(shares), 64, "", trained)
+        shares.append(np.mean([overlap.Marks(calibrated).seen(one).mean() for one in lot.windows]))
+        trained = overlap.joined(trained, lot.marks())
+    assert shares[0] < 0.05 and max(shares[1:-1]) > 0.5, shares
 
 
 def test_a_little_text_is_taken_again_beside_the_sources_own(distq, converted, tmp_path):

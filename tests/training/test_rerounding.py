@@ -104,6 +104,14 @@ def test_a_default_checkpoint_is_rounded_again_only_on_far_more_text_of_its_kind
     assert (status, "a pass" in err) == (0, False), err
 
 
+def test_a_pass_takes_the_text_of_the_last_one_too(distq, llama, tmp_path):
+    (text := tmp_path / "text.txt").write_text(tiny.prose(600, seed=0))
+    assert distq(*tiny.job(llama, tmp_path / "given", text), "--num-samples", 6)[0] == 0
+    with tiny.interrupted_after("layout"):
+        status, _, err = distq(*job(llama, tmp_path / "given", text, 1))
+    assert (status, "text.txt: 1,024 tokens" in err) == (130, True), err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type",
