@@ -23,7 +23,7 @@ from distq.methods.rounding import (
     WEIGHTS_IN_A_SWEEP,
 )
 from distq.methods.tesseraq import HELD_OUT_CHECKS, SOFT_SHARES
-from distq.plan.work import BlockShape, SetShape, Work, surveyed_windows
+from distq.plan.work import BlockShape, SetShape, Work
 
 _OUTPUT_TILE = 768  # typical of an output Fisher
 _WAITING = 1.08  # each collective waits for whichever rank is slowest just then
@@ -100,7 +100,7 @@ def before_blocks(work: Work) -> Stages:
         pricing = work.allocates * sum(one.layers for one in block) * _PRICING
         survey += count * (each + pricing + Cost(passes=40 * fishers, summed=12 * fishers))
     if work.calibrates_head and work.is_tied and not work.surveyed:
-        survey = surveyed_windows(work.train, work.length) * _whole(work, work.together)
+        survey = work.sampled * _whole(work, work.together)
     return {"embeddings": tables, "survey": survey, "basis": _basis(work)}
 
 

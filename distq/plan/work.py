@@ -11,15 +11,9 @@ from distq.tracing.network import Network
 from distq.tracing.window import Peaks
 
 _LEAST_SURVEYED_WINDOWS, _LEAST_SURVEYED_TOKENS = 8, 2**13
-_MOST_SURVEYED_TOKENS = 2**14  # they wait on disk at every block
+_MOST_SURVEYED_TOKENS = 2**14  # they wait on disk at every block; twice as many under --time
 _TOKENS_IN_A_BATCH = 2048
 _COARSE_BITS = 5.2  # 4-bit codes, with their scales and biases
-
-
-def surveyed_windows(train: int, length: int) -> int:
-    """An eighth of the calibration windows, within bounds."""
-    least = max(_LEAST_SURVEYED_WINDOWS, _LEAST_SURVEYED_TOKENS // length)
-    return min(train, max(least, min(train // 8, _MOST_SURVEYED_TOKENS // length)))
 
 
 @dataclass(frozen=True)
@@ -72,6 +66,7 @@ class Work:
     group_size: int
     recipe: Recipe
     allocates: bool
+    is_timed: bool
     train: int
     held_out: int
     length: int
@@ -98,10 +93,16 @@ class Work:
         return self.train + self.held_out
 
     @property
+    def sampled(self) -> int:
+        """The windows of a survey: an eighth of those for calibration, within bounds."""
+        least = max(_LEAST_SURVEYED_WINDOWS, _LEAST_SURVEYED_TOKENS // self.length)
+        most = _MOST_SURVEYED_TOKENS * (1 + self.is_timed) // self.length
+        return min(self.train, max(least, min(self.train // 8, most)))
+
+    @property
     def surveyed(self) -> int:
         """Windows that go through the source and back."""
-        wanted = self.recipe.sensitivity or self.allocates
-        return surveyed_windows(self.train, self.length) * wanted
+        return self.sampled * (self.recipe.sensitivity or self.allocates)
 
     @property
     def takes_gradients(self) -> bool:
@@ -178,6 +179,7 @@ def describe(
         group_size=precisions.commonest.group_size,
         recipe=settings.recipe,
         allocates=bool(precisions.choices),
+        is_timed=settings.time is not None,
         train=train,
         held_out=settings.held_out_samples,
         length=length,

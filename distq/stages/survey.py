@@ -19,7 +19,6 @@ from distq.methods.cholesky import diagonal
 from distq.methods.weights import Weights, first_not_finite
 from distq.plan.planning import Plan
 from distq.plan.precisions import Costs
-from distq.plan.work import surveyed_windows
 from distq.run import resume
 from distq.run.journal import Entry
 from distq.run.output import Output
@@ -54,8 +53,7 @@ def fishers(output: Output, index: int, cluster: Cluster) -> Weights:
 
 def forwards(source: TracedModel, start: Stream, plan: Plan, report: Listener) -> Iterator[Stream]:
     """The surveyed windows' stream before each block, and last of all before the head."""
-    windows = plan.train[: surveyed_windows(len(plan.train), start.length)]
-    stream = start.only(windows).with_outer(start.outer)
+    stream = start.only(plan.train[: plan.work.sampled]).with_outer(start.outer)
     for index in range(source.network.depth):
         yield stream
         with timed("survey"):
@@ -199,7 +197,7 @@ def _prices(
 ) -> dict[Precision, float]:
     """The expected KL at each precision. Empty for a layer that did not run."""
     plan, copies = context.plan, 1
-    tokens = surveyed_windows(len(plan.train), plan.work.length) * plan.work.length
+    tokens = plan.work.sampled * plan.work.length
     if isinstance(weight, Experts):
         sampled = range(0, weight.shape[0], max(1, weight.shape[0] // _SAMPLED_EXPERTS))
         matrices = [weight.matrices(range(e, e + 1))[0] for e in sampled]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from distq import job as quantization
+from distq.plan.cost import STEPPING
 from distq.settings.checks import parse_duration, parse_size
 from distq.tracing import window
 from tests import tiny
@@ -56,6 +57,29 @@ def test_admm_takes_more_steps_where_the_time_buys_more_text(distq, tmp_path, fl
     job = ["--dry-run", "--plan-for", "m4-max:128GB", "--time", "24h", *flags]
     status, _, err = distq("quantize", "-m", tmp_path, *job)
     assert (status, dict(itertools.pairwise(recipe_in(err))).get("--anneal-steps")) == (0, steps)
+
+
+def stages_of(distq, folder, *flags):
+    """The planned seconds of Llama-3-8B on 1,024 windows."""
+    (folder / "config.json").write_text(json.dumps(SHAPES["Llama-3-8B"][1]))
+    job = ["--dry-run", "--json", "--plan-for", "m4-max:128GB", "--num-samples", 1024]
+    status, out, err = distq("quantize", "-m", folder, *job, *flags)
+    assert status == 0, err
+    return json.loads(out)["seconds_by_stage"]
+
+
+@pytest.mark.parametrize(
+    ("bits", "flags", "lengthened"),
+    [(3, [], False), (3, ["--distill-steps", 0], True), (4, [], True)],
+)
+def test_spare_time_goes_to_the_blocks_unless_training_gains_more(
+    distq, tmp_path, bits, flags, lengthened
+):
+    usual = stages_of(distq, tmp_path, "--bits", bits)
+    timed = stages_of(distq, tmp_path, "--bits", bits, "--time", "48h", *flags)
+    before, after = (sum(one.get(stage, 0) for stage in STEPPING) for one in (usual, timed))
+    assert after > 4 * before if lengthened else after == pytest.approx(before)
+    assert timed["survey"] > 1.5 * usual["survey"]
 
 
 def test_the_journal_keeps_the_recipe_and_its_flags_give_the_same_bytes(
