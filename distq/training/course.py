@@ -90,9 +90,12 @@ class Course:
         since = [point for point in self.curve if point.steps > reached.steps]
         if len(since) < _CHECKS_TO_WAIT or self.steps < max(2 * reached.steps, _STEPS_TO_WAIT):
             return None
+        *earlier, last = (point.kl for point in self.curve)
+        if last * (1 + _WORTHWHILE) < min(earlier):  # a gain that may yet outgrow its noise
+            return None
         return (
             f"more time has stopped paying: the last {self.tokens - reached.tokens:,} tokens took "
-            f"under {_WORTHWHILE:.0%} off the KL"
+            f"under {_WORTHWHILE:.0%} off the KL of the checkpoint"
         )
 
 

@@ -18,6 +18,7 @@ from distq.settings.data import DataSettings
 
 _OWN = DataSettings(data="self")
 _HELD_OUT, _SECOND_KIND, _OWN_SHARE = 12, 1 / 3, 1 / 8  # windows, and two shares
+_LEAST_LOT = 16  # scraps between earlier windows would each take a round, which reads the source
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,10 @@ class Text:
 
         The strings are marks.
         """
-        seen = overlap.joined(held_out, trained)
-        main = self._drawn(self.data, count, 2 * number, overlap.joined(self.calibrated, seen))
-        if main := main or self._drawn(self.data, count, 2 * number, seen):
+        seen, least = overlap.joined(held_out, trained), min(count, _LEAST_LOT) if trained else 1
+        avoided = overlap.joined(self.calibrated, seen), seen
+        drawn = (self._drawn(self.data, count, 2 * number, marks) for marks in avoided)
+        if main := next((one for one in drawn if one and len(one.windows) >= least), None):
             own = round(len(main.windows) * _OWN_SHARE) * (len(set(main.kinds)) < 2)
         else:
             self.report(Notice("The text is used up. It comes again, with more of the source's."))

@@ -138,6 +138,14 @@ def test_training_goes_on_while_it_gains_and_not_where_nothing_was_lost():
     assert "nothing to gain" in after(0.0005)
 
 
+@pytest.mark.parametrize(("last", "goes_on"), [(0.0955, True), (0.0970, False)])
+def test_training_goes_on_while_a_gain_that_is_not_yet_kept_grows(last, goes_on):
+    made = checked(Course(1), 0.1034, True)
+    for kl, kept in ((0.0971, True), (0.0975, False), (0.0972, False), (last, False)):
+        made = checked(made.after(100, np.zeros((1, 1)), 0), kl, kept)
+    assert (made.stall() is None) == goes_on
+
+
 def test_a_wrong_pair_or_output_is_refused_and_nothing_is_written(
     distq, converted, make_model, quantize, text_file, tmp_path
 ):
@@ -211,16 +219,14 @@ def test_a_dry_run_downloads_no_weights_to_check_the_source(
 
 
 def test_text_that_only_a_pass_has_seen_comes_after_new_text_and_before_any_repeat(llama, tmp_path):
-    (file := tmp_path / "text.txt").write_text(tiny.prose(3000, seed=0))
-    data, reader, events = (
-        DataSettings(data=str(file)),
-        Reader(locate(str(llama)), False, ignore),
-        [],
-    )
-    calibrated = reader.fresh(data, 8, 128, 0, "", False).marks()
+    (file := tmp_path / "text.txt").write_text(tiny.prose(6000, seed=0))
+    data, events = DataSettings(data=str(file)), []
+    reader = Reader(locate(str(llama)), False, ignore)
+    calibrated = reader.fresh(data, 32, 128, 0, "", False).marks()
     text, trained, shares = Text(reader, data, 128, 0, calibrated, events.append), "", []
     while not events:
-        lot = text.lot(len(shares), 64, "", trained)
+        lot = text.lot(len(shares), 32, "", trained)
+        assert len(lot.windows) >= 16, "scraps are not worth a round"
         shares.append(np.mean([overlap.Marks(calibrated).seen(one).mean() for one in lot.windows]))
         trained = overlap.joined(trained, lot.marks())
     assert shares[0] < 0.05 and max(shares[1:-1]) > 0.5, shares
