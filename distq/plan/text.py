@@ -13,7 +13,6 @@ TOKENS_AN_INPUT = 8
 _LEAST_TOKENS, _MOST_TOKENS = 2**16, 2**19
 # Over the text, of a block's gradient steps. With 4/3, block fine-tuning gets all of it once.
 _PASSES, _MOST_PASSES = {"balanced": 1 / 8, "best": 4 / 3}, 2
-_BITS_WHERE_TRAINING_PAYS = 3  # up to these, a minute of it gains more than one of a block's steps
 _MOST_ANNEAL_STEPS = 96  # which leave 3% less error than 24
 
 
@@ -50,8 +49,7 @@ def with_steps(
         settings = _with_annealing(settings, source)
     if not chooses_steps(settings):
         return settings
-    leaves_its_time = settings.trains and settings.bits <= _BITS_WHERE_TRAINING_PAYS
-    passes = _MOST_PASSES if by_the_clock and not leaves_its_time else _PASSES[settings.preset]
+    passes = _MOST_PASSES if by_the_clock else _PASSES[settings.preset]
     steps = round(passes * (settings.num_samples or 0) / settings.batch_size)
     return replace(settings, tesseraq_steps=max(settings.recipe.tesseraq_steps, steps))
 

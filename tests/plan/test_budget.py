@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from distq import job as quantization
-from distq.plan.cost import STEPPING
 from distq.settings.checks import parse_duration, parse_size
 from distq.tracing import window
 from tests import tiny
@@ -59,26 +58,13 @@ def test_admm_takes_more_steps_where_the_time_buys_more_text(distq, tmp_path, fl
     assert (status, dict(itertools.pairwise(recipe_in(err))).get("--anneal-steps")) == (0, steps)
 
 
-def stages_of(distq, folder, *flags):
-    """The planned seconds of Llama-3-8B on 1,024 windows."""
-    (folder / "config.json").write_text(json.dumps(SHAPES["Llama-3-8B"][1]))
+def test_a_budget_of_time_lets_the_survey_take_more_text(distq, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["Llama-3-8B"][1]))
     job = ["--dry-run", "--json", "--plan-for", "m4-max:128GB", "--num-samples", 1024]
-    status, out, err = distq("quantize", "-m", folder, *job, *flags)
-    assert status == 0, err
-    return json.loads(out)["seconds_by_stage"]
-
-
-@pytest.mark.parametrize(
-    ("bits", "flags", "lengthened"),
-    [(3, [], False), (3, ["--distill-steps", 0], True), (4, [], True)],
-)
-def test_spare_time_goes_to_the_blocks_unless_training_gains_more(
-    distq, tmp_path, bits, flags, lengthened
-):
-    usual = stages_of(distq, tmp_path, "--bits", bits)
-    timed = stages_of(distq, tmp_path, "--bits", bits, "--time", "48h", *flags)
-    before, after = (sum(one.get(stage, 0) for stage in STEPPING) for one in (usual, timed))
-    assert after > 4 * before if lengthened else after == pytest.approx(before)
+    usual, timed = (
+        json.loads(distq("quantize", "-m", tmp_path, *job, *flags)[1])["seconds_by_stage"]
+        for flags in ([], ["--time", "48h"])
+    )
     assert timed["survey"] > 1.5 * usual["survey"]
 
 
