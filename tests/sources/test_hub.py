@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -129,7 +130,10 @@ def as_pickle(hub):
         (lambda hub: setattr(hub, "files", {"README.md": b".", "q4.gguf": b"."}), None, "as GGUF"),
     ],
 )
-def test_a_repository_is_refused_before_its_weights_are_fetched(hub, change, revision, said):
+def test_a_repository_is_refused_before_its_weights_are_fetched(
+    hub, monkeypatch, change, revision, said
+):
+    monkeypatch.setitem(sys.modules, "torch", None)  # as without the extra `pickles`
     change(hub)
     with pytest.raises(DistqError, match=said):
         locate_source(QuantizeSettings(model=NAME, revision=revision))
