@@ -61,8 +61,10 @@ class Provenance:
         """
         if source.path.name == self.revision:
             return True
-        if source.revision and (self.revision or not downloads):
-            return not self.revision
+        if source.revision and self.revision:
+            return False
+        if source.revision and not downloads:
+            return True
         source.fetch_weights()
         digest = self.source_digest or str(self.job["model"]).removeprefix("revision ")
         return folder_digest(source) == digest

@@ -53,7 +53,7 @@ class Text:
         The strings are marks.
         """
         seen, least = overlap.joined(held_out, trained), min(count, _LEAST_LOT) if trained else 1
-        avoided = overlap.joined(self.calibrated, seen), seen
+        avoided = dict.fromkeys((overlap.joined(self.calibrated, seen), seen))  # may be the same
         drawn = (self._drawn(self.data, count, 2 * number, marks) for marks in avoided)
         if main := next((one for one in drawn if one and len(one.windows) >= least), None):
             own = round(len(main.windows) * _OWN_SHARE) * (len(set(main.kinds)) < 2)
